@@ -1,0 +1,16 @@
+"""`deepfm`: a factorisation machine plus a dense tower over the same vectors.
+
+Guo et al., DeepFM: A Factorization-Machine based Neural Network for CTR Prediction, IJCAI 2017.
+"""
+
+from torch import Tensor
+
+from leanrec.backbones.fields import Fields
+from leanrec.backbones.mlp import MLP
+
+
+class DeepFM(MLP, name="deepfm"):
+    has_linear = True
+
+    def forward(self, fields: Fields) -> Tensor:
+        return fields.linear() + fields.pairwise() + self.tower(fields)

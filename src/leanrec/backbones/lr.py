@@ -1,0 +1,13 @@
+"""`lr`: logistic regression, `logit = sum of w_i`."""
+
+from torch import Tensor
+
+from leanrec.backbones.backbone import Backbone
+from leanrec.backbones.fields import Fields
+
+
+class LogisticRegression(Backbone, name="lr"):
+    has_linear, has_vectors, has_hidden = True, False, False
+
+    def forward(self, fields: Fields) -> Tensor:
+        return fields.linear()

@@ -1,0 +1,42 @@
+"""Every key of a log, numbered once, so that examples are small integers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+
+from leanrec.storage.keyindex import KeyIndex
+
+
+@dataclass(frozen=True)
+class Dictionary:
+    """Vocabulary `v` has the codes `starts[v]:starts[v + 1]`."""
+
+    keys: np.ndarray
+    """The key of each code."""
+    counts: np.ndarray
+    """How often each code occurs in training. It is 0 for an ID of the validation rows only."""
+    starts: np.ndarray
+    hashed: Sequence[bool]
+    """Whether a vocabulary holds hashed text, and not integers only."""
+
+    @cached_property
+    def ranking(self) -> np.ndarray:
+        """The codes, most frequent first."""
+        return np.argsort(-self.counts, kind="stable")
+
+    def split(self, values: np.ndarray) -> list[np.ndarray]:
+        """One value per code, as an array for each vocabulary."""
+        return [values[start:stop] for start, stop in pairwise(self.starts)]
+
+    def index(self, admitted: np.ndarray, fingerprints: bool) -> KeyIndex:
+        """An index with a row for each code in the mask `admitted`."""
+        pairs = zip(self.split(self.keys), self.split(admitted), strict=True)
+        lossy = [fingerprints and hashed for hashed in self.hashed]
+        return KeyIndex.build([keys[mask] for keys, mask in pairs], lossy)
+
+    def rows(self, index: KeyIndex) -> np.ndarray:
+        """The row that each code has in `index`."""
+        return index.find(self.keys, self.starts)

@@ -1,0 +1,164 @@
+"""Encoded rows, and the batches that a network takes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from leanrec.kernels.batches import take_columns, take_lists
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A model's fields, ordered so that those that share a vocabulary are neighbours."""
+
+    owners: tuple[int, ...]
+    """Each field's vocabulary."""
+    is_list: tuple[bool, ...]
+
+    @property
+    def vocabularies(self) -> int:
+        return self.owners[-1] + 1
+
+    @cached_property
+    def singles(self) -> np.ndarray:
+        """The fields that hold one ID."""
+        return np.flatnonzero(~np.array(self.is_list))
+
+    @cached_property
+    def lists(self) -> np.ndarray:
+        """The fields that hold a list."""
+        return np.flatnonzero(self.is_list)
+
+    @cached_property
+    def first_fields(self) -> np.ndarray:
+        """Each vocabulary's first field, and the number of fields."""
+        return np.searchsorted(self.owners, np.arange(self.vocabularies + 1))
+
+    @property
+    def histories(self) -> list[tuple[int, int]]:
+        """Each list field that shares its vocabulary with a single-ID target, and that target."""
+        pairs = [(int(field), self.owners.index(self.owners[field])) for field in self.lists]
+        return [(history, target) for history, target in pairs if not self.is_list[target]]
+
+
+class Ragged(NamedTuple):
+    """Lists end to end: list `b` is `items[offsets[b]:offsets[b + 1]]`."""
+
+    items: np.ndarray
+    offsets: np.ndarray
+
+    @classmethod
+    def of(cls, items: np.ndarray, lengths: np.ndarray) -> Self:
+        offsets = np.zeros(len(lengths) + 1, np.int64)
+        np.cumsum(lengths, out=offsets[1:])
+        return cls(items, offsets)
+
+    def lengths(self, picks: np.ndarray) -> np.ndarray:
+        return self.offsets[picks + 1] - self.offsets[picks]
+
+    def take(self, picks: np.ndarray) -> Self:
+        """The picked lists."""
+        lengths = self.lengths(picks)
+        items = np.empty(lengths.sum(), self.items.dtype)
+        take_lists(self.items, self.offsets, picks, items)
+        return self.of(items, lengths)
+
+    def last(self, limit: int) -> Self:
+        """Each list cut to its last `limit` items."""
+        lengths = np.diff(self.offsets)
+        if lengths.max(initial=0) <= limit:
+            return self
+        to_end = np.repeat(self.offsets[1:], lengths) - np.arange(len(self.items))
+        return self.of(self.items[to_end <= limit], np.minimum(lengths, limit))
+
+
+class Batch(NamedTuple):
+    """Some examples, field after field. Field `f` has `ids[starts[f]:starts[f + 1]]`."""
+
+    size: int
+    ids: np.ndarray
+    starts: np.ndarray
+    offsets: list[np.ndarray]
+    """Where each example's items start, for each list field."""
+    labels: np.ndarray | None
+    weights: np.ndarray | None
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Rows as IDs. int64 IDs are keys; int32 IDs number the rows of a dictionary or a table."""
+
+    layout: Layout
+    singles: np.ndarray
+    """`[rows, single-ID fields]`"""
+    lists: list[Ragged]
+    labels: np.ndarray | None = None
+    weights: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, layout: Layout, fields: Sequence[np.ndarray | Ragged]) -> Self:
+        """Examples from one array, or one ragged array, per field."""
+        lists = [field for field in fields if isinstance(field, Ragged)]
+        singles = [field for field in fields if not isinstance(field, Ragged)]
+        if not singles:
+            return cls(layout, np.empty((len(lists[0].offsets) - 1, 0), lists[0].items.dtype), lists)
+        return cls(layout, np.ascontiguousarray(np.array(singles).T), lists)
+
+    def __len__(self) -> int:
+        return len(self.singles)
+
+    def field(self, field: int) -> np.ndarray | Ragged:
+        """The IDs of one field."""
+        if self.layout.is_list[field]:
+            return self.lists[int(np.searchsorted(self.layout.lists, field))]
+        return self.singles[:, np.searchsorted(self.layout.singles, field)]
+
+    def take(self, picks: np.ndarray) -> Self:
+        """The picked examples."""
+        return replace(
+            self,
+            singles=self.singles[picks],
+            lists=[ragged.take(picks) for ragged in self.lists],
+            labels=None if self.labels is None else self.labels[picks],
+            weights=None if self.weights is None else self.weights[picks],
+        )
+
+    def translate(self, table: np.ndarray) -> Self:
+        """The same examples with `table[id]` for each ID."""
+        lists = [Ragged(table[ragged.items], ragged.offsets) for ragged in self.lists]
+        return replace(self, singles=table[self.singles], lists=lists)
+
+    def count(self, size: int) -> np.ndarray:
+        """How often each of the IDs below `size` occurs."""
+        counts = np.zeros(size, np.int64)
+        for ids in (self.singles, *(ragged.items for ragged in self.lists)):
+            np.add.at(counts, ids.ravel(), 1)
+        return counts
+
+    def batch(self, picks: np.ndarray) -> Batch:
+        """The picked examples, laid out for a network."""
+        lists = [ragged.take(picks) for ragged in self.lists]
+        sizes = np.full(len(self.layout.owners) + 1, len(picks))
+        sizes[0] = 0
+        for field, ragged in zip(self.layout.lists, lists, strict=True):
+            sizes[field + 1] = len(ragged.items)
+        starts = sizes.cumsum()
+        ids = np.empty(starts[-1], self.singles.dtype)
+        take_columns(self.singles, picks, starts[self.layout.singles], ids)
+        for field, ragged in zip(self.layout.lists, lists, strict=True):
+            ids[starts[field] : starts[field + 1]] = ragged.items
+        labels = None if self.labels is None else self.labels[picks]
+        weights = None if self.weights is None else self.weights[picks]
+        return Batch(len(picks), ids, starts, [ragged.offsets for ragged in lists], labels, weights)
+
+    def batches(self, size: int, shuffle: np.random.Generator | None = None) -> Iterator[Batch]:
+        """One pass over the examples: in order, or shuffled and in batches of nearly one size."""
+        if shuffle is None:
+            for start in range(0, len(self), size):
+                yield self.batch(np.arange(start, min(start + size, len(self))))
+        else:
+            for picks in np.array_split(shuffle.permutation(len(self)), -(-len(self) // size)):
+                yield self.batch(picks)

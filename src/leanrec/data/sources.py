@@ -1,0 +1,165 @@
+"""Any source of rows, as batches of named Arrow columns."""
+
+import glob
+import logging
+import os
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from leanrec.data import delimited, frames
+from leanrec.data.names import locate
+from leanrec.errors import DataError
+
+Cells = dict[str, pa.Array]
+BATCH_ROWS = 65_536
+_PARQUET, _JSON = {".parquet", ".pq", ".parq"}, {".jsonl", ".ndjson", ".json"}
+_DATA = _PARQUET | _JSON | {".csv", ".tsv", ".tab"}
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What a text file cannot say about itself."""
+
+    sep: str | None = None
+    encoding: str | None = None
+
+
+@contextmanager
+def in_column(name: str) -> Iterator[None]:
+    """Add the column's name to a complaint about its cells."""
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"Column {name!r}: {error}.") from None
+
+
+def _suffix(path: Path) -> str:
+    return (path.with_suffix("") if delimited.is_gzip(path) else path).suffix.lower()
+
+
+def files(pattern: str | os.PathLike[str]) -> list[Path]:
+    """The files that a path, a folder or a glob stands for, in the order of their names."""
+    path = Path(pattern).expanduser()
+    if path.is_dir():
+        found = [
+            file
+            for file in path.rglob("*")
+            if file.is_file()
+            and not any(part.startswith((".", "_")) for part in file.relative_to(path).parts)
+        ]
+        data = [file for file in found if _suffix(file) in _DATA] or found
+        if left := sorted(set(found) - set(data)):
+            _log.info("Not read, by its file ending: %s", ", ".join(file.name for file in left))
+        if not data:
+            raise DataError(f"The folder {pattern} holds no data files.")
+        return sorted(data)
+    if path.is_file():
+        return [path]
+    if path.exists():
+        raise DataError(f"{pattern} is a pipe or a device. Save its rows to a file first.")
+    matches = sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207 (may be absolute)
+    if not matches:
+        raise DataError(f"There is no file or folder {pattern}. Check the path.")
+    return list(dict.fromkeys(file for match in matches for file in files(match)))
+
+
+class _File:
+    """One file. `hints` are columns that its header should hold."""
+
+    def __init__(self, path: Path, hints: Sequence[str], dialect: Dialect) -> None:
+        self.where, self._path, self._encoding = str(path), path, dialect.encoding
+        self._header = None
+        with self._reading():
+            if _suffix(path) in _PARQUET:
+                self.names: list[str] = pq.read_schema(path).names
+            elif _suffix(path) in _JSON:
+                self.names = delimited.json_names(path, self._encoding)
+            else:
+                self._header = delimited.find_header(path, hints, dialect.sep, self._encoding)
+                self.names = self._header.names
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except UnicodeError:
+            raise DataError(
+                f"{self.where} is not {self._encoding or 'UTF-8'} text. Name its encoding, as in "
+                "--encoding latin-1, or give a CSV, Parquet or JSON Lines file."
+            ) from None
+        except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
+            raise DataError(f"Cannot read {self.where}: {error}") from None
+
+    def read(self, picks: list[int]) -> Iterator[list[pa.Array]]:
+        names = [self.names[pick] for pick in picks]
+        with self._reading():
+            if self._header:
+                if self._header.titled:
+                    _log.info("%s: took line %d as the header.", self.where, self._header.line)
+                batches = delimited.read_delimited(
+                    self._path, self._header, picks, self._encoding, BATCH_ROWS
+                )
+            elif _suffix(self._path) in _JSON:
+                batches = delimited.read_json(self._path, names, self._encoding, BATCH_ROWS)
+            else:
+                stream = pq.ParquetFile(self._path).iter_batches(BATCH_ROWS, columns=names)
+                batches = (batch.select(names) for batch in stream)
+            for batch in batches:
+                yield batch.columns
+
+
+class _Frame:
+    """Rows in memory."""
+
+    where = "the data"
+
+    def __init__(self, data: Any) -> None:
+        self.names, self._columns = frames.columns_of(data)
+
+    def read(self, picks: list[int]) -> Iterator[list[pa.Array]]:
+        columns = []
+        for pick in picks:
+            with in_column(self.names[pick]):
+                columns.append(frames.column(self._columns[pick]))
+        for start in range(0, len(columns[0]), BATCH_ROWS):
+            parts = [column[start : start + BATCH_ROWS] for column in columns]
+            yield [p.combine_chunks() if isinstance(p, pa.ChunkedArray) else p for p in parts]
+
+
+class Source:
+    """A file, a folder, a glob, a list of those, a frame or a list of dicts."""
+
+    def __init__(self, data: Any, hints: Sequence[str], dialect: Dialect | None = None) -> None:
+        paths = data if isinstance(data, list | tuple) and data else [data]
+        self._parts: list[_File | _Frame]
+        if all(isinstance(path, str | os.PathLike) for path in paths):
+            found = [file for path in paths for file in files(path)]
+            self._parts = [_File(file, hints, dialect or Dialect()) for file in found]
+        else:
+            self._parts = [_Frame(data)]
+        self._parts = [part for part in self._parts if part.names] or self._parts[:1]
+        self.names, self.where = self._parts[0].names, self._parts[0].where
+
+    def name(self, wanted: str) -> str:
+        """The data's own spelling of a column's name."""
+        return self.names[locate(wanted, self.names, self.where)]
+
+    def batches(self, names: Sequence[str]) -> Iterator[Cells]:
+        """The columns called `names`, in the source's order of rows. No batch is empty."""
+        parts = [part for part in self._parts if part.names]
+        plans = [[locate(name, part.names, part.where) for name in names] for part in parts]
+        for part, plan in zip(parts, plans, strict=True):
+            picks = sorted(set(plan))
+            for columns in part.read(picks):
+                by_pick = dict(zip(picks, columns, strict=True))
+                if len(columns[0]):
+                    yield {name: by_pick[pick] for name, pick in zip(names, plan, strict=True)}

@@ -1,0 +1,38 @@
+"""Picking a batch's examples out of a data set."""
+
+import numpy as np
+from numba import prange, uint64
+
+from leanrec.kernels.jit import serial, share, threaded
+from leanrec.kernels.simd import prefetch
+
+_BLOCK = 16
+
+
+@threaded
+def take_columns(
+    tasks: int, ids: np.ndarray, picks: np.ndarray, starts: np.ndarray, out: np.ndarray
+) -> None:
+    """Write column `c` of the picked rows of `ids` to `out`, from `starts[c]` on."""
+    columns = ids.shape[1]
+    flat, line = ids.reshape(-1), 64 // ids.itemsize
+    for task in prange(tasks):
+        first, last = share(task, tasks, len(picks))
+        for block in range(first, last, _BLOCK):
+            stop = min(block + _BLOCK, last)
+            for ahead in range(stop, min(stop + _BLOCK, last)):
+                for column in range(0, columns + line - 1, line):
+                    prefetch(ids, picks[ahead] * columns + min(column, columns - 1))
+            for column in range(columns):
+                for at in range(uint64(block), uint64(stop)):
+                    out[uint64(starts[column]) + at] = flat[uint64(picks[at] * columns + column)]
+
+
+@serial
+def take_lists(items: np.ndarray, offsets: np.ndarray, picks: np.ndarray, out: np.ndarray) -> None:
+    """Write the picked lists to `out`, one after another."""
+    to = 0
+    for pick in picks:
+        for at in range(offsets[pick], offsets[pick + 1]):
+            out[to] = items[at]
+            to += 1

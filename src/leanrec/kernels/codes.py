@@ -1,0 +1,57 @@
+"""Universal hashes of keys: `(a * mix(key) + b) mod 2^64`, of which the top bits are used.
+
+The multipliers follow from a seed, so nothing is stored. int64 arithmetic wraps, as it must.
+"""
+
+import numpy as np
+import torch
+from numba import prange, uint64
+from torch import Tensor
+
+from leanrec.kernels.hashing import PRIMES, mix, mixed
+from leanrec.kernels.jit import share, threaded
+from leanrec.kernels.tensors import array, use_kernels
+
+_P2, _P3 = (int(prime.view(np.int64)) for prime in PRIMES[1:3])
+
+
+def family(count: int, seed: int) -> Tensor:
+    """int64 `[2, count]`: the odd multiplier and the addend of each of `count` hashes."""
+    start = mixed(np.array([seed + 1])).view(np.int64)
+    numbers = mixed(start + np.arange(2 * count)).view(np.int64)
+    return torch.from_numpy(np.array([numbers[::2] | 1, numbers[1::2]]))
+
+
+def _top(values: Tensor, bits: int) -> Tensor:
+    return (values >> (64 - bits)) & (2**bits - 1)
+
+
+def _hashes_plain(keys: Tensor, hashes: Tensor) -> Tensor:
+    keys = (keys ^ _top(keys, 31)) * _P2
+    keys = (keys ^ _top(keys, 35)) * _P3
+    return (keys ^ _top(keys, 32))[:, None] * hashes[0] + hashes[1]
+
+
+@threaded
+def _buckets(tasks: int, keys: np.ndarray, hashes: np.ndarray, size: int, out: np.ndarray) -> None:
+    for task in prange(tasks):
+        first, last = share(task, tasks, len(keys))
+        for at in range(first, last):
+            key = mix(uint64(keys[at]))
+            for one in range(hashes.shape[1]):
+                top = (key * uint64(hashes[0, one]) + uint64(hashes[1, one])) >> uint64(32)
+                out[at, one] = (top * uint64(size)) >> uint64(32)
+
+
+def buckets_plain(keys: Tensor, hashes: Tensor, size: int) -> Tensor:
+    """`buckets` in PyTorch alone."""
+    return (_top(_hashes_plain(keys, hashes), 32) * size) >> 32
+
+
+def buckets(keys: Tensor, hashes: Tensor, size: int) -> Tensor:
+    """int64 `[keys, hashes]`, each below `size`, which is below 2^31."""
+    if not use_kernels(keys):
+        return buckets_plain(keys, hashes, size)
+    out = torch.empty(len(keys), hashes.shape[1], dtype=torch.int64)
+    _buckets(array(keys), array(hashes), size, out.numpy())
+    return out

@@ -1,0 +1,165 @@
+"""From an ID's text to its int64 key, and from keys to well-mixed bits."""
+
+import numpy as np
+from numba import int64, prange, uint64
+
+from leanrec.kernels.jit import inline, serial, share, threaded
+
+PADDING = -(2**63)
+MISSING = PADDING + 1
+
+PRIMES = _P1, _P2, _P3, _P4, _P5 = tuple(
+    np.uint64(prime)
+    for prime in (
+        0x9E3779B185EBCA87,
+        0xC2B2AE3D27D4EB4F,
+        0x165667B19E3779F9,
+        0x85EBCA77C2B2AE63,
+        0x27D4EB2F165667C5,
+    )
+)
+_TRUE, _FALSE = (np.frombuffer(word, np.uint8) for word in (b"true", b"false"))
+
+
+@inline
+def _rotate(value: np.uint64, bits: int) -> np.uint64:
+    return (value << uint64(bits)) | (value >> uint64(64 - bits))
+
+
+@inline
+def _word(text: np.ndarray, at: int, size: int) -> np.uint64:
+    """Little-endian bytes. LLVM merges the loop into one load."""
+    word = uint64(0)
+    for byte in range(size):
+        word |= uint64(text[uint64(at + byte)]) << uint64(8 * byte)
+    return word
+
+
+@inline
+def _round(state: np.uint64, word: np.uint64) -> np.uint64:
+    return _rotate(state + word * _P2, 31) * _P1
+
+
+@inline
+def mix(value: np.uint64) -> np.uint64:
+    """XXH64's last step: a bijection in which every input bit moves every output bit."""
+    value = (value ^ (value >> uint64(33))) * _P2
+    value = (value ^ (value >> uint64(29))) * _P3
+    return value ^ (value >> uint64(32))
+
+
+@serial
+def _xxh64(text: np.ndarray, start: int, stop: int) -> np.uint64:
+    at, state = start, _P5
+    if stop - start >= 32:
+        a, b, c, d = _P1 + _P2, _P2, uint64(0), uint64(0) - _P1
+        while stop - at >= 32:
+            a, b = _round(a, _word(text, at, 8)), _round(b, _word(text, at + 8, 8))
+            c, d = _round(c, _word(text, at + 16, 8)), _round(d, _word(text, at + 24, 8))
+            at += 32
+        state = _rotate(a, 1) + _rotate(b, 7) + _rotate(c, 12) + _rotate(d, 18)
+        for lane in (a, b, c, d):
+            state = (state ^ _round(uint64(0), lane)) * _P1 + _P4
+    state += uint64(stop - start)
+    while stop - at >= 8:
+        state = _rotate(state ^ _round(uint64(0), _word(text, at, 8)), 27) * _P1 + _P4
+        at += 8
+    if stop - at >= 4:
+        state = _rotate(state ^ (_word(text, at, 4) * _P1), 23) * _P2 + _P3
+        at += 4
+    for byte in range(at, stop):
+        state = _rotate(state ^ (_word(text, byte, 1) * _P5), 11) * _P1
+    return mix(state)
+
+
+@inline
+def _integer(text: np.ndarray, start: int, stop: int) -> int:
+    """The value of `0|-?[1-9][0-9]*` if it is an int64 that is not reserved, else PADDING."""
+    negative = text[start] == 45
+    first = start + negative
+    if not 0 < stop - first <= 19 or (text[first] == 48 and stop - start > 1):
+        return PADDING
+    value = uint64(0)
+    for at in range(first, stop):
+        digit = _word(text, at, 1) - uint64(48)
+        if digit > uint64(9):
+            return PADDING
+        value = value * uint64(10) + digit
+    if value > uint64(2**63 - 1 - negative):
+        return PADDING
+    return -int64(value) if negative else int64(value)
+
+
+@inline
+def _spells(text: np.ndarray, start: int, stop: int, word: np.ndarray) -> bool:
+    if stop - start != len(word):
+        return False
+    for at in range(len(word)):  # noqa: SIM110 (Numba has no generators)
+        if text[start + at] | 32 != word[at]:
+            return False
+    return True
+
+
+@inline
+def _whole_part(text: np.ndarray, start: int, stop: int) -> int:
+    """The 7 of `7.0` or `7.00` while a float holds it exactly, else PADDING."""
+    point = stop - 1
+    while point > start and text[point] == 48:
+        point -= 1
+    if point in (start, stop - 1) or text[point] != 46:
+        return PADDING
+    value = _integer(text, start, point)
+    return value if -(2**53) < value < 2**53 else PADDING
+
+
+@inline
+def unreserved(key: int) -> int:
+    """Move a hash off the two reserved keys."""
+    return key + 2 if key <= MISSING else key
+
+
+@threaded
+def text_keys(
+    tasks: int, text: np.ndarray, offsets: np.ndarray, whole: bool, keys: np.ndarray
+) -> int:
+    """Fill `keys` for the strings of an Arrow array, and count those that were hashed.
+
+    With `whole`, `7.0` is read as `7`.
+    """
+    hashed = 0
+    for task in prange(tasks):
+        first, last = share(task, tasks, len(keys))
+        for row in range(first, last):
+            start, stop = int64(offsets[row]), int64(offsets[row + 1])
+            key = MISSING if start == stop else _integer(text, start, stop)
+            if key == PADDING and whole:
+                key = _whole_part(text, start, stop)
+            if key == PADDING:
+                if _spells(text, start, stop, _TRUE):
+                    digest = _xxh64(_TRUE, 0, 4)
+                elif _spells(text, start, stop, _FALSE):
+                    digest = _xxh64(_FALSE, 0, 5)
+                else:
+                    digest = _xxh64(text, start, stop)
+                key = unreserved(int64(digest))
+                hashed += 1
+            keys[row] = key
+    return hashed
+
+
+@serial
+def mixed(keys: np.ndarray) -> np.ndarray:
+    """`mix` of each int64 key, as uint64."""
+    out = np.empty(len(keys), np.uint64)
+    for at in range(len(keys)):
+        out[at] = mix(uint64(keys[at]))
+    return out
+
+
+@serial
+def crossed(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """One key for each ordered pair of keys."""
+    out = np.empty(len(left), np.int64)
+    for at in range(len(left)):
+        out[at] = unreserved(int64(mix(mix(uint64(left[at]) + _P1) + uint64(right[at]))))
+    return out

@@ -1,0 +1,73 @@
+"""How kernels are compiled and launched."""
+
+import functools
+import os
+import threading
+import types
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numba
+
+# Reordered sums let loops vectorise. NaN and infinity keep their meaning.
+_FAST_MATH = {"reassoc", "contract", "nsz", "arcp"}
+
+
+def _compile(function: Callable[..., Any], **options: Any) -> Any:
+    compiled = numba.njit(fastmath=_FAST_MATH, error_model="numpy", nogil=True, **options)(function)
+    with suppress(RuntimeError):  # no folder can be written: compile in every process
+        compiled.enable_caching()
+    return compiled
+
+
+def serial(function: Callable[..., Any]) -> Any:
+    """Compile a function that runs on the calling thread. Kernels can call it."""
+    return _compile(function)
+
+
+def inline(function: Callable[..., Any]) -> Any:
+    """Compile a small helper into the kernels that call it."""
+    return _compile(function, forceinline=True)
+
+
+class _Launcher:
+    """What every threaded kernel of this process shares."""
+
+    lock = threading.Lock()  # Numba's fallback thread pool takes one caller at a time
+    forked = False
+
+    @classmethod
+    def after_fork(cls) -> None:
+        cls.forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_Launcher.after_fork)
+
+
+def threaded(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a kernel that uses `prange`. Its first parameter, the thread count, is filled in.
+
+    OpenMP does not survive `fork`, so a child such as a DataLoader worker runs a serial twin.
+    """
+    parallel = _compile(function, parallel=True)
+    twin = types.FunctionType(function.__code__, function.__globals__, function.__name__)
+    twin.__qualname__ += "_serial"  # the compile cache tells functions apart by name
+    alone = _compile(twin)
+
+    @functools.wraps(function)
+    def launch(*arguments: Any) -> Any:
+        if _Launcher.forked:
+            return alone(1, *arguments)
+        with _Launcher.lock:
+            return parallel(numba.get_num_threads(), *arguments)
+
+    return launch
+
+
+@inline
+def share(task: int, tasks: int, count: int) -> tuple[int, int]:
+    """The range of `count` items that falls to one of `tasks` threads."""
+    index = numba.int64(task)
+    return count * index // tasks, count * (index + 1) // tasks

@@ -1,0 +1,171 @@
+"""Explicit vectors for kernels: LANES floats in registers, with `+`, `-` and `*`.
+
+Addresses count elements from the start of a contiguous array, whatever its shape. `count` is
+how many floats are left in the row, so one loop serves every embedding size. LLVM splits the
+vector to fit AVX-512, AVX2 or NEON.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 16
+
+_I16, _I32, _FLOAT = ir.IntType(16), ir.IntType(32), ir.FloatType()
+_FLOATS, _INTS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_I32, LANES)
+_FLAGS = ("contract", "reassoc", "nsz")
+
+
+class _Vector(types.Type):
+    pass
+
+
+_vector = _Vector("leanrec.vector")
+
+
+@register_model(_Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, _FLOATS)
+
+
+def _address(context: Any, builder: Any, signature: Any, args: Any, pointee: Any) -> Any:
+    array = context.make_array(signature.args[0])(context, builder, args[0])
+    return builder.bitcast(builder.gep(array.data, [args[1]]), pointee.as_pointer())
+
+
+def _call(builder: Any, name: str, result: Any, *args: Any, **options: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args, **options)
+
+
+def _broadcast(builder: Any, value: Any) -> Any:
+    empty = ir.VectorType(value.type, LANES)(None)
+    return builder.shuffle_vector(builder.insert_element(empty, value, _I32(0)), empty, _INTS(None))
+
+
+def _mask(builder: Any, count: Any) -> Any:
+    limit = _broadcast(builder, builder.trunc(count, _I32))
+    return builder.icmp_signed("<", _INTS(list(range(LANES))), limit)
+
+
+def _to_bfloat16(builder: Any, value: Any) -> Any:
+    """The upper halves, rounded to nearest even as PyTorch rounds them."""
+    bits = builder.bitcast(value, _INTS)
+    odd = builder.and_(builder.lshr(bits, _INTS(16)), _INTS(1))
+    rounded = builder.add(bits, builder.add(odd, _INTS(0x7FFF)))
+    return builder.trunc(builder.lshr(rounded, _INTS(16)), ir.VectorType(_I16, LANES))
+
+
+def _layout(array: Any) -> tuple[Any, str, int]:
+    """The LLVM vector type, its name and its alignment. An int16 array holds bfloat16."""
+    if array.dtype == types.int16:
+        return ir.VectorType(_I16, LANES), f"v{LANES}i16", 2
+    return _FLOATS, f"v{LANES}f32", 4
+
+
+@intrinsic
+def load(_: Any, array: Any, at: Any, count: Any) -> Any:
+    """The floats from `at`; lanes past `count` are zero."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind, name, align = _layout(array)
+        address = _address(context, builder, signature, args, kind)
+        slot = cgutils.alloca_once(builder, kind)
+        with builder.if_else(builder.icmp_signed(">=", args[2], args[2].type(LANES))) as branches:
+            with branches[0]:
+                builder.store(builder.load(address, align=align, typ=kind), slot)
+            with branches[1]:
+                masked = (address, _I32(align), _mask(builder, args[2]), kind(None))
+                builder.store(_call(builder, f"llvm.masked.load.{name}.p0", kind, *masked), slot)
+        value = builder.load(slot)
+        if kind is _FLOATS:
+            return value
+        return builder.bitcast(builder.shl(builder.zext(value, _INTS), _INTS(16)), _FLOATS)
+
+    return _vector(array, types.int64, types.int64), emit
+
+
+@intrinsic
+def store(_: Any, array: Any, at: Any, count: Any, value: Any) -> Any:
+    """Write the first `count` lanes at `at`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kind, name, align = _layout(array)
+        lanes = args[3] if kind is _FLOATS else _to_bfloat16(builder, args[3])
+
+        def write(sizes: tuple[int, ...]) -> None:
+            if not sizes:
+                address = _address(context, builder, signature, args, kind)
+                masked = (lanes, address, _I32(align), _mask(builder, args[2]))
+                _call(builder, f"llvm.masked.store.{name}.p0", ir.VoidType(), *masked)
+                return
+            size = sizes[0]
+            test = builder.icmp_signed(">=" if size == LANES else "==", args[2], args[2].type(size))
+            with builder.if_else(test) as branches:
+                with branches[0]:
+                    first = ir.VectorType(_I32, size)(list(range(size)))
+                    part = builder.shuffle_vector(lanes, lanes, first)
+                    address = _address(context, builder, signature, args, part.type)
+                    builder.store(part, address, align=align)
+                with branches[1]:
+                    write(sizes[1:])
+
+        write((LANES, 8, 4, 1))  # a masked store is many times slower on AVX2
+
+    return types.void(array, types.int64, types.int64, value), emit
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, at: Any) -> Any:
+    """Start fetching the cache line that holds element `at`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = _address(context, builder, signature, args, ir.IntType(8))
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(3), _I32(1))
+
+    return types.void(array, types.int64), emit
+
+
+@intrinsic
+def splat(_: Any, value: Any) -> Any:
+    """`value` in every lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _broadcast(builder, args[0])
+
+    return _vector(types.float32), emit
+
+
+@intrinsic
+def total(_: Any, value: Any) -> Any:
+    """The sum of the lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        name = f"llvm.vector.reduce.fadd.v{LANES}f32"
+        return _call(builder, name, _FLOAT, _FLOAT(0), args[0], fastmath=_FLAGS)
+
+    return types.float32(_vector), emit
+
+
+def _define(symbol: Callable[..., Any], instruction: str) -> None:
+    @intrinsic
+    def apply(_: Any, left: Any, right: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return getattr(builder, instruction)(*args, flags=_FLAGS)
+
+        return _vector(_vector, _vector), emit
+
+    @overload(symbol, jit_options={"forceinline": True})
+    def choose(left, right):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
+        # Numba wants the same parameters here as in the lambda, annotations included.
+        return (lambda left, right: apply(left, right)) if left == right == _vector else None
+
+
+_define(operator.add, "fadd")
+_define(operator.sub, "fsub")
+_define(operator.mul, "fmul")

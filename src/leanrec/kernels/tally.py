@@ -1,0 +1,65 @@
+"""Numbering the distinct keys of a stream, with an open-addressing hash table."""
+
+import numpy as np
+from numba import int64, uint64
+
+from leanrec.kernels.hashing import PADDING, mix
+from leanrec.kernels.jit import serial
+from leanrec.kernels.simd import prefetch
+
+_AHEAD = 16
+
+
+@serial
+def _number(
+    slots: np.ndarray, size: int, keys: np.ndarray, codes: np.ndarray, firsts: np.ndarray
+) -> tuple[int, int]:
+    """Number keys until the table is half full. Returns how many were done, and were new."""
+    mask, new = uint64(len(slots) - 1), 0
+    for at in range(len(keys)):
+        if at + _AHEAD < len(keys):
+            prefetch(slots, 2 * int64(mix(uint64(keys[at + _AHEAD])) & mask))
+        slot = mix(uint64(keys[at])) & mask
+        while slots[slot, 0] != keys[at] and slots[slot, 0] != PADDING:
+            slot = (slot + uint64(1)) & mask
+        if slots[slot, 0] == PADDING:
+            if 2 * (size + new) >= len(slots):
+                return at, new
+            slots[slot, 0], slots[slot, 1] = keys[at], size + new
+            firsts[new] = at
+            new += 1
+        codes[at] = slots[slot, 1]
+    return len(keys), new
+
+
+class Tally:
+    """Gives keys the codes 0, 1, 2, ... in the order in which they first appear."""
+
+    def __init__(self) -> None:
+        self._slots = np.full((1024, 2), PADDING, np.int64)  # key, code
+        self._size = 0
+
+    def keys(self) -> np.ndarray:
+        """The key of each code."""
+        used = self._slots[self._slots[:, 0] != PADDING]
+        keys = np.empty(self._size, np.int64)
+        keys[used[:, 1]] = used[:, 0]
+        return keys
+
+    def add(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The int32 code of each key, and where in `keys` each new code first appears."""
+        keys = np.require(keys, np.int64, ["C", "W"])
+        codes, firsts = np.empty(len(keys), np.int32), np.empty(len(keys), np.int64)
+        done = found = 0
+        while True:
+            count, new = _number(self._slots, self._size, keys[done:], codes[done:], firsts[found:])
+            firsts[found : found + new] += done
+            done, found, self._size = done + count, found + new, self._size + new
+            if done == len(keys):
+                return codes, firsts[:found]
+            self._grow()
+
+    def _grow(self) -> None:
+        known = self.keys()
+        self._slots, self._size = np.full((4 * len(self._slots), 2), PADDING, np.int64), 0
+        self.add(known)

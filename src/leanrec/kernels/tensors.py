@@ -1,0 +1,40 @@
+"""The meeting point of tensors and kernels."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def use_kernels(tensor: Tensor) -> bool:
+    """Whether `tensor` goes to a Numba kernel, and not to the plain PyTorch form."""
+    return tensor.is_cpu and not torch.compiler.is_compiling()
+
+
+def array(tensor: Tensor) -> np.ndarray:
+    """The tensor as a contiguous array, sharing memory if it can. bfloat16 becomes int16."""
+    tensor = tensor.detach().contiguous()
+    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def compute_dtype(tensor: Tensor) -> torch.dtype:
+    """The type in which dense layers will multiply `tensor`."""
+    device = tensor.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
+
+
+@contextmanager
+def threads(count: int | None) -> Iterator[None]:
+    """Run PyTorch and the kernels on `count` threads. With None, on as many as PyTorch has."""
+    for_torch = torch.get_num_threads()  # first: starting Numba's pool can change it
+    for_numba = numba.get_num_threads()
+    torch.set_num_threads(count or for_torch)
+    numba.set_num_threads(min(count or for_torch, numba.config.NUMBA_NUM_THREADS))
+    try:
+        yield
+    finally:
+        numba.set_num_threads(for_numba)
+        torch.set_num_threads(for_torch)

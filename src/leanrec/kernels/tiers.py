@@ -1,0 +1,143 @@
+"""Rows whose every axis has its own bit width: looking them up, and measuring their rounding.
+
+A code `c` of `b` bits stands for `(c - (2^b - 1) / 2) * step`. A tier is a choice of bits and step
+for each axis, and every row belongs to one.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numba import float32, prange
+from torch import Tensor
+
+from leanrec.kernels.bits import read
+from leanrec.kernels.jit import inline, serial, share, threaded
+from leanrec.kernels.simd import LANES, load, splat, store
+from leanrec.kernels.tensors import array, use_kernels
+
+BLOCK = 16
+"""Rows between two recorded bit offsets."""
+
+
+class Tiered(NamedTuple):
+    """What a look-up reads. `row = centre[group] + decoded codes @ basis[group]`."""
+
+    words: Tensor  # int64: the codes, row after row
+    tiers: Tensor  # uint8 [rows], counted within the row's group
+    offsets: Tensor  # int64 [blocks]: where a block of one group's rows starts in `words`
+    groups: Tensor  # int64 [groups + 1, 3]: a group's first row, first tier and first block
+    bits: Tensor  # int64 [tiers, width]
+    sizes: Tensor  # int64 [tiers]: bits per row
+    steps: Tensor  # float32 [tiers, width]
+    basis: Tensor  # float32 [groups, width, width]
+    centre: Tensor  # float32 [groups, width]
+
+
+@threaded
+def _decode(
+    tasks: int,
+    words: np.ndarray,
+    tiers: np.ndarray,
+    offsets: np.ndarray,
+    groups: np.ndarray,
+    bits: np.ndarray,
+    sizes: np.ndarray,
+    steps: np.ndarray,
+    basis: np.ndarray,
+    centre: np.ndarray,
+    rows: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    width, unsigned = out.shape[1], words.view(np.uint64)
+    for task in prange(tasks):
+        first, last = share(task, tasks, len(rows))
+        group, axes = 0, np.empty(width, np.float32)
+        for at in range(first, last):
+            row = rows[at]
+            while row >= groups[group + 1, 0]:
+                group += 1
+            while row < groups[group, 0]:
+                group -= 1
+            place = row - groups[group, 0]
+            position = offsets[groups[group, 2] + place // BLOCK]
+            for earlier in range(row - place % BLOCK, row):
+                position += sizes[groups[group, 1] + tiers[earlier]]
+            tier, used = groups[group, 1] + tiers[row], 0
+            for axis in range(width):
+                size = bits[tier, axis]
+                code = float32(read(unsigned, position, size))
+                axes[axis] = (code - float32((1 << size) - 1) * float32(0.5)) * steps[tier, axis]
+                position += size
+                used = axis + 1 if size else used
+            for column in range(0, width, LANES):
+                left = width - column
+                value = load(centre, group * width + column, left)
+                for axis in range(used):
+                    direction = load(basis, (group * width + axis) * width + column, left)
+                    value = value + splat(axes[axis]) * direction
+                store(out, at * width + column, left, value)
+
+
+def decode_plain(packed: Tiered, rows: Tensor) -> Tensor:
+    """`decode` in PyTorch alone."""
+    group = (rows[:, None] >= packed.groups[1:, 0]).sum(1)
+    first_row, first_tier, first_block = packed.groups[group].unbind(1)
+    place = rows - first_row
+    block = (rows - place % BLOCK)[:, None] + torch.arange(BLOCK, device=rows.device)
+    sizes = packed.sizes[first_tier[:, None] + packed.tiers[block.minimum(rows[:, None])]]
+    start = packed.offsets[first_block + place // BLOCK] + (sizes * (block < rows[:, None])).sum(1)
+    tier = first_tier + packed.tiers[rows]
+    bits = packed.bits[tier]
+    position = start[:, None] + bits.cumsum(1) - bits
+    data, byte, levels = packed.words.view(torch.uint8), position // 8, 2**bits
+    codes = (data[byte].long() + 256 * data[byte + 1].long()) // 2 ** (position % 8) % levels
+    axes = (codes - (levels - 1) * 0.5) * packed.steps[tier]
+    return packed.centre[group] + (axes[:, None] @ packed.basis[group]).squeeze(1)
+
+
+def decode(packed: Tiered, rows: Tensor) -> Tensor:
+    """float32 `[len(rows), width]`, read straight from the packed bits."""
+    if not use_kernels(rows):
+        return decode_plain(packed, rows)
+    out = torch.empty(len(rows), packed.centre.shape[1])
+    _decode(*(part.numpy() for part in packed), array(rows), out.numpy())
+    return out
+
+
+@inline
+def _error(value: float, half: float, step: float) -> float:
+    code = min(max(np.rint(value / step + half), float32(0)), half + half)
+    return (value - (code - half) * step) ** 2
+
+
+@serial
+def axis_errors(
+    values: np.ndarray, weights: np.ndarray, halves: np.ndarray, steps: np.ndarray
+) -> np.ndarray:
+    """Weighted squared rounding error of `values[axis]` under each of `steps[axis, choice]`.
+
+    `halves[choice]` is `(2^bits - 1) / 2`.
+    """
+    out = np.empty(steps.shape, np.float64)
+    for axis in range(len(values)):
+        line = values[axis]
+        for choice in range(len(halves)):
+            half, step, summed = halves[choice], steps[axis, choice], float32(0)
+            for row in range(len(weights)):
+                summed += weights[row] * _error(line[row], half, step)
+            out[axis, choice] = summed
+    return out
+
+
+@serial
+def row_errors(values: np.ndarray, halves: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """`[tiers, rows]`: the squared error of each row of `values[axis, row]` in each tier."""
+    out = np.zeros((len(steps), values.shape[1]), np.float32)
+    for tier in range(len(steps)):
+        summed = out[tier]
+        for axis in range(len(values)):
+            line, half, step = values[axis], halves[tier, axis], steps[tier, axis]
+            for row in range(len(summed)):
+                summed[row] += _error(line[row], half, step)
+    return out

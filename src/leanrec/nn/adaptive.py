@@ -1,0 +1,171 @@
+"""`adaptive`: a trained table, rounded to as many bits as each row and axis is worth.
+
+A row is `centre + round(z) @ basis`, where each vocabulary has its own centre and basis, and the
+rounding of `z` depends on the row's tier. A row that is not worth its key is dropped, and its ID
+reads the unseen row. `storage.allocation` makes those choices from the loss's curvature, and
+training then continues through the rounding.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from leanrec.nn.embedder import Embedder
+from leanrec.nn.layer import Layer
+from leanrec.nn.method import Coach, Method, Site, Stage
+from leanrec.nn.rows import Rows
+from leanrec.nn.table import TableEmbedding
+from leanrec.storage import allocation
+from leanrec.storage.allocation import Share
+from leanrec.storage.keyindex import KeyIndex
+from leanrec.storage.tiered import Group, TieredRows, half_range
+
+
+class _Rounded(Layer):
+    """Tiered rows that still learn. The gradient passes straight through the rounding."""
+
+    tiers: Tensor
+    halves: Tensor
+    steps: Tensor
+    starts: Tensor
+
+    def __init__(self, groups: list[Group]) -> None:
+        super().__init__(groups[0].bits.shape[1], None)
+        self._groups = groups
+        coordinates = np.concatenate([group.coordinates for group in groups])
+        self.table = Rows.of(torch.from_numpy(coordinates), distinct=True, decay=0)
+        frames = [np.empty(0) if group.frame is None else group.frame for group in groups]
+        self.frames = nn.ParameterList(torch.tensor(frame, dtype=torch.float32) for frame in frames)
+        firsts = np.cumsum([0, *(len(group.bits) for group in groups)])
+        buffers = {
+            "tiers": [group.tiers + first for group, first in zip(groups, firsts, strict=False)],
+            "halves": [half_range(group.bits) for group in groups],
+            "steps": [group.steps for group in groups],
+            "starts": [np.cumsum([len(group.tiers) for group in groups])],
+        }
+        for name, parts in buffers.items():
+            self.register_buffer(name, torch.from_numpy(np.concatenate(parts)), persistent=False)
+
+    def lookup(self, rows: Tensor, keys: Tensor) -> Tensor:
+        exact, tiers = self.table(rows), self.tiers[rows]
+        with torch.no_grad():
+            half, step = self.halves.index_select(0, tiers), self.steps.index_select(0, tiers)
+            scaled = exact / step
+            rounded = ((scaled + half).round().clamp(min=0).minimum(2 * half) - half) * step
+            inside = (scaled.abs() < half + 1) & (half > 0)
+        coordinates = rounded + (exact - exact.detach()) * inside
+        owners = torch.bucketize(rows, self.starts, right=True)  # rows come vocabulary by vocabulary
+        parts = coordinates.split(torch.bincount(owners, minlength=len(self.frames)).tolist())
+        with torch.autocast(rows.device.type, enabled=False):
+            return torch.cat(
+                [
+                    torch.addmm(frame[0], part[:, : len(frame) - 1], frame[1:]) if len(frame) else part
+                    for part, frame in zip(parts, self.frames, strict=True)
+                ]
+            )
+
+    def packed(self) -> TableEmbedding:
+        """The same vectors, read-only."""
+        coordinates = np.split(self.table.weight.detach().cpu().numpy(), self.starts.tolist()[:-1])
+        groups = [
+            replace(group, coordinates=part, frame=frame.detach().cpu().numpy() if len(frame) else None)
+            for group, part, frame in zip(self._groups, coordinates, self.frames, strict=True)
+        ]
+        return TableEmbedding.of(TieredRows.pack(groups))
+
+
+def _measure(embedder: Embedder, site: Site, coach: Coach) -> list[allocation.Table]:
+    """Each vocabulary's rows, with the curvature of the loss around them."""
+    index, dictionary = embedder.index, site.dictionary
+    weights = torch.zeros(index.rows, dtype=torch.float64)
+    metrics = torch.zeros(len(index.starts) - 1, site.width, site.width, dtype=torch.float64)
+    starts = torch.from_numpy(index.starts)
+    for rows, slopes in coach.slopes(embedder):
+        weights.index_add_(0, rows, slopes.square().mean(1).double())
+        owners = torch.bucketize(rows, starts[1:], right=True)
+        parts = slopes.split(torch.bincount(owners, minlength=len(metrics)).tolist())
+        metrics += torch.stack([part.T @ part for part in parts])
+    keys, counts = np.zeros(index.rows, np.int64), np.zeros(index.rows)
+    places = dictionary.rows(index)
+    keys[places] = dictionary.keys
+    np.add.at(counts, places, dictionary.counts)
+    values = embedder.layer.get_parameter("table.weight").detach().cpu().numpy()
+    tables = []
+    for start, stop, metric, hashed in zip(
+        index.starts, index.starts[1:], metrics.numpy(), dictionary.hashed, strict=False
+    ):
+        measured, seen = weights.numpy()[start:stop], np.maximum(counts[start:stop], 1)
+        # A rare row's few slopes say little: lean on what its count suggests.
+        smoothed = (measured + 8 * measured.sum() / seen.sum()) * seen / (seen + 8) + 1e-12
+        metric = metric + np.eye(site.width) * (1e-3 * metric.trace() / site.width + 1e-30)
+        tables.append(
+            allocation.Table(
+                values[start:stop],
+                smoothed.astype(np.float32),
+                (metric * site.width / metric.trace()).astype(np.float32),
+                keys[start + 1 : stop],
+                hashed,
+            )
+        )
+    return tables
+
+
+def _size(index: KeyIndex, groups: list[Group]) -> int:
+    with torch.device("meta"):
+        layer = TableEmbedding(index.rows, groups[0].bits.shape[1])
+    return Embedder(index, layer, 32).size(table=(TieredRows.kind, TieredRows.outline(groups)))
+
+
+def _arrange(tables: list[allocation.Table], shares: list[Share]) -> tuple[KeyIndex, list[Group]]:
+    """The index of the kept keys, and the groups with their rows in its order."""
+    keys = [table.keys[share.kept[1:] - 1] for table, share in zip(tables, shares, strict=True)]
+    index = KeyIndex.build(keys, [table.lossy for table in tables])
+    bounds = np.cumsum([0, *map(len, keys)])
+    groups = []
+    for share, rows in zip(shares, np.split(index.find(np.concatenate(keys), bounds), bounds[1:-1]), strict=True):
+        order, group = np.r_[0, 1 + np.argsort(rows)], share.group
+        groups.append(replace(group, coordinates=group.coordinates[order], tiers=group.tiers[order]))
+    return index, groups
+
+
+class Adaptive(Method):
+    """Trains a full table, and then spends the budget on it."""
+
+    name = "adaptive"
+    tolerance: float | None = Field(None, gt=0, lt=1)
+    """The share of the loss that rounding may add before more bytes are spent on it: 0.001
+    without a budget, and 0.0002 with one."""
+
+    def _nothing(self, site: Site) -> tuple[KeyIndex, list[Group]]:
+        index = site.dictionary.index(site.most_frequent(0), fingerprints=False)
+        return index, [allocation.empty_group(site.width)] * index.rows
+
+    def smallest(self, site: Site) -> int:
+        return _size(*self._nothing(site))
+
+    def build(self, site: Site) -> Embedder:
+        index = site.dictionary.index(site.frequent, fingerprints=False)
+        return Embedder(index, TableEmbedding(index.rows, site.width), 32)
+
+    def stages(self, embedder: Embedder, site: Site, coach: Coach) -> Iterator[Stage]:
+        yield Stage("Training")
+        tables = _measure(embedder, site, coach)
+        tolerance = self.tolerance or (0.001 if site.budget is None else 0.0002)
+        shares = allocation.allocate(
+            tables,
+            lambda shares: _size(*_arrange(tables, shares)),
+            site.budget or math.inf,
+            tolerance * coach.total_loss,
+        )
+        embedder.index, groups = _arrange(tables, shares) if shares else self._nothing(site)
+        embedder.layer = _Rounded(groups)
+        yield Stage("Rounding", "polish")
+
+    def freeze(self, embedder: Embedder) -> Embedder:
+        assert isinstance(embedder.layer, _Rounded)
+        return Embedder(embedder.index, embedder.layer.packed(), 32)

@@ -1,0 +1,100 @@
+"""A layer together with the vocabulary that feeds it, and their stored form."""
+
+import copy
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from leanrec.errors import ModelFileError
+from leanrec.nn.layer import Layer
+from leanrec.nn.rows import Rows
+from leanrec.storage import section
+from leanrec.storage.keyindex import KeyIndex
+from leanrec.storage.packed import Bits, PackedRows, UniformRows
+from leanrec.storage.section import Tree
+from leanrec.storage.weights import load_weights, outline_weights, pack_weights
+
+_SALT = 0x2545F4914F6CDD1D  # equal keys of two vocabularies must hash apart
+
+
+def _tables(layer: Layer) -> dict[str, Rows | PackedRows]:
+    children = layer.named_children()
+    return {name: child for name, child in children if isinstance(child, Rows | PackedRows)}
+
+
+def _without_tables(layer: Layer) -> Layer:
+    """A view of the layer that has its dense weights only."""
+    view = copy.copy(layer)
+    tables = _tables(layer)
+    view._modules = {name: child for name, child in layer._modules.items() if name not in tables}
+    return view
+
+
+class Embedder(nn.Module):
+    """Distinct IDs, vocabulary after vocabulary, to their vectors.
+
+    Weights that the layer has not packed itself are saved at `bits`.
+    """
+
+    def __init__(self, index: KeyIndex, layer: Layer, bits: Bits) -> None:
+        super().__init__()
+        self.index, self.layer, self.bits = index, layer, bits
+
+    def forward(self, keys: Tensor, starts: np.ndarray) -> Tensor:
+        rows = torch.from_numpy(self.index.find(keys.cpu().numpy(), starts)).to(keys.device)
+        if self.layer.keyed:
+            salts = np.repeat(np.arange(len(starts) - 1) * _SALT, np.diff(starts))
+            keys = keys + torch.from_numpy(salts).to(keys.device)
+        return self.layer.lookup(rows, keys)
+
+    def _tree(self, tables: Tree, weights: Tree) -> Tree:
+        dense = {"weights": weights} if weights["floats"].size else {}
+        layer = [type(self.layer).__name__, self.layer.settings]
+        return {"layer": layer, "keys": self.index.state(), "tables": tables, **dense}
+
+    def outline(self, **packed: tuple[str, Tree]) -> Tree:
+        """A state as large as this one can be. `packed` gives a table's kind and outline."""
+        tables = {
+            name: packed.get(name) or ("uniform", UniformRows.outline(*table.shape, self.bits))
+            if isinstance(table, Rows)
+            else (table.kind, table.state())
+            for name, table in _tables(self.layer).items()
+        }
+        return self._tree(tables, outline_weights(_without_tables(self.layer), self.bits))
+
+    def size(self, **packed: tuple[str, Tree]) -> int:
+        """The most bytes that it will take in a file. The layer may be on the meta device."""
+        return section.size(self.outline(**packed))
+
+    def state(self) -> Tree:
+        """The stored form."""
+        tables = {}
+        for name, table in _tables(self.layer).items():
+            packed = UniformRows.pack(table.weight, self.bits) if isinstance(table, Rows) else table
+            tables[name] = packed.kind, packed.state()
+        return self._tree(tables, pack_weights(_without_tables(self.layer), self.bits))
+
+    @classmethod
+    def from_state(cls, state: Tree) -> Self:
+        """The read-only embedder that `state` describes."""
+        kind, settings = state["layer"]
+        if kind not in Layer.kinds:
+            raise ModelFileError(
+                f"The model uses the layer {kind!r}. Import the module that defines it first."
+            )
+        with torch.device("meta"):
+            layer = Layer.kinds[kind](**settings)
+        for name, table in _tables(layer).items():
+            form, arguments = state["tables"][name]
+            packed = PackedRows.kinds[form](**arguments)
+            if packed.shape != table.shape:
+                raise ValueError("a table of the wrong shape")
+            setattr(layer, name, packed)
+        if list(layer.parameters()):
+            load_weights(layer, state["weights"])
+        index = KeyIndex.from_state(state["keys"])
+        if settings.get("num_embeddings", index.rows) != index.rows:
+            raise ValueError("keys and rows that do not match")
+        return cls(index, layer.eval(), state.get("weights", {}).get("bits", 32))

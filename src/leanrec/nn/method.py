@@ -1,0 +1,150 @@
+"""The contract of an embedding method: how a layer is sized to a budget, trained and frozen."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Protocol
+
+import numpy as np
+import torch
+from pydantic import BaseModel, ConfigDict, ValidationError
+from torch import Tensor
+
+from leanrec.data.dictionary import Dictionary
+from leanrec.errors import OptionError, choices
+from leanrec.nn.embedder import Embedder
+from leanrec.storage.packed import Bits
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a method is asked to embed."""
+
+    dictionary: Dictionary
+    width: int
+    """Floats per ID: the embedding, then the linear weight if the backbone has one."""
+    min_count: int
+    budget: int | None
+    """The most bytes that the embedder's section may take."""
+
+    @property
+    def frequent(self) -> np.ndarray:
+        """A mask of the codes that occur often enough for a row of their own."""
+        return self.dictionary.counts >= self.min_count
+
+    def most_frequent(self, count: int) -> np.ndarray:
+        """A mask of the `count` most frequent of those."""
+        mask = np.zeros(len(self.dictionary.keys), bool)
+        mask[self.dictionary.ranking[:count]] = True
+        return mask & self.frequent
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One stretch of training."""
+
+    name: str
+    kind: Literal["fit", "polish"] = "fit"
+    """`fit` is a whole run. `polish` is short and gentle, and is undone unless validation gains."""
+
+
+class Coach(Protocol):
+    """The trainer, as a method sees it between two stages."""
+
+    @property
+    def total_loss(self) -> float:
+        """The last validation loss, times the number of training examples."""
+
+    def slopes(self, embedder: Embedder) -> Iterator[tuple[Tensor, Tensor]]:
+        """One pass over the training examples, as `(rows, slopes)` for each batch.
+
+        The outer products of a row's slopes add up to an estimate of the loss's curvature there.
+        """
+
+
+class Method(BaseModel):
+    """A method's options, as in `--embedding name:option=value`. Defining a subclass adds it.
+
+    Most methods have one number that sets their size, such as a count of rows. They define
+    `sizes` and `create`, and the base class finds the largest that fits.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+    registry: ClassVar[dict[str, type["Method"]]] = {}
+    name: ClassVar[str]
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        if "name" in cls.__dict__:
+            Method.registry[cls.name] = cls
+
+    def sizes(self, site: Site) -> tuple[int, int, int]:
+        """The least size, the size to take without a budget, and the most that is of use."""
+        raise NotImplementedError
+
+    def create(self, site: Site, size: int) -> Embedder:
+        """An untrained embedder of this size."""
+        raise NotImplementedError
+
+    def claim(self, site: Site, size: int) -> int:
+        """The most bytes that an embedder of this size will take."""
+        with torch.device("meta"):
+            return self.create(site, size).size()
+
+    def smallest(self, site: Site) -> int:
+        """The least budget that can be met."""
+        return self.claim(site, self.sizes(site)[0])
+
+    def build(self, site: Site) -> Embedder:
+        """An untrained embedder that will fit the site's budget, which is at least `smallest`."""
+        least, usual, most = self.sizes(site)
+        if (budget := site.budget) is None:
+            return self.create(site, usual)
+        return self.create(site, largest(lambda size: self.claim(site, size) <= budget, least, most))
+
+    def stages(self, embedder: Embedder, site: Site, coach: Coach) -> Iterator[Stage]:
+        """The stages of training. The method may change the embedder between two of them."""
+        yield Stage("Training")
+
+    def freeze(self, embedder: Embedder) -> Embedder:
+        """The trained embedder in the form that is saved."""
+        return embedder
+
+    def __str__(self) -> str:
+        given = self.model_dump(exclude_defaults=True).items()
+        options = ",".join(f"{name}={value}" for name, value in given)
+        return f"{self.name}:{options}" if options else self.name
+
+
+def precision(bits: Bits | None, site: Site) -> Bits:
+    """Bits per weight: as given, else float32 without a budget and int8 with one."""
+    return bits or (32 if site.budget is None else 8)
+
+
+def largest(fits: Callable[[int], bool], least: int, most: int) -> int:
+    """The largest size that fits, to within a thousandth. `least` is known to."""
+    if fits(most):
+        return most
+    while most - least > max(1, least // 1000):
+        middle = min((least + most) // 2, 8 * least + 64)  # large trials are slow ones
+        least, most = (middle, most) if fits(middle) else (least, middle)
+    return least
+
+
+def parse_method(text: str) -> Method:
+    """The method that `name` or `name:option=value,...` describes."""
+    name, _, rest = (part.strip() for part in text.partition(":"))
+    if name not in Method.registry:
+        raise OptionError(f"There is no embedding {name!r}. {choices(name, ['auto', *Method.registry])}")
+    method, options = Method.registry[name], {}
+    for item in filter(str.strip, rest.split(",")):
+        option, _, value = (part.strip() for part in item.partition("="))
+        if option not in method.model_fields:
+            hint = choices(option, method.model_fields)
+            raise OptionError(f"The embedding {name!r} has no option {option!r}. {hint}")
+        options[option] = int(value) if value.isdecimal() else value
+    try:
+        return method(**options)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise OptionError(f"Embedding option {name}:{fault['loc'][0]}: {fault['msg']}.") from None

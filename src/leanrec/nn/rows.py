@@ -1,0 +1,55 @@
+"""The trainable table that methods are built from."""
+
+from collections.abc import Callable
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+INITIAL_SPREAD = 0.05
+
+
+class Rows(nn.Module):
+    """int64 row numbers in, `[len(rows), width]` out.
+
+    On its own it is an ordinary parameter with a dense gradient, which any optimiser can train.
+    leanrec's trainer sets `reader`, and then a step touches only the rows that were asked for.
+    A layer asks once per step. With `distinct`, it promises to ask for no row twice.
+    `decay` scales the run's L2 penalty for this table, and `rate` its learning rate.
+    """
+
+    def __init__(
+        self,
+        rows: int,
+        width: int,
+        *,
+        spread: float = INITIAL_SPREAD,
+        distinct: bool = False,
+        decay: float = 1,
+        rate: float = 1,
+    ) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(rows, width))
+        self.distinct, self.decay, self.rate = distinct, decay, rate
+        self.reader: Callable[[Tensor], Tensor] | None = None
+        if not self.weight.is_meta:
+            nn.init.uniform_(self.weight, -spread * 3**0.5, spread * 3**0.5)
+
+    @classmethod
+    def of(cls, values: Tensor, **options: float) -> Self:
+        """A table that starts from `values`."""
+        rows = cls(0, 0, **options)  # type: ignore[arg-type]
+        rows.weight = nn.Parameter(values.detach().clone())
+        return rows
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.weight.shape
+
+    def forward(self, rows: Tensor) -> Tensor:
+        if self.reader is None:
+            return nn.functional.embedding(rows, self.weight)
+        return self.reader(rows)
+
+    def extra_repr(self) -> str:
+        return ", ".join(map(str, self.shape))

@@ -1,0 +1,49 @@
+"""`table`: a row of its own for every frequent ID, `e = W[row]`."""
+
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from leanrec.nn.embedder import Embedder
+from leanrec.nn.layer import Layer
+from leanrec.nn.method import Method, Site, precision
+from leanrec.nn.rows import Rows
+from leanrec.storage.packed import Bits, PackedRows
+
+
+class TableEmbedding(Layer):
+    """A plain table for the IDs below `num_embeddings`."""
+
+    def __init__(
+        self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None
+    ) -> None:
+        super().__init__(embedding_dim, padding_idx, num_embeddings=num_embeddings)
+        self.table: PackedRows | Rows = Rows(num_embeddings, embedding_dim, distinct=True)
+
+    @classmethod
+    def of(cls, table: PackedRows | Rows) -> Self:
+        """A layer that reads `table`."""
+        with torch.device("meta"):
+            layer = cls(*table.shape[:2])
+        layer.table = table
+        return layer
+
+    def lookup(self, rows: Tensor, keys: Tensor) -> Tensor:
+        return self.table(rows)
+
+
+class Table(Method):
+    """Under a budget, the most frequent IDs keep their rows and the rest share the unseen row."""
+
+    name = "table"
+    bits: Bits | None = None
+    """Bits per weight: 32 without a budget, and 8 with one."""
+
+    def sizes(self, site: Site) -> tuple[int, int, int]:
+        ids = int(site.frequent.sum())
+        return 0, ids, ids
+
+    def create(self, site: Site, size: int) -> Embedder:
+        index = site.dictionary.index(site.most_frequent(size), fingerprints=site.budget is not None)
+        return Embedder(index, TableEmbedding(index.rows, site.width), precision(self.bits, site))

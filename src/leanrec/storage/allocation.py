@@ -1,0 +1,200 @@
+"""Giving bits to the rows and axes where the loss needs them.
+
+Moving row `r` by `e` costs about `weight[r] * e @ metric @ e / 2` in summed loss. At a given price
+per bit, each vocabulary minimises `damage + price * bits` on its own:
+
+1. Turn its rows to the axes in which the metric is the identity and the rows are uncorrelated.
+2. Sort the rows into tiers by weight, and give each tier the best bits and step for each axis.
+3. Move each row to its cheapest tier, or drop it and its key. Repeat from 1.
+
+The price is then searched until the stored form fits.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from leanrec.kernels.tiers import axis_errors, row_errors
+from leanrec.storage.keyindex import FALSE_MATCH_BITS, fingerprinted
+from leanrec.storage.tiered import Group, half_range, step_codes, step_sizes
+
+_ROUNDS = 3
+_MOST_TIERS = 12
+# The best uniform steps for a unit Gaussian at 1 to 8 bits, each also tried narrower and wider.
+_GAUSSIAN_STEPS = np.array([1.596, 0.996, 0.586, 0.335, 0.188, 0.104, 0.057, 0.031])
+_STRETCHES = np.array([0.55, 0.8, 1.0, 1.3, 1.8])
+_CHOICE_BITS = np.r_[0, np.repeat(np.arange(1, 9), len(_STRETCHES))].astype(np.uint8)
+_CHOICE_STEPS = np.r_[1, np.outer(_GAUSSIAN_STEPS, _STRETCHES).ravel()]
+_STEP_BITS = 11  # what an axis in use adds to its tier's description
+_TIER_BITS, _FRAME_BITS = 24, 16  # to describe a tier, and one number of a frame
+
+
+@dataclass
+class Table:
+    """One vocabulary's trained rows. Row 0 is the unseen row, which has no key."""
+
+    values: np.ndarray  # float32 [rows, width]
+    weights: np.ndarray  # [rows]
+    metric: np.ndarray  # [width, width]
+    keys: np.ndarray  # int64 [rows - 1]
+    lossy: bool  # whether hashed keys are cut to fingerprints
+
+
+@dataclass
+class Share:
+    """What one vocabulary gets. `group` holds the `kept` rows, the unseen row first."""
+
+    kept: np.ndarray
+    group: Group
+    damage: float
+
+
+def _key_bits(table: Table, kept: int) -> np.ndarray:
+    """About what it costs to store each row's key, when `kept` are stored."""
+    cut = fingerprinted(table.keys) & table.lossy
+    exact = table.keys[~cut].astype(np.float64)
+    spread = 2 * np.subtract(*np.percentile(exact, [75, 25])) if len(exact) else 0
+    gaps = math.log2(max(spread / max(kept, 1) - 1, 1)) + (2 if spread > 2 * kept else 0)
+    return np.r_[0, np.where(cut, FALSE_MATCH_BITS + 2.5, gaps)]
+
+
+def _principal_axes(
+    values: np.ndarray, weights: np.ndarray, metric: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows' coordinates, and the frame (centre, then basis) that turns them back."""
+    soft = np.sqrt(weights)  # the heaviest rows get many bits whichever way the axes point
+    centre = (soft @ values / soft.sum()).astype(np.float16)
+    strengths, directions = np.linalg.eigh(metric)
+    root = np.sqrt(np.maximum(strengths, 1e-4))
+    whitened = (values - centre) @ (directions * root).astype(np.float32)
+    turn = np.linalg.eigh((whitened.T * soft) @ whitened)[1][:, ::-1]
+    return whitened @ turn.astype(np.float32), np.r_[[centre], turn.T @ (directions / root).T]
+
+
+def _design(
+    axes: np.ndarray, weights: np.ndarray, stakes: np.ndarray, price: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The bits and steps that serve one tier's rows best. `axes` is `[width, rows]`."""
+    spread = np.sqrt(np.square(axes) @ weights / weights.sum())
+    steps = step_sizes(step_codes(np.outer(spread, _CHOICE_STEPS)))
+    errors = axis_errors(np.ascontiguousarray(axes), weights, half_range(_CHOICE_BITS), steps)
+    cost = len(weights) * _CHOICE_BITS.astype(np.int64) + _STEP_BITS * (_CHOICE_BITS > 0)
+    best = (errors * stakes[:, None] / 2 + price * cost).argmin(1)
+    return _CHOICE_BITS[best], steps[np.arange(len(best)), best]
+
+
+def _worthwhile(costs: np.ndarray, dropping: np.ndarray, overheads: np.ndarray) -> np.ndarray:
+    """The tiers that save more than their description costs. `costs` is `[tiers, rows]`."""
+    tiers = np.arange(len(costs))
+    while len(tiers) > 1:
+        mine = costs[tiers]
+        best, (first, second) = mine.argmin(0), np.partition(mine, 1, axis=0)[:2]
+        margin = np.minimum(second, dropping) - np.minimum(first, dropping)
+        gains = np.bincount(best, margin, len(tiers)) - overheads[tiers]
+        if gains.min() > 0:
+            break
+        tiers = np.delete(tiers, gains.argmin())
+    return tiers
+
+
+def _distances(table: Table, point: np.ndarray) -> np.ndarray:
+    """The damage of replacing each row by `point`."""
+    apart = table.values - point.astype(np.float32)
+    return table.weights * np.einsum("ij,ij->i", apart @ table.metric, apart) / 2
+
+
+def _share(table: Table, price: float, turned: bool) -> tuple[float, Share]:
+    """`damage + price * bits`, and the share that reaches it, with or without axes of its own."""
+    fixed = np.arange(len(table.values)) == 0
+    dropping = _distances(table, np.average(table.values, 0, table.weights))
+    key_bits = _key_bits(table, np.count_nonzero(dropping > 8 * price))
+    kept = fixed | (dropping > price * (key_bits + 3))
+    levels = np.log(table.weights.max() / table.weights) / math.log(3)
+    tiers = np.minimum(levels, _MOST_TIERS - 1).astype(np.int64)
+    stakes = np.ones(len(table.metric)) if turned else np.diag(table.metric)
+    root = np.sqrt(stakes).astype(np.float32)
+    for _ in range(_ROUNDS):
+        # The unseen row stands in for every dropped row too.
+        absent = np.where(kept, 0, table.weights)
+        absent[0] = table.weights[0]
+        default = absent @ table.values / absent.sum()
+        dropping = np.where(fixed, np.inf, _distances(table, default))
+        rows = np.flatnonzero(kept | (dropping > price * key_bits))
+        values, weights = table.values[rows], table.weights[rows]
+        values[0], weights[0] = default, absent.sum()
+        frame = None
+        if turned:
+            values, frame = _principal_axes(values, weights * kept[rows], table.metric)
+        members = [kept[rows] & (tiers[rows] == tier) for tier in np.unique(tiers[kept])]
+        designs = [_design(values[mask].T, weights[mask], stakes, price) for mask in members]
+        bits, steps = map(np.array, zip(*designs, strict=True))
+
+        axes = np.ascontiguousarray((values * root).T)
+        damage = row_errors(axes, half_range(bits), steps * root) * weights / 2
+        naming = np.log2(kept.sum() / np.sum(members, 1))
+        costs = damage + price * ((bits.sum(1) + naming)[:, None] + key_bits[rows])
+        overheads = price * (_TIER_BITS + _STEP_BITS * np.count_nonzero(bits, 1))
+        used = _worthwhile(costs, dropping[rows], overheads)
+        best = costs[used].argmin(0)
+        stays = costs[used].min(0) < dropping[rows]
+        kept = np.zeros_like(kept)
+        kept[rows], tiers[rows] = stays, best
+    chosen = used[best[stays]], np.flatnonzero(stays)
+    lost = float(dropping[~kept].sum())
+    total = float(costs[chosen].sum() + overheads[used].sum()) + lost
+    if frame is not None:
+        frame = frame[: 2 + np.flatnonzero(bits[used].any(0)).max(initial=-1)]
+        total += price * _FRAME_BITS * frame.size
+    group = Group(values[stays], best[stays], bits[used], steps[used], frame)
+    return total, Share(rows[stays], group, float(damage[chosen].sum()) + lost)
+
+
+def share(table: Table, price: float) -> Share:
+    """The vocabulary's best use of bits when each costs `price` in summed loss."""
+    rows, width = table.values.shape
+    choices = [_share(table, price, turned=True)] if rows > width else []
+    if not choices or len(choices[0][1].kept) < 16 * width:
+        choices.append(_share(table, price, turned=False))
+    return min(choices, key=lambda choice: choice[0])[1]
+
+
+def empty_group(width: int) -> Group:
+    """The smallest group: an unseen row of zeros."""
+    zeros = np.zeros((1, width), np.float32)
+    return Group(zeros, np.zeros(1, np.int64), zeros.astype(np.uint8), zeros + 1, None)
+
+
+def allocate(
+    tables: list[Table], size: Callable[[list[Share]], int], budget: float, tolerance: float
+) -> list[Share] | None:
+    """The shares with the least damage whose `size` fits `budget`, or None if none does.
+
+    No byte is spent on bringing the damage below `tolerance`.
+    """
+    # Prices known to be too low and too high. Size and damage are close to powers of the price,
+    # so how far they miss their mark says how far to move.
+    low, high, best = 0.0, math.inf, None
+    price = 2 * tolerance / sum(table.values.size for table in tables) ** 0.9
+    for _ in range(40):
+        shares = [share(table, price) for table in tables]
+        filled = size(shares) / budget
+        damage = sum(part.damage for part in shares)
+        miss = max(filled**2, tolerance / max(damage, tolerance / 100))
+        if filled <= 1 and (miss <= 1 or best is None or high == math.inf):
+            best = shares
+        if miss <= 1:
+            high = price
+        else:
+            low = price
+        if (filled <= 1 and (0.994 < miss <= 1 or 0.9 < tolerance / max(damage, 1e-30) <= 1)) or (
+            high < 1.01 * low
+        ):
+            break
+        price *= min(max(miss * 1.003, 1e-2), 1e2) ** (1 if low and high < math.inf else 1.3)
+        if low and high < math.inf:
+            price = min(max(price, low**0.8 * high**0.2), low**0.2 * high**0.8)
+        elif not high < math.inf:
+            price = max(price, 1.5 * low)
+    return best

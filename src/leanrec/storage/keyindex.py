@@ -1,0 +1,160 @@
+"""Which row each key has, in a few bits per key.
+
+Each vocabulary has one row for unseen IDs, then a row for each exactly stored key in ascending
+order, then one for each fingerprint. The file holds the two sorted sets in Elias-Fano form. In
+memory the high bits become a bucket directory and the low bits stay packed.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from leanrec.kernels import bits
+from leanrec.kernels.find import SET, SMALL, find
+from leanrec.kernels.hashing import MISSING, mixed
+from leanrec.storage.section import Tree, array_size, expect
+
+FALSE_MATCH_BITS = 16
+"""An unseen ID matches a fingerprint at most once in 2^16 look-ups."""
+
+_BUCKET_BITS = 3  # about eight keys to a bucket
+
+
+class _Sets(NamedTuple):
+    least: int  # exact values are `key - least + 1`, and 0 for the missing key
+    print_bits: int
+    exact: np.ndarray
+    prints: np.ndarray
+
+
+def fingerprinted(keys: np.ndarray) -> np.ndarray:
+    """Which keys are cut to fingerprints in a vocabulary that allows it."""
+    return (keys != MISSING) & ((keys >= SMALL) | (keys <= -SMALL))
+
+
+def _sets(keys: np.ndarray, lossy: bool) -> _Sets:
+    cut = fingerprinted(keys) & lossy
+    exact, hashes = np.sort(keys[~cut]), np.sort(mixed(keys[cut]))
+    present = exact[exact != MISSING]
+    least = int(present[0]) if len(present) else 0
+    values = np.where(exact == MISSING, 0, exact - least + 1).view(np.uint64)
+    if not len(hashes):
+        return _Sets(least, 0, values, hashes)
+    closest = int((hashes[1:] ^ hashes[:-1]).min(initial=2**63))
+    # Long enough for the false-match rate, and for no two kept keys to share a fingerprint.
+    size = max(FALSE_MATCH_BITS + (len(hashes) - 1).bit_length(), 65 - closest.bit_length())
+    return _Sets(least, size, values, hashes >> np.uint64(64 - size))
+
+
+def _low_bits(values: np.ndarray) -> int:
+    return max((int(values[-1]) // len(values)).bit_length() - 1, 0) if len(values) else 0
+
+
+def _halve(sets: list[np.ndarray], widths: list[int]) -> tuple[list[np.ndarray], np.ndarray]:
+    """Each set's high bits, and all the low bits packed."""
+    highs = [values >> np.uint64(width) for values, width in zip(sets, widths, strict=True)]
+    sizes = np.repeat(np.array(widths, np.uint8), [len(values) for values in sets])
+    lows = np.concatenate(sets) - (np.concatenate(highs) << sizes)
+    return [high.astype(np.int64) for high in highs], bits.pack(lows, sizes)
+
+
+class KeyIndex:
+    """Maps the keys of several vocabularies to the rows of one table."""
+
+    def __init__(self, vocabularies: list[_Sets]) -> None:
+        self._least = np.array([sets.least for sets in vocabularies], np.int64)
+        self._print_bits = np.array([sets.print_bits for sets in vocabularies], np.int64)
+        sets = [values for entry in vocabularies for values in (entry.exact, entry.prints)]
+        counts = np.array([len(values) for values in sets], np.int64)
+        self.starts = np.r_[0, np.cumsum(counts.reshape(-1, 2).sum(1) + 1)]
+        """Each vocabulary's first row, which is its unseen row, and the number of rows."""
+
+        widths = [min(_low_bits(values) + _BUCKET_BITS, 63) for values in sets]
+        highs, lows = _halve(sets, widths)
+        directories = [np.r_[0, np.cumsum(np.bincount(high))] for high in highs]
+        lengths = np.array([len(directory) for directory in directories])
+        self._sets = np.zeros(len(sets), SET)
+        self._sets["first_row"] = np.cumsum(counts) - counts + np.arange(len(sets)) // 2 + 1
+        self._sets["buckets"] = lengths - 1
+        self._sets["directory_at"] = np.cumsum(lengths) - lengths
+        self._sets["low_bits"] = widths
+        self._sets["bits_at"] = np.cumsum(counts * widths) - counts * widths
+        self._directory = np.concatenate(directories).astype(np.uint32)
+        self._words = bits.as_words(lows)
+
+    @classmethod
+    def build(cls, keys: Sequence[np.ndarray], lossy: Sequence[bool]) -> Self:
+        """An index of each vocabulary's distinct `keys`. `lossy` ones may use fingerprints."""
+        return cls([_sets(*vocabulary) for vocabulary in zip(keys, lossy, strict=True)])
+
+    @property
+    def rows(self) -> int:
+        """How many rows the table needs."""
+        return int(self.starts[-1])
+
+    def find(self, keys: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+        """The row of each key. Vocabulary `v` is asked for `keys[bounds[v]:bounds[v + 1]]`."""
+        rows = np.empty(len(keys), np.int64)
+        tables = self._least, self._print_bits, self._sets, self._directory, self._words
+        find(keys, bounds, *tables, rows)
+        return rows
+
+    def _values(self) -> list[np.ndarray]:
+        directories = np.split(self._directory, self._sets["directory_at"][1:])
+        counts = [int(directory[-1]) for directory in directories]
+        widths = np.repeat(self._sets["low_bits"].astype(np.uint8), counts)
+        lows = bits.unpack(self._words.view(np.uint8)[: bits.byte_count(widths)], widths)
+        highs = [np.repeat(np.arange(len(part) - 1), np.diff(part)) for part in directories]
+        values = (np.concatenate(highs).astype(np.uint64) << widths) + lows
+        return np.split(values, np.cumsum(counts)[:-1])
+
+    @staticmethod
+    def _elias_fano(sets: list[np.ndarray]) -> Tree:
+        widths = [_low_bits(values) for values in sets]
+        highs, lows = _halve(sets, widths)
+        ones = np.cumsum(np.concatenate([np.diff(high, prepend=0) + 1 for high in highs])) - 1
+        unary = np.zeros(ones.max(initial=-1) + 1, bool)
+        unary[ones] = True
+        counts = [len(values) for values in sets]
+        return {"n": counts, "w": widths, "low": lows, "high": np.packbits(unary, None, "little")}
+
+    def state(self) -> Tree:
+        """The stored form."""
+        return {
+            "least": self._least.tolist(),
+            "print": self._print_bits.tolist(),
+            **self._elias_fano(self._values()),
+        }
+
+    def bytes_by_vocabulary(self) -> np.ndarray:
+        """What each vocabulary's keys would take if they were stored alone."""
+        sets = self._values()
+        alone = [self._elias_fano(sets[at : at + 2]) for at in range(0, len(sets), 2)]
+        empty = 2 * array_size(np.empty(0, np.uint8))
+        return np.array([array_size(one["low"]) + array_size(one["high"]) - empty for one in alone])
+
+    @classmethod
+    def from_state(cls, state: Tree) -> Self:
+        """The index that `state` describes. Raises ValueError if it is inconsistent."""
+        counts, widths = np.array(state["n"], np.int64), np.array(state["w"], np.int64)
+        unary = np.unpackbits(expect(state["high"], "u1", -1), bitorder="little")
+        gaps = np.diff(np.flatnonzero(unary), prepend=-1) - 1
+        if (
+            sum(state["n"]) != len(gaps)
+            or not 0 <= widths.min() <= widths.max() < 64
+            or not 0 <= min(state["print"]) <= max(state["print"]) <= 64
+        ):
+            raise ValueError("inconsistent keys")
+        lows = bits.unpack(expect(state["low"], "u1", -1), np.repeat(widths.astype("u1"), counts))
+        cuts = np.cumsum(counts)[:-1]
+        sets = [
+            (np.cumsum(gap).astype(np.uint64) << np.uint64(width)) + low
+            for gap, low, width in zip(
+                np.split(gaps, cuts), np.split(lows, cuts), widths, strict=True
+            )
+        ]
+        if any((values[1:] <= values[:-1]).any() for values in sets):
+            raise ValueError("keys out of order")
+        parts = zip(state["least"], state["print"], sets[::2], sets[1::2], strict=True)
+        return cls([_Sets(*vocabulary) for vocabulary in parts])

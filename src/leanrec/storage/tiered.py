@@ -1,0 +1,149 @@
+"""The packed table of the adaptive method: each row has as many bits as it is worth."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from leanrec.kernels import bits as packing
+from leanrec.kernels.tiers import BLOCK, Tiered, decode
+from leanrec.storage.packed import PackedRows
+from leanrec.storage.section import Tree, blank, expect
+
+MAX_BITS = 8
+_STEPS_PER_OCTAVE, _STEP_ONE = 6, 170
+
+
+def step_codes(steps: np.ndarray) -> np.ndarray:
+    """Step sizes as bytes on a logarithmic scale."""
+    exponent = np.log2(np.maximum(steps, 1e-30)) * _STEPS_PER_OCTAVE + _STEP_ONE
+    return np.rint(exponent).clip(0, 255).astype(np.uint8)
+
+
+def step_sizes(codes: np.ndarray) -> np.ndarray:
+    """The step sizes that the bytes stand for."""
+    return np.exp2((codes.astype(np.float64) - _STEP_ONE) / _STEPS_PER_OCTAVE).astype(np.float32)
+
+
+def half_range(bits: np.ndarray) -> np.ndarray:
+    """The code that stands for zero."""
+    return ((2.0**bits - 1) / 2).astype(np.float32)
+
+
+@dataclass
+class Group:
+    """The rows of one vocabulary, before rounding: `row = centre + coordinates @ basis`."""
+
+    coordinates: np.ndarray  # float32 [rows, width]
+    tiers: np.ndarray  # [rows]
+    bits: np.ndarray  # uint8 [tiers, width]
+    steps: np.ndarray  # float32 [tiers, width], each a value of `step_sizes`
+    frame: np.ndarray | None  # [1 + axes in use, width]: centre, then basis; None is the identity
+
+
+def _stored(groups: list[Group]) -> Tree:
+    width = groups[0].bits.shape[1]
+    bits = np.concatenate([group.bits for group in groups])
+    frames = [np.empty((0, width)) if group.frame is None else group.frame for group in groups]
+    size = sum(int(group.bits.sum(1, dtype=np.int64)[group.tiers].sum()) for group in groups)
+    return {
+        "groups": [
+            [len(group.tiers) for group in groups],
+            [len(group.bits) for group in groups],
+            [len(frame) for frame in frames],
+        ],
+        "tiers": np.concatenate([group.tiers for group in groups]).astype(np.uint8),
+        "bits": bits,
+        "steps": step_codes(np.concatenate([group.steps for group in groups]))[bits > 0],
+        "frames": np.concatenate(frames).astype(np.float16),
+        "codes": blank("u1", (size + 7) // 8),
+    }
+
+
+class TieredRows(PackedRows, kind="tiered"):
+    """Groups of rows, each with its own axes. A row's tier gives each axis a bit width and step."""
+
+    def __init__(
+        self,
+        groups: list[list[int]],
+        tiers: np.ndarray,
+        bits: np.ndarray,
+        steps: np.ndarray,
+        frames: np.ndarray,
+        codes: np.ndarray,
+    ) -> None:
+        super().__init__()
+        rows, kinds, lines = np.array(groups, np.int64)
+        width = expect(bits, "u1", sum(groups[1]), -1).shape[1]
+        self.shape = len(expect(tiers, "u1", sum(groups[0]))), width
+        expect(frames, "f2", sum(groups[2]), width)
+        if min(rows.min(), kinds.min()) < 1 or lines.min() < 0 or bits.max() > MAX_BITS:
+            raise ValueError("inconsistent tiers")
+        blocks = -(-rows // BLOCK)
+        firsts = np.cumsum(np.c_[rows, kinds, blocks], 0)
+        firsts = np.r_[np.zeros((1, 3), np.int64), firsts]
+        if (np.maximum.reduceat(tiers, firsts[:-1, 0]) >= kinds).any():
+            raise ValueError("a row in a tier that does not exist")
+        sizes = bits.sum(1, dtype=np.int64)
+        ends = np.r_[0, np.cumsum(sizes[np.repeat(firsts[:-1, 1], rows) + tiers])]
+        expect(codes, "u1", (int(ends[-1]) + 7) // 8)
+
+        all_steps = np.zeros(bits.shape, np.float32)
+        all_steps[bits > 0] = step_sizes(expect(steps, "u1", np.count_nonzero(bits)))
+        basis = np.tile(np.eye(width, dtype=np.float32), (len(rows), 1, 1))
+        centre = np.zeros((len(rows), width), np.float32)
+        for group, frame in enumerate(np.split(frames, np.cumsum(lines)[:-1])):
+            if len(frame):
+                centre[group], basis[group, : len(frame) - 1] = frame[0], frame[1:]
+        offsets = [ends[start : start + count : BLOCK] for start, count in np.c_[firsts[:-1, 0], rows]]
+        parts = (
+            packing.as_words(codes).view(np.int64),
+            tiers,
+            np.concatenate(offsets),
+            firsts,
+            bits.astype(np.int64),
+            sizes,
+            all_steps,
+            basis,
+            centre,
+        )
+        for name, part in zip(Tiered._fields, parts, strict=True):
+            self.register_buffer(name, torch.from_numpy(np.ascontiguousarray(part)))
+        self._small = {"groups": groups, "tiers": tiers, "bits": bits, "steps": steps}
+        self._frames, self._code_bytes = frames, len(codes)
+
+    @staticmethod
+    def outline(groups: list[Group]) -> Tree:
+        """A state as large as these groups' can be, whatever their coordinates and frames."""
+        return _stored(groups)
+
+    @classmethod
+    def pack(cls, groups: list[Group]) -> Self:
+        """Round the groups' coordinates."""
+        codes, widths = [], []
+        for group in groups:
+            bits = group.bits[group.tiers]
+            half = half_range(group.bits)[group.tiers]
+            scaled = np.rint(group.coordinates / group.steps[group.tiers] + half)
+            codes.append(scaled.clip(0, 2 * half)[bits > 0])
+            widths.append(bits[bits > 0])
+        packed = packing.pack(np.concatenate(codes), np.concatenate(widths))
+        return cls(**{**_stored(groups), "codes": packed})
+
+    @property
+    def tiered(self) -> Tiered:
+        """The tensors that a look-up reads."""
+        return Tiered(*self._buffers.values())  # type: ignore[arg-type]
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return decode(self.tiered, rows)
+
+    def state(self) -> Tree:
+        codes = self.tiered.words.cpu().numpy().view(np.uint8)[: self._code_bytes]
+        return {**self._small, "frames": self._frames, "codes": codes}
+
+    def row_bits(self) -> np.ndarray:
+        groups, tiers, sizes = (self.get_buffer(n).cpu().numpy() for n in ("groups", "tiers", "sizes"))
+        return sizes[np.repeat(groups[:-1, 1], np.diff(groups[:, 0])) + tiers]

@@ -15,14 +15,20 @@ _SCORING_BATCH = 8192
 
 
 class Head(nn.Module):
-    """A backbone and the bias that it is added to."""
+    """A backbone, its bias, and the scale that calibration sets."""
 
     def __init__(self, backbone: Backbone) -> None:
         super().__init__()
         self.backbone, self.bias = backbone, nn.Parameter(torch.zeros(1))
+        self.scale = nn.Parameter(torch.ones(1), requires_grad=False)
 
     def forward(self, fields: Fields) -> Tensor:
-        return self.backbone(fields) + self.bias
+        return torch.addcmul(self.bias, self.backbone(fields), self.scale)
+
+    def rescale(self, scale: float, shift: float) -> None:
+        """From now on give `scale * logit + shift`."""
+        self.scale.detach().mul_(scale)
+        self.bias.detach().mul_(scale).add_(shift)
 
 
 class Network(nn.Module):

@@ -77,6 +77,13 @@ def first(cells: pa.Array, mask: pa.Array) -> str | None:
     return found[0].as_py()[:80] if len(found) else None
 
 
+def blank(cells: pa.Array) -> np.ndarray:
+    """A mask of the cells that hold nothing."""
+    if is_list(cells):
+        return pc.list_value_length(cells).fill_null(0).to_numpy() == 0
+    return pc.equal(pc.utf8_trim_whitespace(text(cells)), "").to_numpy(zero_copy_only=False)
+
+
 def present(cells: pa.Array) -> pa.Array:
     """The cells' text, trimmed and in lower case, with a null for each spelling of no value."""
     words = pc.ascii_lower(pc.utf8_trim_whitespace(text(cells)))
@@ -131,6 +138,13 @@ def numbers(cells: pa.Array, decimal: Decimal | None = None) -> np.ndarray:
     if (bad := first(text(cells), pc.invert(valid))) is not None:
         raise DataError(f"{bad!r} is not a number")
     return plain.cast(pa.float64()).to_numpy(zero_copy_only=False)
+
+
+def as_weights(values: np.ndarray) -> np.ndarray:
+    """Row weights, checked and scaled to a mean of 1."""
+    if not (np.isfinite(values).all() and values.min() >= 0 and values.max() > 0):
+        raise DataError("every row needs a weight of 0 or more, and some more than 0")
+    return (values / values.mean()).astype(np.float32)
 
 
 def _unescape(match: re.Match[str]) -> str:

@@ -13,7 +13,7 @@ from leanrec.data import holdout, roles, times
 from leanrec.data.dictionary import Dictionary
 from leanrec.data.examples import Examples, Ragged
 from leanrec.data.labels import Label
-from leanrec.data.options import DataOptions
+from leanrec.options import DataOptions
 from leanrec.data.scan import Scanned, scan
 from leanrec.data.schema import MAX_COLUMNS, Column, Role, Schema
 from leanrec.data.sources import Source, in_column
@@ -64,34 +64,6 @@ def _declared_roles(options: DataOptions) -> dict[str, str]:
         if declared.get(name, "numeric") not in ("categorical", "numeric"):
             raise OptionError(f"--cross needs two features, and {name!r} is {declared[name]}.")
     return declared
-
-
-def _targets(
-    columns: dict[str, Scanned], sizes: list[int], options: DataOptions
-) -> tuple[Label, np.ndarray, np.ndarray]:
-    """The label, each row's class and each row's source. Rows that hold nothing are removed."""
-    column = columns[str(options.label)]
-    with in_column(column.name):
-        label = Label.infer(column.name, column.cells, options.positive)
-        classes = label.read(column.cells)[column.codes]
-    origin = np.repeat(np.arange(len(sizes), dtype=np.int8), sizes)
-    if np.isnan(classes).any():
-        blank = np.logical_and.reduce([other.empty() for other in columns.values()])
-        for row in np.flatnonzero(np.isnan(classes) & ~blank)[:1]:
-            where = f"{row + 1:,}" if row < sizes[0] else f"{row + 1 - sizes[0]:,} of --valid"
-            raise DataError(f"Column {label.name!r}: row {where} has no label. Mend or remove it.")
-        for other in columns.values():
-            other.keep(np.flatnonzero(~blank))
-        classes, origin = classes[~blank], origin[~blank]
-    return label, classes, origin
-
-
-def _weights(column: Scanned, decimal: reading.Decimal | None) -> np.ndarray:
-    with in_column(column.name):
-        weights = reading.numbers(column.cells, decimal)[column.codes]
-        if not (np.isfinite(weights).all() and weights.min() >= 0 and weights.max() > 0):
-            raise DataError("every row needs a weight of 0 or more, and some more than 0")
-    return (weights / weights.mean()).astype(np.float32)
 
 
 def _evidence(column: Scanned, classes: np.ndarray, training: np.ndarray) -> roles.Evidence:
@@ -148,7 +120,8 @@ def _hold_out(
     columns: dict[str, Scanned], features: list[Column], options: DataOptions, classes: np.ndarray
 ) -> np.ndarray:
     """A mask of validation rows that cannot leak into training."""
-    found = [c.name for c in features if c.role == "time" and columns[c.name].empty().mean() < 0.01]
+    timed = (columns[feature.name] for feature in features if feature.role == "time")
+    found = [column.name for column in timed if reading.blank(column.cells)[column.codes].mean() < 0.01]
     if options.group:
         column = columns[options.group]
         held = holdout.by_group(reading.keys(column.cells, True)[column.codes], column.name, options.seed)
@@ -208,7 +181,7 @@ def read_corpus(
     data: Any, valid: Any, options: DataOptions, advance: Callable[[int], None]
 ) -> Corpus:
     """Read a labelled log. `advance` is told of each batch of rows."""
-    source = Source(data, options.named(), options.dialect)
+    source = Source(data, options.named(), options)
     if not source.names:
         raise DataError(f"There are no rows in {source.where}.")
     options = _in_own_spelling(options, source)
@@ -221,20 +194,27 @@ def read_corpus(
     ]
     if len(names) > MAX_COLUMNS:
         raise DataError(f"There are {len(names):,} columns, and the limit is {MAX_COLUMNS:,}.")
-    sources = [source] if valid is None else [source, Source(valid, names, options.dialect)]
+    sources = [source] if valid is None else [source, Source(valid, names, options)]
     lists = {name for name, role in declared.items() if role == "list"}
     singles = {*declared, *filter(None, splitting)} - lists
-    columns, sizes = scan(sources, names, lists, singles, advance)
+    columns, sizes = scan(sources, names, [str(options.label)], lists, singles, advance)
 
-    label, classes, origin = _targets(columns, sizes, options)
-    held = origin > 0
+    column = columns[str(options.label)]
+    with in_column(column.name):
+        label = Label.infer(column.name, column.cells, options.positive)
+        classes = label.read(column.cells)[column.codes]
+    held = np.arange(len(classes)) >= sizes[0]
     _check_classes(classes[~held], "training", "Check --label and the data.")
     features = _describe(columns, declared, options, classes, ~held)
     if valid is None:
         held = _hold_out(columns, features, options, classes)
     _check_classes(classes[~held], "training", "Give more rows, or --valid.")
     _check_classes(classes[held], "validation", "Give more rows, or other rows as --valid.")
-    weights = _weights(columns[options.weight], options.decimal) if options.weight else None
+    weights = None
+    if options.weight:
+        column = columns[options.weight]
+        with in_column(column.name):
+            weights = reading.as_weights(reading.numbers(column.cells, options.decimal)[column.codes])
 
     schema = Schema(
         columns=tuple(features), crosses=options.cross, histories=options.history, label=label

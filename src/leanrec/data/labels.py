@@ -37,7 +37,7 @@ class Label(BaseModel):
     @classmethod
     def infer(cls, name: str, cells: pa.Array, positive: str | None) -> Self:
         """The label whose distinct values are `cells`."""
-        values = sorted(set(_spelling(cells).to_pylist()) - {""})
+        values = sorted(set(_spelling(cells).to_pylist()))
         if positive is None and values and set(values) <= {*_POSITIVE, *_NEGATIVE}:
             classes = {"1" if value in _POSITIVE else "0" for value in values}
             if len(classes) == 2 and not {"-1", "0"} <= set(values):
@@ -56,9 +56,9 @@ class Label(BaseModel):
         return cls(name=name, positive=chosen, negative=values[values[0] == chosen])
 
     def read(self, cells: pa.Array) -> np.ndarray:
-        """float32: 1 for a positive, 0 for a negative and NaN for an empty cell."""
+        """float32: 1 for a positive and 0 for a negative."""
         distinct = reading.text(cells).dictionary_encode()
-        meanings = {"": np.nan}
+        meanings: dict[str, int] = {}
         for spellings, opposites in ((_POSITIVE, _NEGATIVE), (_NEGATIVE, _POSITIVE)):
             if self.positive in spellings and self.negative in opposites:
                 meanings |= dict.fromkeys(spellings, 1) | dict.fromkeys(opposites, 0)

@@ -15,7 +15,6 @@ from leanrec.data.examples import Ragged
 from leanrec.data.schema import Column
 from leanrec.data.sources import Source, in_column
 from leanrec.errors import DataError
-from leanrec.kernels.hashing import MISSING
 from leanrec.kernels.tally import Tally
 
 
@@ -30,19 +29,6 @@ class Scanned:
     codes: np.ndarray
     offsets: np.ndarray | None = None
     separator: str = "|"
-
-    def empty(self) -> np.ndarray:
-        """Which rows hold nothing."""
-        if self.offsets is not None:
-            return np.diff(self.offsets) == 0
-        return (self.keys == MISSING)[self.codes]
-
-    def keep(self, rows: np.ndarray) -> None:
-        """Forget all but these rows."""
-        if self.offsets is None:
-            self.codes = self.codes[rows]
-        else:
-            self.codes, self.offsets = Ragged(self.codes, self.offsets).take(rows)
 
 
 class _Scanner:
@@ -77,6 +63,7 @@ class _Scanner:
 def scan(
     sources: Sequence[Source],
     names: Sequence[str],
+    required: Sequence[str],
     lists: Collection[str],
     singles: Collection[str],
     advance: Callable[[int], None],
@@ -89,7 +76,7 @@ def scan(
     sizes = []
     for source in sources:
         rows = 0
-        for batch in source.batches(names):
+        for batch in source.filled_batches(names, required):
             for name, cells in batch.items():
                 with in_column(name):
                     if name not in scanners:

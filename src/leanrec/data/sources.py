@@ -6,31 +6,26 @@ import os
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from leanrec.data import delimited, frames
+from leanrec.data.cells import blank
 from leanrec.data.names import locate
-from leanrec.errors import DataError
+from leanrec.errors import DataError, OptionError
+from leanrec.options import FileOptions
+from leanrec.storage.atomic import check_writable
 
 Cells = dict[str, pa.Array]
 BATCH_ROWS = 65_536
-_PARQUET, _JSON = {".parquet", ".pq", ".parq"}, {".jsonl", ".ndjson", ".json"}
-_DATA = _PARQUET | _JSON | {".csv", ".tsv", ".tab"}
+PARQUET, JSON = {".parquet", ".pq", ".parq"}, {".jsonl", ".ndjson", ".json"}
+_DATA = PARQUET | JSON | {".csv", ".tsv", ".tab"}
 
 _log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Dialect:
-    """What a text file cannot say about itself."""
-
-    sep: str | None = None
-    encoding: str | None = None
 
 
 @contextmanager
@@ -42,7 +37,8 @@ def in_column(name: str) -> Iterator[None]:
         raise DataError(f"Column {name!r}: {error}.") from None
 
 
-def _suffix(path: Path) -> str:
+def suffix(path: Path) -> str:
+    """The file ending that names the format, under any `.gz`."""
     return (path.with_suffix("") if delimited.is_gzip(path) else path).suffix.lower()
 
 
@@ -56,7 +52,7 @@ def files(pattern: str | os.PathLike[str]) -> list[Path]:
             if file.is_file()
             and not any(part.startswith((".", "_")) for part in file.relative_to(path).parts)
         ]
-        data = [file for file in found if _suffix(file) in _DATA] or found
+        data = [file for file in found if suffix(file) in _DATA] or found
         if left := sorted(set(found) - set(data)):
             _log.info("Not read, by its file ending: %s", ", ".join(file.name for file in left))
         if not data:
@@ -72,16 +68,30 @@ def files(pattern: str | os.PathLike[str]) -> list[Path]:
     return list(dict.fromkeys(file for match in matches for file in files(match)))
 
 
+def _patterns(data: Any) -> list[Any]:
+    """The paths that `data` gives, or none if it holds the rows themselves."""
+    paths = list(data) if isinstance(data, list | tuple) else [data]
+    return paths if all(isinstance(path, str | os.PathLike) for path in paths) else []
+
+
+def check_output(path: Path, *inputs: Any) -> None:
+    """Refuse an output that cannot be written, or that would replace one of the inputs."""
+    check_writable(path)
+    for pattern in (pattern for data in inputs for pattern in _patterns(data)):
+        if path.exists() and any(map(path.samefile, files(pattern))):
+            raise OptionError(f"{path} is also an input. Write to another file.")
+
+
 class _File:
     """One file. `hints` are columns that its header should hold."""
 
-    def __init__(self, path: Path, hints: Sequence[str], dialect: Dialect) -> None:
+    def __init__(self, path: Path, hints: Sequence[str], dialect: FileOptions) -> None:
         self.where, self._path, self._encoding = str(path), path, dialect.encoding
         self._header = None
         with self._reading():
-            if _suffix(path) in _PARQUET:
+            if suffix(path) in PARQUET:
                 self.names: list[str] = pq.read_schema(path).names
-            elif _suffix(path) in _JSON:
+            elif suffix(path) in JSON:
                 self.names = delimited.json_names(path, self._encoding)
             else:
                 self._header = delimited.find_header(path, hints, dialect.sep, self._encoding)
@@ -108,7 +118,7 @@ class _File:
                 batches = delimited.read_delimited(
                     self._path, self._header, picks, self._encoding, BATCH_ROWS
                 )
-            elif _suffix(self._path) in _JSON:
+            elif suffix(self._path) in JSON:
                 batches = delimited.read_json(self._path, names, self._encoding, BATCH_ROWS)
             else:
                 stream = pq.ParquetFile(self._path).iter_batches(BATCH_ROWS, columns=names)
@@ -138,16 +148,17 @@ class _Frame:
 class Source:
     """A file, a folder, a glob, a list of those, a frame or a list of dicts."""
 
-    def __init__(self, data: Any, hints: Sequence[str], dialect: Dialect | None = None) -> None:
-        paths = data if isinstance(data, list | tuple) and data else [data]
+    def __init__(self, data: Any, hints: Sequence[str], dialect: FileOptions) -> None:
         self._parts: list[_File | _Frame]
-        if all(isinstance(path, str | os.PathLike) for path in paths):
+        if paths := _patterns(data):
             found = [file for path in paths for file in files(path)]
-            self._parts = [_File(file, hints, dialect or Dialect()) for file in found]
+            self._parts = [_File(file, hints, dialect) for file in found]
         else:
             self._parts = [_Frame(data)]
         self._parts = [part for part in self._parts if part.names] or self._parts[:1]
         self.names, self.where = self._parts[0].names, self._parts[0].where
+        if len(self._parts) > 1:
+            self.where = ", ".join(map(str, paths))
 
     def name(self, wanted: str) -> str:
         """The data's own spelling of a column's name."""
@@ -163,3 +174,22 @@ class Source:
                 by_pick = dict(zip(picks, columns, strict=True))
                 if len(columns[0]):
                     yield {name: by_pick[pick] for name, pick in zip(names, plan, strict=True)}
+
+    def filled_batches(self, names: Sequence[str], required: Sequence[str]) -> Iterator[Cells]:
+        """`batches` without the rows that hold nothing. Any other row must fill `required`."""
+        done = 0
+        for cells in self.batches(names):
+            rows = len(cells[names[0]])
+            for name in required:
+                with in_column(name):
+                    if not (gaps := blank(cells[name])).any():
+                        continue
+                    empty = np.logical_and.reduce([blank(values) for values in cells.values()])
+                    for row in np.flatnonzero(gaps & ~empty)[:1]:
+                        raise DataError(
+                            f"row {done + row + 1:,} of {self.where} has no value. Mend or remove it"
+                        )
+                cells = {name: values.filter(~empty) for name, values in cells.items()}
+            done += rows
+            if len(cells[names[0]]):
+                yield cells

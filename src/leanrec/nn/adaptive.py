@@ -23,6 +23,7 @@ from leanrec.nn.table import TableEmbedding
 from leanrec.storage import allocation
 from leanrec.storage.allocation import Share
 from leanrec.storage.keyindex import KeyIndex
+from leanrec.storage.packed import Bits
 from leanrec.storage.tiered import Group, TieredRows, half_range
 
 
@@ -137,6 +138,8 @@ class Adaptive(Method):
     """Trains a full table, and then spends the budget on it."""
 
     name = "adaptive"
+    bits: Bits | None = 8
+    """Bits per weight of the backbone."""
     tolerance: float | None = Field(None, gt=0, lt=1)
     """The share of the loss that rounding may add before more bytes are spent on it: 0.001
     without a budget, and 0.0002 with one."""
@@ -144,6 +147,9 @@ class Adaptive(Method):
     def _nothing(self, site: Site) -> tuple[KeyIndex, list[Group]]:
         index = site.dictionary.index(site.most_frequent(0), fingerprints=False)
         return index, [allocation.empty_group(site.width)] * index.rows
+
+    def suits(self, site: Site) -> bool:
+        return True  # it narrows each row as far as it needs to
 
     def smallest(self, site: Site) -> int:
         return _size(*self._nothing(site))
@@ -155,6 +161,7 @@ class Adaptive(Method):
     def stages(self, embedder: Embedder, site: Site, coach: Coach) -> Iterator[Stage]:
         yield Stage("Training")
         tables = _measure(embedder, site, coach)
+        coach.hold_predictions()
         tolerance = self.tolerance or (0.001 if site.budget is None else 0.0002)
         shares = allocation.allocate(
             tables,

@@ -10,9 +10,8 @@ from torch import Tensor
 from leanrec.kernels.codes import buckets, family
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.layer import Layer
-from leanrec.nn.method import Method, Site, precision
+from leanrec.nn.method import Method, Site
 from leanrec.nn.rows import INITIAL_SPREAD, Rows
-from leanrec.storage.packed import Bits
 
 MAX_HASHES = 64
 
@@ -54,8 +53,6 @@ class Hash(Method):
     name = "hash"
     rows: int | None = Field(None, ge=1, lt=2**31)
     """Rows in the table: as many as fit the budget, or without one a quarter as many as IDs."""
-    bits: Bits | None = None
-    """Bits per weight: 32 without a budget, and 8 with one."""
 
     def sizes(self, site: Site) -> tuple[int, int, int]:
         ids = int(site.frequent.sum())
@@ -66,4 +63,4 @@ class Hash(Method):
 
     def create(self, site: Site, size: int) -> Embedder:
         index = site.dictionary.index(site.most_frequent(0), fingerprints=False)
-        return Embedder(index, self.layer(site, size), precision(self.bits, site))
+        return Embedder(index, self.layer(site, size), self.precision(site.budgeted))

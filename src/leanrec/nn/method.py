@@ -27,6 +27,10 @@ class Site:
     """The most bytes that the embedder's section may take."""
 
     @property
+    def budgeted(self) -> bool:
+        return self.budget is not None
+
+    @property
     def frequent(self) -> np.ndarray:
         """A mask of the codes that occur often enough for a row of their own."""
         return self.dictionary.counts >= self.min_count
@@ -54,6 +58,9 @@ class Coach(Protocol):
     def total_loss(self) -> float:
         """The last validation loss, times the number of training examples."""
 
+    def hold_predictions(self) -> None:
+        """From now on, train towards the network's present predictions and not the labels."""
+
     def slopes(self, embedder: Embedder) -> Iterator[tuple[Tensor, Tensor]]:
         """One pass over the training examples, as `(rows, slopes)` for each batch.
 
@@ -73,10 +80,21 @@ class Method(BaseModel):
     registry: ClassVar[dict[str, type["Method"]]] = {}
     name: ClassVar[str]
 
+    bits: Bits | None = None
+    """Bits per weight: 32 without a budget, and 8 with one."""
+
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
         if "name" in cls.__dict__:
             Method.registry[cls.name] = cls
+
+    def precision(self, budgeted: bool) -> Bits:
+        """Bits per weight, for the embedder and for the backbone."""
+        return self.bits or (8 if budgeted else 32)
+
+    def suits(self, site: Site) -> bool:
+        """Whether the budget is roomy enough for this width, or a narrower one would do better."""
+        return site.budget is None or self.claim(site, self.sizes(site)[1]) <= 2 * site.budget
 
     def sizes(self, site: Site) -> tuple[int, int, int]:
         """The least size, the size to take without a budget, and the most that is of use."""
@@ -114,11 +132,6 @@ class Method(BaseModel):
         given = self.model_dump(exclude_defaults=True).items()
         options = ",".join(f"{name}={value}" for name, value in given)
         return f"{self.name}:{options}" if options else self.name
-
-
-def precision(bits: Bits | None, site: Site) -> Bits:
-    """Bits per weight: as given, else float32 without a budget and int8 with one."""
-    return bits or (32 if site.budget is None else 8)
 
 
 def largest(fits: Callable[[int], bool], least: int, most: int) -> int:

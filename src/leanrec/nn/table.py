@@ -7,9 +7,9 @@ from torch import Tensor
 
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.layer import Layer
-from leanrec.nn.method import Method, Site, precision
+from leanrec.nn.method import Method, Site
 from leanrec.nn.rows import Rows
-from leanrec.storage.packed import Bits, PackedRows
+from leanrec.storage.packed import PackedRows
 
 
 class TableEmbedding(Layer):
@@ -37,13 +37,11 @@ class Table(Method):
     """Under a budget, the most frequent IDs keep their rows and the rest share the unseen row."""
 
     name = "table"
-    bits: Bits | None = None
-    """Bits per weight: 32 without a budget, and 8 with one."""
 
     def sizes(self, site: Site) -> tuple[int, int, int]:
         ids = int(site.frequent.sum())
         return 0, ids, ids
 
     def create(self, site: Site, size: int) -> Embedder:
-        index = site.dictionary.index(site.most_frequent(size), fingerprints=site.budget is not None)
-        return Embedder(index, TableEmbedding(index.rows, site.width), precision(self.bits, site))
+        index = site.dictionary.index(site.most_frequent(size), fingerprints=site.budgeted)
+        return Embedder(index, TableEmbedding(index.rows, site.width), self.precision(site.budgeted))

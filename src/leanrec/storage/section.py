@@ -111,3 +111,8 @@ def expect(values: Any, dtype: str, *shape: int) -> np.ndarray:
     ):
         raise ValueError("an array of the wrong type or shape")
     return values
+
+
+def array_bytes(tree: Tree) -> int:
+    """The bytes that the tree's arrays take in a section."""
+    return sum(map(array_size, _split(tree)[1]))

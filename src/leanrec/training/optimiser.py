@@ -1,15 +1,16 @@
-"""Row-wise Adagrad for the tables, and AdamW for the rest."""
+"""Row-wise Adagrad for the tables."""
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from leanrec.kernels import rows as kernels
 from leanrec.kernels.distinct import distinct
 from leanrec.kernels.stack import take
 from leanrec.nn.rows import Rows
 
-_SETTLE_ROWS = 1 << 20
+_FIRST_SQUARES = 0.1  # keeps a row's first step in proportion to its gradient
+_SETTLE_ROWS = 1 << 16
 
 
 class RowAdagrad:
@@ -18,10 +19,10 @@ class RowAdagrad:
     L2 decay applies to every row at every step, but a row catches up on it only when it is read.
     """
 
-    def __init__(self, table: Rows, rate: float, l2: float, initial: float) -> None:
+    def __init__(self, table: Rows, rate: float, l2: float) -> None:
         self.table, self._rate, self._l2 = table, rate * table.rate, l2 * table.decay
         self._state = table.weight.new_zeros((len(table.weight), 2), dtype=torch.float64)
-        self._state[:, 0] = initial
+        self._state[:, 0] = _FIRST_SQUARES
         self._clock = 0.0
         self._read: tuple[Tensor, Tensor] | None = None
         table.reader = self._reader
@@ -53,41 +54,3 @@ class RowAdagrad:
             rows = torch.arange(start, min(start + _SETTLE_ROWS, len(weight)), device=weight.device)
             weight[start : start + len(rows)] = kernels.gather(weight, self._state, rows, self._clock)
         self._state[:, 1] = self._clock
-
-
-class Optimiser:
-    """Trains a whole network, from a loss that is summed over the batch."""
-
-    def __init__(
-        self, network: nn.Module, rate: float, l2: float, dense_rate: float, dense_decay: float, initial: float
-    ) -> None:
-        tables = [module for module in network.modules() if isinstance(module, Rows)]
-        self._tables = [RowAdagrad(table, rate, l2, initial) for table in tables]
-        sparse = {id(table.weight) for table in tables}
-        self._dense = [weight for weight in network.parameters() if id(weight) not in sparse]
-        groups = [
-            {"params": [w for w in self._dense if w.dim() > 1], "weight_decay": dense_decay},
-            {"params": [w for w in self._dense if w.dim() <= 1], "weight_decay": 0.0},
-        ]
-        self._adam = torch.optim.AdamW([g for g in groups if g["params"]], dense_rate, fused=True)
-        self._dense_rate = dense_rate
-
-    def step(self, pace: float) -> None:
-        """Apply and clear the gradients, at `pace` times the learning rates."""
-        for table in self._tables:
-            table.step(pace)
-        for group in self._adam.param_groups:
-            group["lr"] = pace * self._dense_rate
-        self._adam.step()
-        for weight in self._dense:
-            weight.grad = None
-
-    def settle(self) -> None:
-        """Bring the tables up to date."""
-        for table in self._tables:
-            table.settle()
-
-    def release(self) -> None:
-        """Leave the tables as ordinary parameters again."""
-        for table in self._tables:
-            table.table.reader = None

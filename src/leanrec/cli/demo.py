@@ -1,0 +1,55 @@
+"""`leanrec demo`: the whole path on a generated log."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pyarrow.csv
+
+import leanrec
+from leanrec.cli import show
+from leanrec.data.generate import click_log
+from leanrec.errors import OptionError
+from leanrec.training import metrics
+
+_NEW_ROWS = 50_000
+
+
+def _write_log(path: Path, rows: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Write a generated log as CSV, and give its labels and true probabilities."""
+    labels, truths = [], []
+    with path.open("xb") as stream:
+        for batch, truth in click_log(rows, seed):
+            pyarrow.csv.write_csv(batch, stream, pyarrow.csv.WriteOptions(not labels))
+            labels.append(batch["click"].to_numpy())
+            truths.append(truth)
+    return np.concatenate(labels), np.concatenate(truths)
+
+
+def run_demo(rows: int, budget: str, out: Path | None) -> None:
+    """Generate, train, save, load and score, in `out` or else in a temporary folder."""
+    if out and out.exists() and (out.is_file() or any(out.iterdir())):
+        raise OptionError(f"{out} is in use. Give --out a new or empty folder.")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = out or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
+        log, new, path = folder / "clicks.csv", folder / "new.csv", folder / "clicks.leanrec"
+        print(f"Generating {rows:,} rows shaped like Criteo's click log.", file=sys.stderr)
+        _write_log(log, rows, seed=0)
+        labels, truth = _write_log(new, _NEW_ROWS, seed=1)
+        print("Training. A first run also compiles the kernels, once.", file=sys.stderr)
+        options = {"label": "click", "budget": budget, "model": "deepfm", "l2": 1e-4}
+        print(f"$ leanrec train clicks.csv {' '.join(f'--{k} {v}' for k, v in options.items())} --out clicks.leanrec")
+        model = leanrec.train(log, "click", budget=budget, model="deepfm", l2=1e-4, out=path)
+        show.trained(model.inspect(), path if out else Path(path.name))
+
+        print("\n$ leanrec predict clicks.leanrec new.csv")
+        scores = leanrec.load(path).predict(new)
+        firsts = zip(scores[:5], truth, labels, strict=False)
+        show.table(["Score", "True probability", "Click"], ((f"{s:.3f}", f"{t:.3f}", c) for s, t, c in firsts), 0)
+        print(
+            f"\nAUC on {_NEW_ROWS:,} new generated rows: {metrics.auc(labels, scores):.4f}. "
+            f"The true probabilities reach {metrics.auc(labels, truth):.4f}."
+        )
+        print(f"The files are in {out}." if out else "To keep the files, run it with --out FOLDER.")

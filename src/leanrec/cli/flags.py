@@ -1,0 +1,73 @@
+"""Turning an options class into a command's flags."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import Annotated, Any
+
+import typer
+from pydantic import BaseModel
+
+_REPEATED = ("categorical", "numeric", "list", "ignore", "history", "cross")
+_METAVARS = {
+    "COL": "label weight group time user item",
+    "COLS": "categorical numeric list ignore",
+    "A:B": "history cross",
+    "DATA": "valid items",
+    "MODEL": "out",
+    "SIZE": "budget",
+    "NAME": "embedding model",
+    "N": "dim batch_size min_count epochs seed threads negatives",
+    "N,N": "hidden",
+    "X": "lr l2 negative_rate",
+}
+_PANELS = {
+    "Result": "label user item out budget valid",
+    "Model": "embedding model dim hidden batch_size min_count lr l2 epochs negatives negative_rate",
+    "Run": "seed threads device quiet",
+}
+
+
+def _among(groups: dict[str, str], name: str, otherwise: str) -> str:
+    return next((key for key, names in groups.items() if name in names.split()), otherwise)
+
+
+def with_flags(options: type[BaseModel]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command a flag for each field of `options`. Those that are used reach `**given`.
+
+    Values stay text: the options class converts and checks them.
+    """
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        own = list(inspect.signature(command).parameters.values())[:-1]
+        flags = []
+        order = " ".join(_PANELS.values()).split()
+        for name in sorted(options.model_fields, key=lambda n: [*order, n].index(n)):
+            field = options.model_fields[name]
+            if field.description is None or name == "columns":
+                continue
+            flag = typer.Option(
+                f"--{name.replace('_', '-')}",
+                help=" ".join(field.description.split()),
+                metavar=None if field.annotation is bool else _among(_METAVARS, name, "TEXT"),
+                rich_help_panel=_among(_PANELS, name, "Data"),
+                show_default=False,
+            )
+            kind: Any = bool if field.annotation is bool else list[str] if name in _REPEATED else str
+            annotation = Annotated[kind | None, flag]
+            flags.append(
+                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+            )
+
+        @wraps(command)
+        def run(**values: Any) -> None:
+            for name in _REPEATED:
+                if name in values:
+                    values[name] = ",".join(values[name] or ()) or None
+            command(**values)
+
+        run.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *flags)}
+        return run
+
+    return decorate

@@ -1,0 +1,96 @@
+"""Results as text for people."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from leanrec.sizes import format_size
+
+_METRICS = {
+    "auc": "AUC",
+    "gauc": "GAUC",
+    "log_loss": "Log loss",
+    "normalised_entropy": "Normalised entropy",
+    "calibration": "Calibration",
+}
+
+
+def _safe(text: object) -> str:
+    """Users' text with its control characters spelled out, so that a terminal only shows them."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]], words: int = 1) -> None:
+    """Print a table whose first `words` columns are text, and whose others are figures."""
+    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for at, heading in enumerate(headings):
+        grid.add_column(heading, justify="left" if at < words else "right", overflow="fold")
+    for row in rows:
+        grid.add_row(*map(_safe, row))
+    Console(markup=False, emoji=False, highlight=False).print(grid)
+
+
+def _line(title: str, text: object) -> None:
+    print(f"{title:<20}{_safe(text)}")
+
+
+def _summary(model: dict[str, Any]) -> None:
+    recipe, quality = model["recipe"], model["validation"]
+    recipe = recipe | {"hidden": ",".join(map(str, recipe["hidden"]))}
+    flags = [f"--{k.replace('_', '-')} {v}" for k, v in recipe.items() if v or k == "l2"]
+    _line("Recipe", " ".join(flags))
+    _line(
+        "Validation",
+        f"AUC {quality['auc']:.4f}, log loss {quality['log_loss']:.4f} ({quality['rows']:,} rows)",
+    )
+    size, plain = model["bytes"], model["float32_bytes"]
+    ratio = f", {plain / size:,.1f} times as large" if plain > 1.05 * size else ""
+    _line("Size", f"{size:,} bytes; the plain float32 model is {format_size(plain)}{ratio}")
+
+
+def trained(model: dict[str, Any], path: Path) -> None:
+    """What `train` ends with."""
+    roles: dict[str, list[str]] = {}
+    for name, column in model["columns"].items():
+        roles.setdefault(column["role"], []).append(name)
+    _line("Label", model["label"])
+    for role, names in roles.items():
+        _line(f"Role: {role}", ", ".join(names))
+    _summary(model)
+    _line("Saved", path)
+
+
+def evaluation(result: dict[str, Any]) -> None:
+    """What `evaluate` found."""
+    _line("Rows", f"{result['rows']:,}")
+    for key, title in _METRICS.items():
+        if result.get(key) is not None:
+            _line(title, f"{result[key]:.4f}")
+        elif key == "auc":
+            _line(title, "undefined: the rows have one class")
+    print()
+    table(["Column", "IDs with no row"], ((k, f"{v:.1%}") for k, v in result["unseen"].items()))
+
+
+def inspection(model: dict[str, Any]) -> None:
+    """What `inspect` found."""
+    _summary(model)
+    size, columns = model["bytes"], model["columns"].items()
+    print()
+    table(
+        ["Part", "Bytes", "Share"],
+        ((k.replace("_", " "), f"{v:,}", f"{v / size:.1%}") for k, v in model["parts"].items() if v),
+    )
+    print()
+    table(
+        ["Column", "Role", "IDs", "Key bytes", "Row bytes", "Share"],
+        (
+            (name, c["role"], f"{c['ids']:,}", f"{c['keys']:,}", f"{c['rows']:,}", f"{c['bytes'] / size:.1%}")
+            for name, c in sorted(columns, key=lambda item: -item[1]["bytes"])
+        ),
+        words=2,
+    )

@@ -1,0 +1,162 @@
+"""Every option, defined once for Python, TOML and the command line."""
+
+import builtins
+import codecs
+import os
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from leanrec.errors import OptionError, choices
+from leanrec.sizes import parse_size
+
+
+def comma_separated(value: Any) -> Any:
+    """`"a,b"` as `["a", "b"]`."""
+    if not isinstance(value, str):
+        return [value] if isinstance(value, int) else value
+    return [part.strip() for part in value.split(",") if part.strip()]
+
+
+def _pairs(value: Any) -> Any:
+    pairs = [item.split(":") if isinstance(item, str) else item for item in comma_separated(value)]
+    if any(len(pair) != 2 for pair in pairs):
+        raise ValueError("give two column names with a colon between them, as in A:B")
+    return pairs
+
+
+def _separator(value: str) -> str:
+    value = {"\\t": "\t", "tab": "\t"}.get(value, value)
+    if not 0 < len(value.encode()) <= 4 or set(value) & set('"\r\n'):
+        raise ValueError("give one to four characters, or 'tab'")
+    return value
+
+
+def _encoding(value: str) -> str:
+    try:
+        "".encode(value)
+    except LookupError:
+        raise ValueError("name a text encoding, such as latin-1, cp1252 or utf-16") from None
+    return codecs.lookup(value).name
+
+
+def _read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
+    try:
+        values = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise OptionError(f"Cannot read the config file {path}: {error}") from None
+    return {name.replace("-", "_"): value for name, value in values.items()}
+
+
+Width = Annotated[int, Field(ge=1, le=8192)]
+Names = Annotated[tuple[str, ...], BeforeValidator(comma_separated)]
+Pairs = Annotated[tuple[tuple[str, str], ...], BeforeValidator(_pairs)]
+
+
+class FileOptions(BaseModel):
+    """How text files are read."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False
+    )
+
+    sep: Annotated[str, AfterValidator(_separator)] | None = None
+    """The separator of a text file. Comma, tab, semicolon and bar are found without it."""
+    encoding: Annotated[str, AfterValidator(_encoding)] | None = None
+    """The encoding of a text file, if it is not UTF-8."""
+
+    @classmethod
+    def parse(cls, config: str | os.PathLike[str] | None = None, **given: Any) -> Self:
+        """The options in the TOML file `config`, overridden by those `given` that are not None."""
+        values = _read_toml(config) if config else {}
+        values |= {k: v for k, v in given.items() if v is not None or k not in cls.model_fields}
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            fault = error.errors()[0]
+        name = str(fault["loc"][0])
+        if fault["type"] == "extra_forbidden":
+            raise OptionError(f"There is no option {name!r}. {choices(name, cls.model_fields)}")
+        message = fault["msg"].removeprefix("Value error, ").rstrip(".")
+        raise OptionError(f"--{name.replace('_', '-')} {values[name]}: {message}.")
+
+
+class DataOptions(FileOptions):
+    """How a log becomes training and validation examples."""
+
+    label: str | None = None
+    """The column to predict. It has two classes."""
+    positive: Annotated[str, BeforeValidator(str)] | None = None
+    """The label's positive class, unless the classes are 0/1, -1/1, true/false or yes/no."""
+    weight: str | None = None
+    """A column of row weights."""
+    group: str | None = None
+    """Without --valid, hold out whole groups of this column."""
+    time: str | None = None
+    """The time of each row. Without --valid, the latest rows are held out."""
+    categorical: Names = ()
+    """Columns to read as IDs."""
+    numeric: Names = ()
+    """Columns to read as numbers."""
+    list: Names = ()
+    """Columns to read as lists of IDs."""
+    ignore: Names = ()
+    """Columns to leave out."""
+    history: Pairs = ()
+    """HISTORY:TARGET, a list of past items that shares the target column's embedding."""
+    cross: Pairs = ()
+    """A:B, a feature for each pair of values of two columns."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark, where a number such as 1,234 leaves it open."""
+    date_order: Literal["day-first", "month-first"] | None = None
+    """day-first or month-first, where a date such as 03/04/2024 leaves it open."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """The same seed, threads and machine give the same file."""
+
+    def named(self) -> builtins.list[str]:
+        """Every column that an option names."""
+        single = [name for name in (self.label, self.weight, self.group, self.time) if name]
+        paired = [name for pair in (*self.history, *self.cross) for name in pair]
+        return [*single, *self.categorical, *self.numeric, *self.list, *self.ignore, *paired]
+
+
+class TrainOptions(DataOptions):
+    """Everything that `train` takes. A value that is given is fixed, and the rest are chosen."""
+
+    valid: Any = None
+    """Validation rows. Without them, some of the training rows are held out."""
+    out: Path | None = None
+    """The model file to write."""
+    budget: Annotated[int, BeforeValidator(parse_size)] | None = None
+    """The most that the whole file may take, such as 40KB. Without it: the smallest file that
+    keeps the best validation quality."""
+    embedding: str = "auto"
+    """The embedding method, as NAME or NAME:option=value,..."""
+    model: str = "auto"
+    """The backbone."""
+    dim: int | None = Field(None, ge=1, le=1024)
+    """The embedding size."""
+    hidden: Annotated[tuple[Width, ...], BeforeValidator(comma_separated)] | None = Field(
+        None, min_length=1, max_length=16
+    )
+    """The dense layers' widths, such as 256,128."""
+    batch_size: int | None = Field(None, ge=1)
+    """Rows per training step."""
+    min_count: int | None = Field(None, ge=1)
+    """How often an ID must occur to get a row of its own."""
+    lr: float | None = Field(None, gt=0)
+    """The dense layers' learning rate, such as 0.005. The tables' is in proportion."""
+    l2: float | None = Field(None, ge=0)
+    """The embeddings' weight decay on the mean loss, such as 1e-5."""
+    epochs: int | None = Field(None, ge=1)
+    """Make exactly this many passes. Without it, stop on validation loss."""
+    negative_rate: float = Field(1, gt=0, le=1)
+    """The share of its negatives that the log kept. Probabilities are corrected for it."""
+    threads: int | None = Field(None, ge=1, le=1024)
+    """Processor threads to use."""
+    device: Annotated[str, BeforeValidator(str)] = "auto"
+    """cpu, cuda or cuda:N. By default, a GPU if there is one."""
+    quiet: bool = False
+    """Show no progress and no notes."""

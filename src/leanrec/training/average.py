@@ -1,0 +1,54 @@
+"""A running average of a network's weights.
+
+Training keeps its learning rate high, and the noise of that regularises rare rows. The average
+removes the noise, so no schedule has to know how long training will last.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+_RECENCY = 3  # snapshot k weighs about k ** _RECENCY
+
+
+class Average:
+    """Holds the average and the best state so far, beside the network's own weights."""
+
+    def __init__(self, network: nn.Module) -> None:
+        tensors = [*network.parameters(), *network.buffers()]
+        self._live = [tensor for tensor in tensors if tensor.is_floating_point()]
+        self._mean = [tensor.detach().clone() for tensor in self._live]
+        self._best: list[Tensor] = []
+        self._count = 0
+
+    def add(self) -> None:
+        """Take in the network's present weights."""
+        self._count += 1
+        with torch.no_grad():
+            for mean, live in zip(self._mean, self._live, strict=True):
+                mean.lerp_(live, (_RECENCY + 1) / (self._count + _RECENCY))
+
+    def _swap(self) -> None:
+        for at, live in enumerate(self._live):
+            live.data, self._mean[at] = self._mean[at], live.data
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Within the block, the network has the averaged weights."""
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def keep(self) -> None:
+        """Remember the present average as the best."""
+        self._best.clear()
+        self._best += [mean.clone() for mean in self._mean]
+
+    def finish(self) -> None:
+        """Give the network the best weights."""
+        for live, best in zip(self._live, self._best, strict=True):
+            live.data = best

@@ -1,0 +1,65 @@
+"""The training step: row-wise Adagrad for the tables, and AdamW for the rest."""
+
+import torch
+
+from leanrec.backbones import Network
+from leanrec.data.examples import Batch
+from leanrec.nn import Rows
+from leanrec.training import hardware
+from leanrec.training.optimiser import RowAdagrad
+
+TABLE_RATE = 60
+"""The tables' learning rate, as a multiple of the dense layers'."""
+
+_DENSE_DECAY = 0.2
+
+
+class Trainer:
+    """Steps a network against the log loss, summed over the batch.
+
+    `rate` is the dense layers' learning rate, and `l2` the tables' decay on that summed loss.
+    """
+
+    def __init__(self, network: Network, rate: float, l2: float) -> None:
+        self._network, self._device, self._rate = network, network.device, rate
+        tables = [module for module in network.modules() if isinstance(module, Rows)]
+        self._tables = [RowAdagrad(table, TABLE_RATE * rate, l2) for table in tables]
+        sparse = {id(table.weight) for table in tables}
+        self._dense = [w for w in network.parameters() if w.requires_grad and id(w) not in sparse]
+        matrices = {id(m.weight) for m in network.modules() if isinstance(m, torch.nn.Linear)}
+        groups = [
+            {"params": [w for w in self._dense if id(w) in matrices], "weight_decay": _DENSE_DECAY},
+            {"params": [w for w in self._dense if id(w) not in matrices], "weight_decay": 0.0},
+        ]
+        self._adam = torch.optim.AdamW([g for g in groups if g["params"]], rate, fused=True)
+        self._bfloat16 = bool(matrices) and hardware.has_bfloat16(self._device)
+
+    def step(self, batch: Batch, pace: float) -> None:
+        """One step at `pace` times the learning rates. Labels may be probabilities."""
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bfloat16):
+            logits = self._network(batch)
+        # The loss itself is never needed, only its slope.
+        slope = logits.detach().sigmoid() - torch.from_numpy(batch.labels).to(self._device)
+        if batch.weights is not None:
+            slope *= torch.from_numpy(batch.weights).to(self._device)
+        if (penalty := self._network.embedder.layer.penalty()) is None:
+            logits.backward(slope)
+        else:
+            (logits @ slope + penalty * batch.size).backward()
+        for table in self._tables:
+            table.step(pace)
+        for group in self._adam.param_groups:
+            group["lr"] = pace * self._rate
+        self._adam.step()
+        for weight in self._dense:
+            weight.grad = None
+
+    def settle(self) -> None:
+        """Bring the tables' decay up to date, so that their weights can be read directly."""
+        for table in self._tables:
+            table.settle()
+
+    def release(self) -> None:
+        """Leave the tables as ordinary parameters again."""
+        for table in self._tables:
+            table.table.reader = None

@@ -35,7 +35,10 @@ class Model:
 
     def __init__(self, data: bytes, name: str = "The model", device: str | None = None) -> None:
         self._data, self._file = data, ModelFile.read(data, name)
-        self._schema, self._network = self._file.schema, self._file.network.to(choose_device(device))
+        self._schema, self._network = (
+            self._file.schema,
+            self._file.network.to(choose_device(device)),
+        )
 
     def __reduce__(self) -> tuple[type["Model"], tuple[bytes]]:
         return Model, (self._data,)
@@ -43,7 +46,9 @@ class Model:
     def __repr__(self) -> str:
         recipe, auc = self._file.recipe, self.metrics["auc"]
         size = format_size(self.nbytes)
-        return f"<leanrec.Model {recipe.embedding} {recipe.model}, {size}, validation AUC {auc:.4f}>"
+        return (
+            f"<leanrec.Model {recipe.embedding} {recipe.model}, {size}, validation AUC {auc:.4f}>"
+        )
 
     @property
     def nbytes(self) -> int:
@@ -59,7 +64,11 @@ class Model:
     def metrics(self) -> dict[str, float]:
         """The rows, AUC and log loss of its validation."""
         figures = self._file.figures
-        return {"rows": int(figures["rows"]), "auc": figures["auc"], "log_loss": figures["log_loss"]}
+        return {
+            "rows": int(figures["rows"]),
+            "auc": figures["auc"],
+            "log_loss": figures["log_loss"],
+        }
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model's file. If that fails, a file already at `path` stays as it was."""
@@ -112,7 +121,9 @@ class Model:
         owner = layout.owners[[field.name for field in self._schema.fields].index(feature.name)]
         starts = np.where(np.arange(layout.vocabularies + 1) > owner, len(keys), 0)
         with torch.no_grad():
-            vectors = self._network.embedder(torch.from_numpy(keys).to(self._network.device), starts)
+            vectors = self._network.embedder(
+                torch.from_numpy(keys).to(self._network.device), starts
+            )
         return vectors[:, : self._network.dim or 1].contiguous().cpu().numpy()
 
     def inspect(self) -> dict[str, Any]:

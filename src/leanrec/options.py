@@ -146,7 +146,7 @@ class TrainOptions(DataOptions):
     """Rows per training step."""
     min_count: int | None = Field(None, ge=1)
     """How often an ID must occur to get a row of its own."""
-    lr: float | None = Field(None, gt=0)
+    lr: float | None = Field(None, gt=0, le=1)
     """The dense layers' learning rate, such as 0.005. The tables' is in proportion."""
     l2: float | None = Field(None, ge=0)
     """The embeddings' weight decay on the mean loss, such as 1e-5."""

@@ -57,7 +57,10 @@ class Network(nn.Module):
         if not batch.offsets:
             index = inverse.view(len(self._owners), batch.size)
             return Fields(matrix, index, self._owners, starts, self.dim, {})
-        index_rows, owners = list(inverse.split(np.diff(batch.starts).tolist())), self._owners.copy()
+        index_rows, owners = (
+            list(inverse.split(np.diff(batch.starts).tolist())),
+            self._owners.copy(),
+        )
         means, lists = [], {}
         for field, bounds in zip(self.layout.lists.tolist(), batch.offsets, strict=True):
             lists[field] = index_rows[field], torch.from_numpy(bounds).to(self.device)

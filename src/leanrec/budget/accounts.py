@@ -12,7 +12,9 @@ from leanrec.storage.packed import PackedRows
 def _apportion(total: int, weights: np.ndarray) -> list[int]:
     """Whole numbers in proportion to `weights` that add up to `total`."""
     weights = weights if weights.sum() else np.ones(len(weights))
-    return np.diff(np.rint(np.cumsum(weights) / weights.sum() * total), prepend=0).astype(int).tolist()
+    return (
+        np.diff(np.rint(np.cumsum(weights) / weights.sum() * total), prepend=0).astype(int).tolist()
+    )
 
 
 def accounts(model: ModelFile, size: int) -> dict[str, Any]:
@@ -29,7 +31,12 @@ def accounts(model: ModelFile, size: int) -> dict[str, Any]:
             own_rows += section.array_bytes(state["tables"][name][1])
     keys = section.array_bytes(state["keys"])
     shared = section.array_bytes(state) - keys - own_rows
-    parts = {"keys": keys, "rows": own_rows, "shared_embedding": shared, "dense": model.sizes["dense"]}
+    parts = {
+        "keys": keys,
+        "rows": own_rows,
+        "shared_embedding": shared,
+        "dense": model.sizes["dense"],
+    }
     parts["header"] = size - sum(parts.values())
 
     roles = {column.name: column.role for column in schema.columns}

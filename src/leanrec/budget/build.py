@@ -22,7 +22,9 @@ from leanrec.training.recipe import Recipe
 def _float32_bytes(corpus: Corpus, recipe: Recipe) -> int:
     """The file of the same network with a plain table."""
     site, table = Site(corpus.dictionary, recipe.width, recipe.min_count, None), Table()
-    return modelfile.fixed_bytes(corpus.schema, recipe, 32) + table.claim(site, table.sizes(site)[1])
+    return modelfile.fixed_bytes(corpus.schema, recipe, 32) + table.claim(
+        site, table.sizes(site)[1]
+    )
 
 
 def fit_corpus(corpus: Corpus, options: TrainOptions) -> bytes:
@@ -32,7 +34,10 @@ def fit_corpus(corpus: Corpus, options: TrainOptions) -> bytes:
     valid = corpus.valid.translate(corpus.dictionary.keys)
     scale, shift = calibrate(valid.labels, network.logits(valid), valid.weights)
     network.head.rescale(scale, shift + math.log(options.negative_rate))
-    parts = modelfile.encode_head(network, plan.dense_bits), section.encode(network.embedder.state())
+    parts = (
+        modelfile.encode_head(network, plan.dense_bits),
+        section.encode(network.embedder.state()),
+    )
 
     # The figures are those of the file, not of the weights that went into it.
     figures = dict.fromkeys(modelfile.RECORDED, 0.0)

@@ -15,13 +15,10 @@ from leanrec.options import TrainOptions
 from leanrec.storage.packed import Bits
 from leanrec.training.recipe import Recipe, backbone_named
 
-PRIOR = 15.0
-"""The first L2 to try, times the number of training rows."""
-
-_RATE = 0.005
+_PRIOR_PER_FIELD = 2  # the first L2 to try, times the training rows
+_RATE, _RATE_FIELDS = 0.005, 10  # more fields move the logit further, so they step more gently
 _DENSE_SHARE = 0.2  # of the budget
 _SHAPES = (
-    (32, (64, 32)),
     (16, (64, 32)),
     (16, (32, 16)),
     (12, (32,)),
@@ -62,7 +59,9 @@ def _recipes(corpus: Corpus, options: TrainOptions, model: str) -> Iterator[Reci
     """The backbone's recipes that the options allow, from the largest to the smallest."""
     rows, backbone = len(corpus.train), backbone_named(model)
     batch_size = 2 ** round(math.log2(np.clip(2.5 * math.sqrt(rows), 32, 4096)))
-    for dim, hidden in _SHAPES[1:]:
+    fields = len(corpus.schema.fields)
+    prior = _PRIOR_PER_FIELD * (fields if backbone.has_vectors else 5)
+    for dim, hidden in _SHAPES:
         yield Recipe(
             model=model,
             embedding="adaptive" if options.embedding == "auto" else options.embedding,
@@ -70,8 +69,8 @@ def _recipes(corpus: Corpus, options: TrainOptions, model: str) -> Iterator[Reci
             hidden=(options.hidden or hidden) if backbone.has_hidden else (),
             batch_size=options.batch_size or batch_size,
             min_count=options.min_count or 2,
-            lr=options.lr or _RATE,
-            l2=short(PRIOR / rows) if options.l2 is None else options.l2,
+            lr=options.lr or short(_RATE * min(_RATE_FIELDS / fields, 1) ** 0.5),
+            l2=short(prior / rows) if options.l2 is None else options.l2,
             epochs=options.epochs,
         )
 

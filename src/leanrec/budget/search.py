@@ -11,7 +11,7 @@ from leanrec.training.fit import Fit
 
 _L2_STEP = 3
 _MOST_L2_STEPS = 4
-_TIE = 0.0005  # of the loss
+_TIE, _OUT_OF_REACH = 0.0005, 0.04  # of the loss
 
 
 def _start(corpus: Corpus, plan: Plan, device: torch.device, seed: int) -> Fit:
@@ -21,13 +21,12 @@ def _start(corpus: Corpus, plan: Plan, device: torch.device, seed: int) -> Fit:
     return fit
 
 
-def _tune(corpus: Corpus, plan: Plan, options: TrainOptions, device: torch.device) -> Fit:
+def _tune(best: Fit, plan: Plan, options: TrainOptions, device: torch.device) -> Fit:
     """Raise L2 while that helps, or else lower it while that helps."""
-    best = _start(corpus, plan, device, options.seed)
     for factor in (_L2_STEP, 1 / _L2_STEP) if options.l2 is None else ():
         for _ in range(_MOST_L2_STEPS):
             recipe = best.recipe.model_copy(update={"l2": short(best.recipe.l2 * factor)})
-            trial = _start(corpus, replace(plan, recipe=recipe), device, options.seed)
+            trial = _start(best.corpus, replace(plan, recipe=recipe), device, options.seed)
             if trial.loss > best.loss * (1 - _TIE):
                 break
             best = trial
@@ -42,7 +41,10 @@ def search(
     """The best plan and its finished fit. A tie goes to the later plan, which is the faster."""
     best: tuple[Plan, Fit] | None = None
     for plan in plans:
-        fit = _tune(corpus, plan, options, device)
+        fit = _start(corpus, plan, device, options.seed)
+        if best and fit.loss > best[1].loss * (1 + _OUT_OF_REACH):
+            continue
+        fit = _tune(fit, plan, options, device)
         if best and fit.loss > best[1].loss * (1 + _TIE):
             continue  # its later stages only make it smaller
         while fit.advance():

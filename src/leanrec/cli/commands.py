@@ -119,7 +119,9 @@ def evaluate(
     from leanrec.training.progress import notes
 
     with notes(True):
-        result = leanrec.load(model, device).evaluate(data, group, label=label, weight=weight, **given)
+        result = leanrec.load(model, device).evaluate(
+            data, group, label=label, weight=weight, **given
+        )
     print(json.dumps(result, indent=2)) if as_json else show.evaluation(result)
 
 

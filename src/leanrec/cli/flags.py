@@ -53,10 +53,14 @@ def with_flags(options: type[BaseModel]) -> Callable[[Callable[..., None]], Call
                 rich_help_panel=_among(_PANELS, name, "Data"),
                 show_default=False,
             )
-            kind: Any = bool if field.annotation is bool else list[str] if name in _REPEATED else str
+            kind: Any = (
+                bool if field.annotation is bool else list[str] if name in _REPEATED else str
+            )
             annotation = Annotated[kind | None, flag]
             flags.append(
-                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+                inspect.Parameter(
+                    name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+                )
             )
 
         @wraps(command)

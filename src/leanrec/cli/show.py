@@ -83,13 +83,24 @@ def inspection(model: dict[str, Any]) -> None:
     print()
     table(
         ["Part", "Bytes", "Share"],
-        ((k.replace("_", " "), f"{v:,}", f"{v / size:.1%}") for k, v in model["parts"].items() if v),
+        (
+            (k.replace("_", " "), f"{v:,}", f"{v / size:.1%}")
+            for k, v in model["parts"].items()
+            if v
+        ),
     )
     print()
     table(
         ["Column", "Role", "IDs", "Key bytes", "Row bytes", "Share"],
         (
-            (name, c["role"], f"{c['ids']:,}", f"{c['keys']:,}", f"{c['rows']:,}", f"{c['bytes'] / size:.1%}")
+            (
+                name,
+                c["role"],
+                f"{c['ids']:,}",
+                f"{c['keys']:,}",
+                f"{c['rows']:,}",
+                f"{c['bytes'] / size:.1%}",
+            )
             for name, c in sorted(columns, key=lambda item: -item[1]["bytes"])
         ),
         words=2,

@@ -19,7 +19,10 @@ NOT_A_NUMBER = ("", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "?", "-")
 """Cells that count as missing in a numeric or time column. As IDs they are ordinary."""
 
 _NUMBER = r"^[+-]?((\d[\d.,]*|[.,]\d+)(e[+-]?\d+)?|inf|infinity)$"
-_GROUPED = {".": r"^[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$", ",": r"^[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?$"}
+_GROUPED = {
+    ".": r"^[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$",
+    ",": r"^[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?$",
+}
 _ITEM = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)"|([^,]+)""")
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|.)")
 _TEXT = pa.large_string()
@@ -164,7 +167,11 @@ def _bracketed(cell: str) -> list[str]:
             item = _ESCAPE.sub(_unescape, match[1] or match[2] or "")
             items.append(item.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
         else:
-            items += _bracketed(f"[{match[3]}]") if match[3].strip() in ("null", "None") else [match[3].strip()]
+            items += (
+                _bracketed(f"[{match[3]}]")
+                if match[3].strip() in ("null", "None")
+                else [match[3].strip()]
+            )
         at = len(inner) - len(inner[match.end() :].lstrip(", \t\r\n"))
     return items
 
@@ -180,7 +187,9 @@ def lists(cells: pa.Array, separator: str) -> tuple[pa.Array, np.ndarray]:
     if pc.any(bracketed).as_py():
         distinct = words.dictionary_encode()
         split = [
-            _bracketed(cell) if cell[0] + cell[-1] == "[]" else [i.strip() for i in cell.split(separator)]
+            _bracketed(cell)
+            if cell[0] + cell[-1] == "[]"
+            else [i.strip() for i in cell.split(separator)]
             for cell in distinct.dictionary.to_pylist()
         ]
         return lists(pa.array(split, pa.large_list(_TEXT)).take(distinct.indices), separator)

@@ -1,7 +1,7 @@
 """From a raw log to training and validation examples."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,13 +13,13 @@ from leanrec.data import holdout, roles, times
 from leanrec.data.dictionary import Dictionary
 from leanrec.data.examples import Examples, Ragged
 from leanrec.data.labels import Label
-from leanrec.options import DataOptions
 from leanrec.data.scan import Scanned, scan
 from leanrec.data.schema import MAX_COLUMNS, Column, Role, Schema
 from leanrec.data.sources import Source, in_column
 from leanrec.errors import DataError, OptionError
 from leanrec.kernels.hashing import crossed
 from leanrec.kernels.tally import Tally
+from leanrec.options import DataOptions
 
 _log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def _in_own_spelling(options: DataOptions, source: Source) -> DataOptions:
 
 def _declared_roles(options: DataOptions) -> dict[str, str]:
     """What the options say that each column is."""
-    claims = {
+    claims: dict[str, Sequence[str | None]] = {
         "the label": [options.label],
         "the weight": [options.weight],
         "categorical": [*options.categorical, *(target for _, target in options.history)],
@@ -113,7 +113,9 @@ def _day_first(options: DataOptions) -> bool | None:
 def _time_role(column: Scanned) -> Role:
     """Small numbers put rows in order, but have no hour or weekday."""
     numbers = reading.look_like_numbers(column.cells)
-    return "numeric" if numbers and not np.nanmax(reading.numbers(column.cells, ".")) > 5e8 else "time"
+    return (
+        "numeric" if numbers and not np.nanmax(reading.numbers(column.cells, ".")) > 5e8 else "time"
+    )
 
 
 def _hold_out(
@@ -121,10 +123,14 @@ def _hold_out(
 ) -> np.ndarray:
     """A mask of validation rows that cannot leak into training."""
     timed = (columns[feature.name] for feature in features if feature.role == "time")
-    found = [column.name for column in timed if reading.blank(column.cells)[column.codes].mean() < 0.01]
+    found = [
+        column.name for column in timed if reading.blank(column.cells)[column.codes].mean() < 0.01
+    ]
     if options.group:
         column = columns[options.group]
-        held = holdout.by_group(reading.keys(column.cells, True)[column.codes], column.name, options.seed)
+        held = holdout.by_group(
+            reading.keys(column.cells, True)[column.codes], column.name, options.seed
+        )
         rule = f"whole groups of {column.name!r}"
     elif name := options.time or next(iter(found), None):
         with in_column(name):
@@ -137,7 +143,9 @@ def _hold_out(
         )
     else:
         held, rule = holdout.at_random(classes, options.seed), "at random"
-    _log.info("Held out %s of %s rows for validation: %s.", f"{held.sum():,}", f"{len(held):,}", rule)
+    _log.info(
+        "Held out %s of %s rows for validation: %s.", f"{held.sum():,}", f"{len(held):,}", rule
+    )
     return held
 
 
@@ -214,7 +222,9 @@ def read_corpus(
     if options.weight:
         column = columns[options.weight]
         with in_column(column.name):
-            weights = reading.as_weights(reading.numbers(column.cells, options.decimal)[column.codes])
+            weights = reading.as_weights(
+                reading.numbers(column.cells, options.decimal)[column.codes]
+            )
 
     schema = Schema(
         columns=tuple(features), crosses=options.cross, histories=options.history, label=label

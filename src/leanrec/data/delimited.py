@@ -1,27 +1,28 @@
-"""CSV, TSV and JSON Lines files, read strictly and as text.
+"""CSV and TSV files, read strictly and as text.
 
-DuckDB does the parsing with its detection switched off, because that drops rows in silence.
+Each block of text is checked before Arrow parses it. Arrow alone lets an unclosed quote swallow
+the rows after it, and DuckDB 2.0.1 can drop a malformed row and its successors without a word.
 """
 
 import csv
 import gzip
 import itertools
-import re
-import shutil
-import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
-import duckdb
+import numpy as np
 import pyarrow as pa
+import pyarrow.csv
 
 from leanrec.data.names import plain
 from leanrec.errors import DataError
+from leanrec.kernels.records import BAD_QUOTE, WELL_FORMED, check_records
 
 MAX_LINE_BYTES = 2_000_000
+_BLOCK = 12_000_000
+_STAND_IN = "\x1f"  # for a separator of several bytes
 _SEPARATORS = ",\t;|"
 _TITLE_LINES = 30
 
@@ -41,7 +42,8 @@ def is_gzip(path: Path) -> bool:
     return path.suffix.lower() == ".gz"
 
 
-def _open(path: Path, encoding: str | None) -> TextIO:
+def open_text(path: Path, encoding: str | None) -> TextIO:
+    """The file's text, with its line endings as they are."""
     opener: Any = gzip.open if is_gzip(path) else open
     return opener(path, "rt", encoding=encoding or "utf-8", newline="")
 
@@ -59,8 +61,10 @@ def find_header(
     path: Path, wanted: Sequence[str], separator: str | None, encoding: str | None
 ) -> Header:
     """The first line that names the most of the `wanted` columns. Lines above it are a title."""
-    with _open(path, encoding) as stream:
-        lines = list(itertools.islice(iter(lambda: stream.readline(MAX_LINE_BYTES), ""), _TITLE_LINES))
+    with open_text(path, encoding) as stream:
+        lines = list(
+            itertools.islice(iter(lambda: stream.readline(MAX_LINE_BYTES), ""), _TITLE_LINES)
+        )
     names = {plain(name) for name in wanted}
     filled = [(number, line) for number, line in enumerate(lines, 1) if line.strip("\ufeff \t\r\n")]
     if not filled:
@@ -85,81 +89,49 @@ def find_header(
     return header
 
 
-def _explain(error: Exception, path: Path) -> DataError:
-    message = str(error)
-    line = re.search(r"(?:Line:|in line) (\d+)", message)
-    where = f"{path}, line {line[1]}" if line else str(path)
-    if found := re.search(r"Expected Number of Columns: (\d+) Found: (\d+)", message):
-        fault = "more" if int(found[2]) > int(found[1]) else f"{found[2]}"
-        cause = f"the row has {fault} fields, and the header has {found[1]}. Mend or remove it"
-    elif "unterminated quote" in message:
-        cause = "a quoted value does not end at its closing quote. Mend or remove the row"
-    elif "Invalid unicode" in message or "UTF-8" in message:
-        cause = "the text is not UTF-8. Name its encoding, as in --encoding latin-1"
-    elif "Maximum line size" in message or "maximum_object_size" in message:
-        cause = f"a row is longer than the limit of {MAX_LINE_BYTES:,} bytes"
-    elif "JSON" in message:
-        cause = "the line is not a JSON object. Mend or remove it"
-    else:
-        cause = message.splitlines()[0].rstrip(".")
-    return DataError(f"{where}: {cause}.")
+def _blocks(path: Path, header: Header, mark: str, encoding: str | None) -> Iterator[memoryview]:
+    """The rows below the header, as blocks of well-formed records in UTF-8."""
+    line, rest, fields = header.line + 1, b"", len(header.names)
+    with open_text(path, encoding) as stream:
+        for _ in range(header.line):
+            stream.readline()
+        text = "start"
+        while text:
+            text = stream.read(_BLOCK) + stream.readline(MAX_LINE_BYTES)
+            block = rest + (text.replace(header.separator, mark) or "\n").encode()
+            done, lines, fault = check_records(np.frombuffer(block, np.uint8), ord(mark), fields)
+            line, rest = line + lines, block[done:]
+            if fault == BAD_QUOTE or (rest and not text and fault == WELL_FORMED):
+                cause = "a quoted value does not end at its closing quote"
+            elif fault != WELL_FORMED:
+                cause = f"the row has {fault} fields, and the header has {fields}"
+            elif len(rest) > MAX_LINE_BYTES:
+                cause = f"the row is over {MAX_LINE_BYTES:,} bytes long, or has an unclosed quote"
+            else:
+                yield memoryview(block)[:done]
+                continue
+            raise DataError(f"{path}, line {line}: {cause}. Mend or remove the row.")
 
 
-@contextmanager
-def _query(path: Path, encoding: str | None, sql: str, options: dict[str, Any]) -> Iterator[Any]:
-    with ExitStack() as stack:
-        source, compression = path.resolve(), "gzip" if is_gzip(path) else "uncompressed"
-        if encoding:  # DuckDB knows few encodings
-            source = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "utf8"
-            with _open(path, encoding) as old, source.open("w", encoding="utf-8", newline="") as new:
-                shutil.copyfileobj(old, new)
-            compression = "uncompressed"
-        settings: Any = {"autoinstall_known_extensions": False, "arrow_large_buffer_size": True}
-        database = stack.enter_context(duckdb.connect(config=settings))
-        database.execute("SET enable_progress_bar = false")
-        literal = re.sub(r"[\[*?]", r"[\g<0>]", str(source))  # DuckDB reads a path as a glob
-        try:
-            yield database.execute(sql, {"path": literal, "compression": compression, **options})
-        except (duckdb.Error, OSError) as error:
-            raise _explain(error, path) from None
-
-
-def read_delimited(
-    path: Path, header: Header, picks: Sequence[int], encoding: str | None, rows: int
+def read(
+    path: Path, header: Header, picks: Sequence[int], encoding: str | None
 ) -> Iterator[pa.RecordBatch]:
     """The columns at the positions `picks`, in batches."""
-    sql = f"""
-        SELECT {", ".join(f"c{pick}" for pick in picks)}
-        FROM read_csv($path, compression = $compression, delim = $separator, skip = $skip,
-            columns = $columns, auto_detect = false, header = true, quote = '"', escape = '"',
-            comment = '', strict_mode = true, hive_partitioning = false,
-            max_line_size = {MAX_LINE_BYTES})
-    """
-    columns = {f"c{at}": "VARCHAR" for at in range(len(header.names))}
-    options = {"separator": header.separator, "skip": header.line - 1, "columns": columns}
-    with _query(path, encoding, sql, options) as result:
-        yield from result.to_arrow_reader(rows)
-
-
-def json_names(path: Path, encoding: str | None) -> list[str]:
-    """Every key of a JSON Lines file, in the order of first use."""
-    sql = """
-        SELECT names FROM (
-            SELECT json_keys(json) AS names, row_number() OVER () AS line
-            FROM read_ndjson_objects($path, compression = $compression, hive_partitioning = false)
-        ) GROUP BY names ORDER BY min(line)
-    """
-    with _query(path, encoding, sql, {}) as result:
-        return list({name: None for (names,) in result.fetchall() for name in names or ()})
-
-
-def read_json(
-    path: Path, names: Sequence[str], encoding: str | None, rows: int
-) -> Iterator[pa.RecordBatch]:
-    """The values under the keys `names`, in batches. An array comes as its JSON text."""
-    sql = """
-        FROM read_json($path, compression = $compression, columns = $columns,
-            format = 'newline_delimited', records = true, hive_partitioning = false)
-    """
-    with _query(path, encoding, sql, {"columns": dict.fromkeys(names, "VARCHAR")}) as result:
-        yield from result.to_arrow_reader(rows)
+    mark = header.separator if len(header.separator.encode()) == 1 else _STAND_IN
+    names = [str(at) for at in range(len(header.names))]
+    options = {
+        "read_options": pyarrow.csv.ReadOptions(column_names=names, block_size=2 * MAX_LINE_BYTES),
+        "parse_options": pyarrow.csv.ParseOptions(
+            delimiter=mark,
+            newlines_in_values=True,
+            invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
+        ),
+        "convert_options": pyarrow.csv.ConvertOptions(
+            include_columns=[names[pick] for pick in picks],
+            column_types=dict.fromkeys(names, pa.large_string()),
+            check_utf8=False,
+        ),
+    }
+    for block in filter(None, _blocks(path, header, mark, encoding)):
+        table = pyarrow.csv.read_csv(pa.BufferReader(block), **options)
+        yield from table.combine_chunks().to_batches()

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from leanrec.kernels.batches import take_columns, take_lists
+from leanrec.kernels.batches import take_columns, take_lists, translate
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Batch(NamedTuple):
     starts: np.ndarray
     offsets: list[np.ndarray]
     """Where each example's items start, for each list field."""
-    labels: np.ndarray | None
+    labels: np.ndarray
     weights: np.ndarray | None
 
 
@@ -95,7 +95,8 @@ class Examples:
     singles: np.ndarray
     """`[rows, single-ID fields]`"""
     lists: list[Ragged]
-    labels: np.ndarray | None = None
+    labels: np.ndarray
+    """float32. Zeros, for rows that are only to be scored."""
     weights: np.ndarray | None = None
 
     @classmethod
@@ -103,9 +104,11 @@ class Examples:
         """Examples from one array, or one ragged array, per field."""
         lists = [field for field in fields if isinstance(field, Ragged)]
         singles = [field for field in fields if not isinstance(field, Ragged)]
-        if not singles:
-            return cls(layout, np.empty((len(lists[0].offsets) - 1, 0), lists[0].items.dtype), lists)
-        return cls(layout, np.ascontiguousarray(np.array(singles).T), lists)
+        if singles:
+            matrix = np.ascontiguousarray(np.array(singles).T)
+        else:
+            matrix = np.empty((len(lists[0].offsets) - 1, 0), lists[0].items.dtype)
+        return cls(layout, matrix, lists, np.zeros(len(matrix), np.float32))
 
     def __len__(self) -> int:
         return len(self.singles)
@@ -122,14 +125,14 @@ class Examples:
             self,
             singles=self.singles[picks],
             lists=[ragged.take(picks) for ragged in self.lists],
-            labels=None if self.labels is None else self.labels[picks],
+            labels=self.labels[picks],
             weights=None if self.weights is None else self.weights[picks],
         )
 
     def translate(self, table: np.ndarray) -> Self:
         """The same examples with `table[id]` for each ID."""
-        lists = [Ragged(table[ragged.items], ragged.offsets) for ragged in self.lists]
-        return replace(self, singles=table[self.singles], lists=lists)
+        lists = [Ragged(translate(table, ragged.items), ragged.offsets) for ragged in self.lists]
+        return replace(self, singles=translate(table, self.singles), lists=lists)
 
     def count(self, size: int) -> np.ndarray:
         """How often each of the IDs below `size` occurs."""
@@ -150,9 +153,9 @@ class Examples:
         take_columns(self.singles, picks, starts[self.layout.singles], ids)
         for field, ragged in zip(self.layout.lists, lists, strict=True):
             ids[starts[field] : starts[field + 1]] = ragged.items
-        labels = None if self.labels is None else self.labels[picks]
         weights = None if self.weights is None else self.weights[picks]
-        return Batch(len(picks), ids, starts, [ragged.offsets for ragged in lists], labels, weights)
+        offsets = [ragged.offsets for ragged in lists]
+        return Batch(len(picks), ids, starts, offsets, self.labels[picks], weights)
 
     def batches(self, size: int, shuffle: np.random.Generator | None = None) -> Iterator[Batch]:
         """One pass over the examples: in order, or shuffled and in batches of nearly one size."""

@@ -103,7 +103,9 @@ class Schema(BaseModel):
         if (
             not 0 < len(self.columns) == len(roles)
             or any(roles.get(name, "list") == "list" for pair in self.crosses for name in pair)
-            or any((roles.get(a), roles.get(b)) != ("list", "categorical") for a, b in self.histories)
+            or any(
+                (roles.get(a), roles.get(b)) != ("list", "categorical") for a, b in self.histories
+            )
         ):
             raise ValueError("inconsistent columns")
         return self

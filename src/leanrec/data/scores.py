@@ -48,7 +48,9 @@ def _write_text(
         writer.writerows(zip(*map(_as_text, batch.columns), strict=True))
 
 
-def write_scores(batches: Iterator[pa.RecordBatch], names: Sequence[str], path: Path | None) -> None:
+def write_scores(
+    batches: Iterator[pa.RecordBatch], names: Sequence[str], path: Path | None
+) -> None:
     """Write to `path`, all or nothing, or as CSV to stdout."""
     # Most faults show in the first batch, and then nothing should have been written.
     first = next(batches, None) or pa.record_batch([pa.array([], pa.float64())] * len(names), names)

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from leanrec.data import delimited, frames
+from leanrec.data import delimited, frames, jsonlines
 from leanrec.data.cells import blank
 from leanrec.data.names import locate
 from leanrec.errors import DataError, OptionError
@@ -92,7 +92,7 @@ class _File:
             if suffix(path) in PARQUET:
                 self.names: list[str] = pq.read_schema(path).names
             elif suffix(path) in JSON:
-                self.names = delimited.json_names(path, self._encoding)
+                self.names = jsonlines.names(path, self._encoding)
             else:
                 self._header = delimited.find_header(path, hints, dialect.sep, self._encoding)
                 self.names = self._header.names
@@ -115,11 +115,9 @@ class _File:
             if self._header:
                 if self._header.titled:
                     _log.info("%s: took line %d as the header.", self.where, self._header.line)
-                batches = delimited.read_delimited(
-                    self._path, self._header, picks, self._encoding, BATCH_ROWS
-                )
+                batches = delimited.read(self._path, self._header, picks, self._encoding)
             elif suffix(self._path) in JSON:
-                batches = delimited.read_json(self._path, names, self._encoding, BATCH_ROWS)
+                batches = jsonlines.read(self._path, names, self._encoding, BATCH_ROWS)
             else:
                 stream = pq.ParquetFile(self._path).iter_batches(BATCH_ROWS, columns=names)
                 batches = (batch.select(names) for batch in stream)
@@ -187,7 +185,8 @@ class Source:
                     empty = np.logical_and.reduce([blank(values) for values in cells.values()])
                     for row in np.flatnonzero(gaps & ~empty)[:1]:
                         raise DataError(
-                            f"row {done + row + 1:,} of {self.where} has no value. Mend or remove it"
+                            f"row {done + row + 1:,} of {self.where} has no value. "
+                            "Mend or remove it"
                         )
                 cells = {name: values.filter(~empty) for name, values in cells.items()}
             done += rows

@@ -36,3 +36,18 @@ def take_lists(items: np.ndarray, offsets: np.ndarray, picks: np.ndarray, out: n
         for at in range(offsets[pick], offsets[pick + 1]):
             out[to] = items[at]
             to += 1
+
+
+@threaded
+def _translate(tasks: int, table: np.ndarray, ids: np.ndarray, out: np.ndarray) -> None:
+    for task in prange(tasks):
+        first, last = share(task, tasks, len(ids))
+        for at in range(uint64(first), uint64(last)):
+            out[at] = table[uint64(ids[at])]
+
+
+def translate(table: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """`table[ids]`, on all threads and without a 64-bit copy of `ids`."""
+    out = np.empty(ids.shape, table.dtype)
+    _translate(table, ids.ravel(), out.ravel())
+    return out

@@ -65,7 +65,9 @@ def _spread_rows(tasks: int, gradient: np.ndarray, rows: np.ndarray, out: np.nda
                     store(out, at + column, LANES, load(out, at + column, LANES) + slope)
                 if whole < units:
                     slope = load(gradient, source + whole, units - whole)
-                    store(out, at + whole, units - whole, load(out, at + whole, units - whole) + slope)
+                    store(
+                        out, at + whole, units - whole, load(out, at + whole, units - whole) + slope
+                    )
 
 
 class _Project(torch.autograd.Function):

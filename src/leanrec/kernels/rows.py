@@ -1,8 +1,9 @@
 """Reading and updating a few rows of a large table: row-wise Adagrad with lazy L2 decay.
 
-`state` is float64 `[rows, 2]`: the row's sum of mean squared gradients, and the clock when the row
-was last brought up to date. The clock adds up `learning rate * L2` over the steps, so a row that
-waited is multiplied by `exp(-(clock - then) / sqrt(sum))`, as if it had decayed at every step.
+`records` is `[rows, width + 2]`, so that one trip to memory fetches a row's weights, its sum of
+mean squared gradients, and the clock when it was last written. The clock adds up
+`learning rate * L2` over the steps. A row that waited is multiplied by
+`exp(-(clock - then) / sqrt(sum))`, as if it had decayed at every step.
 """
 
 import numpy as np
@@ -14,111 +15,106 @@ from leanrec.kernels.jit import inline, share, threaded
 from leanrec.kernels.simd import LANES, load, prefetch, splat, store, total
 from leanrec.kernels.tensors import array, use_kernels
 
-_AHEAD = 12
+_AHEAD = 16
 
 
 @inline
-def _fetch(table: np.ndarray, state: np.ndarray, row: int) -> None:
-    width = table.shape[1]
-    prefetch(state, 2 * row)
-    for column in range(0, width, LANES):
-        prefetch(table, row * width + column)
-    prefetch(table, row * width + width - 1)
+def _fetch(records: np.ndarray, row: int) -> None:
+    size = records.shape[1]
+    for column in range(0, size, LANES):
+        prefetch(records, row * size + column)
+    prefetch(records, row * size + size - 1)
+
+
+@inline
+def _decay(records: np.ndarray, row: int, width: int, clock: float) -> float:
+    return np.exp((records[row, width + 1] - float32(clock)) / np.sqrt(records[row, width]))
 
 
 @threaded
 def _gather(
-    tasks: int,
-    table: np.ndarray,
-    state: np.ndarray,
-    rows: np.ndarray,
-    clock: float,
-    out: np.ndarray,
+    tasks: int, records: np.ndarray, rows: np.ndarray, clock: float, out: np.ndarray
 ) -> None:
-    width = table.shape[1]
+    width = out.shape[1]
     for task in prange(tasks):
         first, last = share(task, tasks, len(rows))
         for at in range(first, last):
-            _fetch(table, state, rows[min(at + _AHEAD, last - 1)])
-            row = rows[at]
-            decay = splat(np.exp(float32(state[row, 1] - clock) / np.sqrt(float32(state[row, 0]))))
+            _fetch(records, rows[min(at + _AHEAD, last - 1)])
+            decay = splat(_decay(records, rows[at], width, clock))
             for column in range(0, width, LANES):
-                values = load(table, row * width + column, width - column)
+                values = load(records, rows[at] * (width + 2) + column, width - column)
                 store(out, at * width + column, width - column, values * decay)
 
 
 @threaded
 def _update(
     tasks: int,
-    table: np.ndarray,
-    state: np.ndarray,
+    records: np.ndarray,
     rows: np.ndarray,
     clock: float,
     values: np.ndarray,
     gradient: np.ndarray,
     rate: float,
 ) -> None:
-    width = table.shape[1]
+    width = values.shape[1]
     for task in prange(tasks):
         first, last = share(task, tasks, len(rows))
         for at in range(first, last):
-            _fetch(table, state, rows[min(at + _AHEAD, last - 1)])
+            _fetch(records, rows[min(at + _AHEAD, last - 1)])
             row, squares = rows[at], splat(0.0)
             for column in range(0, width, LANES):
                 slope = load(gradient, at * width + column, width - column)
                 squares = squares + slope * slope
-            summed = state[row, 0] + total(squares) / float32(width)
-            state[row, 0], state[row, 1] = summed, clock
-            step = splat(float32(rate) / np.sqrt(float32(summed)))
+            summed = records[row, width] + total(squares) / float32(width)
+            records[row, width], records[row, width + 1] = summed, clock
+            step = splat(float32(rate) / np.sqrt(summed))
             for column in range(0, width, LANES):
                 left, source = width - column, at * width + column
                 moved = load(values, source, left) - step * load(gradient, source, left)
-                store(table, row * width + column, left, moved)
+                store(records, row * (width + 2) + column, left, moved)
 
 
-def gather_plain(table: Tensor, state: Tensor, rows: Tensor, clock: float) -> Tensor:
-    """`gather` in PyTorch alone."""
-    summed, then = state[rows].unbind(1)
-    return table.detach()[rows] * ((then - clock) * summed.rsqrt()).exp().float()[:, None]
+@threaded
+def _settle(tasks: int, records: np.ndarray, clock: float) -> None:
+    width = records.shape[1] - 2
+    for task in prange(tasks):
+        first, last = share(task, tasks, len(records))
+        for row in range(first, last):
+            decay = _decay(records, row, width, clock)
+            for column in range(width):
+                records[row, column] *= decay
+            records[row, width + 1] = 0
 
 
-def gather(table: Tensor, state: Tensor, rows: Tensor, clock: float) -> Tensor:
-    """The table's `rows` as they stand at `clock`. Nothing is written."""
-    if not use_kernels(table):
-        return gather_plain(table, state, rows, clock)
-    out = torch.empty(len(rows), table.shape[1])
-    _gather(array(table), array(state), array(rows), clock, out.numpy())
+def _decayed(records: Tensor, clock: float) -> Tensor:
+    return records[:, :-2] * ((records[:, -1:] - clock) * records[:, -2:-1].rsqrt()).exp()
+
+
+def gather(records: Tensor, rows: Tensor, clock: float) -> Tensor:
+    """The weights of `rows` as they stand at `clock`. Nothing is written."""
+    if not use_kernels(records):
+        return _decayed(records[rows], clock)
+    out = torch.empty(len(rows), records.shape[1] - 2)
+    _gather(records.numpy(), array(rows), clock, out.numpy())
     return out
 
 
-def update_plain(
-    table: Tensor,
-    state: Tensor,
-    rows: Tensor,
-    clock: float,
-    values: Tensor,
-    gradient: Tensor,
-    rate: float,
-) -> None:
-    """`update` in PyTorch alone."""
-    summed = state[rows, 0] + gradient.square().mean(1)
-    state[rows] = torch.stack([summed, torch.full_like(summed, clock)], 1)
-    table.detach()[rows] = values.detach() - (rate * summed.rsqrt()).float()[:, None] * gradient
-
-
 def update(
-    table: Tensor,
-    state: Tensor,
-    rows: Tensor,
-    clock: float,
-    values: Tensor,
-    gradient: Tensor,
-    rate: float,
+    records: Tensor, rows: Tensor, clock: float, values: Tensor, gradient: Tensor, rate: float
 ) -> None:
     """Step distinct `rows` from the `values` gathered at `clock`, against their summed gradient."""
-    if not use_kernels(table):
-        update_plain(table, state, rows, clock, values, gradient, rate)
-    else:
-        _update(
-            array(table), array(state), array(rows), clock, array(values), array(gradient), rate
-        )
+    if use_kernels(records):
+        _update(records.numpy(), array(rows), clock, array(values), array(gradient), rate)
+        return
+    summed = records[rows, -2:-1] + gradient.square().mean(1, keepdim=True)
+    moved = values.detach() - rate * summed.rsqrt() * gradient
+    records[rows] = torch.cat([moved, summed, torch.full_like(summed, clock)], 1)
+
+
+def settle(records: Tensor, clock: float) -> None:
+    """Bring every row up to `clock`, and count from zero again."""
+    if use_kernels(records):
+        _settle(records.numpy(), clock)
+        return
+    records[:, :-2] = _decayed(records, clock)
+    records[:, -1] = 0

@@ -12,7 +12,7 @@ from numba import float32, int64, prange, uint64
 from torch import Tensor
 
 from leanrec.kernels.jit import share, threaded
-from leanrec.kernels.simd import LANES, load, splat, store, total
+from leanrec.kernels.simd import LANES, load, prefetch, splat, store, total
 from leanrec.kernels.tensors import array, use_kernels
 
 _BLOCK = 64
@@ -41,6 +41,10 @@ def _forward(
                     places[at, field] = source[at] * width
             for at in range(size):
                 example, pairs = block + at, splat(0.0)
+                for field in range(fields):
+                    ahead = places[min(at + 2, size - 1), field]
+                    prefetch(matrix, ahead)
+                    prefetch(matrix, ahead + width - 1)
                 for column in range(0, dim, LANES):
                     summed = squared = splat(0.0)
                     for field in range(fields):

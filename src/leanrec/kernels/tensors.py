@@ -20,6 +20,13 @@ def array(tensor: Tensor) -> np.ndarray:
     return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
+def large_empty(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """An empty float32 tensor. NumPy asks for huge pages, which spare most TLB misses."""
+    if device.type == "cpu":
+        return torch.from_numpy(np.empty(shape, np.float32))
+    return torch.empty(shape, device=device)
+
+
 def compute_dtype(tensor: Tensor) -> torch.dtype:
     """The type in which dense layers will multiply `tensor`."""
     device = tensor.device.type

@@ -60,12 +60,16 @@ class _Rounded(Layer):
             rounded = ((scaled + half).round().clamp(min=0).minimum(2 * half) - half) * step
             inside = (scaled.abs() < half + 1) & (half > 0)
         coordinates = rounded + (exact - exact.detach()) * inside
-        owners = torch.bucketize(rows, self.starts, right=True)  # rows come vocabulary by vocabulary
+        owners = torch.bucketize(
+            rows, self.starts, right=True
+        )  # rows come vocabulary by vocabulary
         parts = coordinates.split(torch.bincount(owners, minlength=len(self.frames)).tolist())
         with torch.autocast(rows.device.type, enabled=False):
             return torch.cat(
                 [
-                    torch.addmm(frame[0], part[:, : len(frame) - 1], frame[1:]) if len(frame) else part
+                    torch.addmm(frame[0], part[:, : len(frame) - 1], frame[1:])
+                    if len(frame)
+                    else part
                     for part, frame in zip(parts, self.frames, strict=True)
                 ]
             )
@@ -74,7 +78,9 @@ class _Rounded(Layer):
         """The same vectors, read-only."""
         coordinates = np.split(self.table.weight.detach().cpu().numpy(), self.starts.tolist()[:-1])
         groups = [
-            replace(group, coordinates=part, frame=frame.detach().cpu().numpy() if len(frame) else None)
+            replace(
+                group, coordinates=part, frame=frame.detach().cpu().numpy() if len(frame) else None
+            )
             for group, part, frame in zip(self._groups, coordinates, self.frames, strict=True)
         ]
         return TableEmbedding.of(TieredRows.pack(groups))
@@ -128,9 +134,13 @@ def _arrange(tables: list[allocation.Table], shares: list[Share]) -> tuple[KeyIn
     index = KeyIndex.build(keys, [table.lossy for table in tables])
     bounds = np.cumsum([0, *map(len, keys)])
     groups = []
-    for share, rows in zip(shares, np.split(index.find(np.concatenate(keys), bounds), bounds[1:-1]), strict=True):
+    for share, rows in zip(
+        shares, np.split(index.find(np.concatenate(keys), bounds), bounds[1:-1]), strict=True
+    ):
         order, group = np.r_[0, 1 + np.argsort(rows)], share.group
-        groups.append(replace(group, coordinates=group.coordinates[order], tiers=group.tiers[order]))
+        groups.append(
+            replace(group, coordinates=group.coordinates[order], tiers=group.tiers[order])
+        )
     return index, groups
 
 

@@ -31,7 +31,9 @@ class HashedEmbedding(Layer):
         hashes: int = 1,
         seed: int = 0,
     ) -> None:
-        super().__init__(embedding_dim, padding_idx, num_buckets=num_buckets, hashes=hashes, seed=seed)
+        super().__init__(
+            embedding_dim, padding_idx, num_buckets=num_buckets, hashes=hashes, seed=seed
+        )
         if not (0 < num_buckets < 2**31 and 0 < hashes <= MAX_HASHES):
             raise ValueError(f"need 1 to 2^31 - 1 buckets, and 1 to {MAX_HASHES} hashes")
         self.table = Rows(num_buckets, embedding_dim, spread=INITIAL_SPREAD / hashes**0.5)
@@ -56,7 +58,11 @@ class Hash(Method):
 
     def sizes(self, site: Site) -> tuple[int, int, int]:
         ids = int(site.frequent.sum())
-        return (self.rows,) * 3 if self.rows else (1, max(ids // 4, 256), min(64 * ids + 256, 2**31 - 1))
+        return (
+            (self.rows,) * 3
+            if self.rows
+            else (1, max(ids // 4, 256), min(64 * ids + 256, 2**31 - 1))
+        )
 
     def layer(self, site: Site, size: int) -> Layer:
         return HashedEmbedding(size, site.width)

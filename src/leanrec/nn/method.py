@@ -118,7 +118,9 @@ class Method(BaseModel):
         least, usual, most = self.sizes(site)
         if (budget := site.budget) is None:
             return self.create(site, usual)
-        return self.create(site, largest(lambda size: self.claim(site, size) <= budget, least, most))
+        return self.create(
+            site, largest(lambda size: self.claim(site, size) <= budget, least, most)
+        )
 
     def stages(self, embedder: Embedder, site: Site, coach: Coach) -> Iterator[Stage]:
         """The stages of training. The method may change the embedder between two of them."""
@@ -148,7 +150,9 @@ def parse_method(text: str) -> Method:
     """The method that `name` or `name:option=value,...` describes."""
     name, _, rest = (part.strip() for part in text.partition(":"))
     if name not in Method.registry:
-        raise OptionError(f"There is no embedding {name!r}. {choices(name, ['auto', *Method.registry])}")
+        raise OptionError(
+            f"There is no embedding {name!r}. {choices(name, ['auto', *Method.registry])}"
+        )
     method, options = Method.registry[name], {}
     for item in filter(str.strip, rest.split(",")):
         option, _, value = (part.strip() for part in item.partition("="))
@@ -157,7 +161,7 @@ def parse_method(text: str) -> Method:
             raise OptionError(f"The embedding {name!r} has no option {option!r}. {hint}")
         options[option] = int(value) if value.isdecimal() else value
     try:
-        return method(**options)
+        return method.model_validate(options)
     except ValidationError as error:
         fault = error.errors()[0]
         raise OptionError(f"Embedding option {name}:{fault['loc'][0]}: {fault['msg']}.") from None

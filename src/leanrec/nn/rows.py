@@ -43,8 +43,8 @@ class Rows(nn.Module):
         return rows
 
     @property
-    def shape(self) -> torch.Size:
-        return self.weight.shape
+    def shape(self) -> tuple[int, int]:
+        return self.weight.shape[0], self.weight.shape[1]
 
     def forward(self, rows: Tensor) -> Tensor:
         if self.reader is None:

@@ -25,7 +25,7 @@ class TableEmbedding(Layer):
     def of(cls, table: PackedRows | Rows) -> Self:
         """A layer that reads `table`."""
         with torch.device("meta"):
-            layer = cls(*table.shape[:2])
+            layer = cls(*table.shape)
         layer.table = table
         return layer
 
@@ -44,4 +44,6 @@ class Table(Method):
 
     def create(self, site: Site, size: int) -> Embedder:
         index = site.dictionary.index(site.most_frequent(size), fingerprints=site.budgeted)
-        return Embedder(index, TableEmbedding(index.rows, site.width), self.precision(site.budgeted))
+        return Embedder(
+            index, TableEmbedding(index.rows, site.width), self.precision(site.budgeted)
+        )

@@ -109,7 +109,7 @@ def _share(table: Table, price: float, turned: bool) -> tuple[float, Share]:
     """`damage + price * bits`, and the share that reaches it, with or without axes of its own."""
     fixed = np.arange(len(table.values)) == 0
     dropping = _distances(table, np.average(table.values, 0, table.weights))
-    key_bits = _key_bits(table, np.count_nonzero(dropping > 8 * price))
+    key_bits = _key_bits(table, int(np.sum(dropping > 8 * price)))
     kept = fixed | (dropping > price * (key_bits + 3))
     levels = np.log(table.weights.max() / table.weights) / math.log(3)
     tiers = np.minimum(levels, _MOST_TIERS - 1).astype(np.int64)

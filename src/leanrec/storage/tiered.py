@@ -91,13 +91,15 @@ class TieredRows(PackedRows, kind="tiered"):
         expect(codes, "u1", (int(ends[-1]) + 7) // 8)
 
         all_steps = np.zeros(bits.shape, np.float32)
-        all_steps[bits > 0] = step_sizes(expect(steps, "u1", np.count_nonzero(bits)))
+        all_steps[bits > 0] = step_sizes(expect(steps, "u1", int(np.count_nonzero(bits))))
         basis = np.tile(np.eye(width, dtype=np.float32), (len(rows), 1, 1))
         centre = np.zeros((len(rows), width), np.float32)
         for group, frame in enumerate(np.split(frames, np.cumsum(lines)[:-1])):
             if len(frame):
                 centre[group], basis[group, : len(frame) - 1] = frame[0], frame[1:]
-        offsets = [ends[start : start + count : BLOCK] for start, count in np.c_[firsts[:-1, 0], rows]]
+        offsets = [
+            ends[start : start + count : BLOCK] for start, count in np.c_[firsts[:-1, 0], rows]
+        ]
         parts = (
             packing.as_words(codes).view(np.int64),
             tiers,
@@ -145,5 +147,7 @@ class TieredRows(PackedRows, kind="tiered"):
         return {**self._small, "frames": self._frames, "codes": codes}
 
     def row_bits(self) -> np.ndarray:
-        groups, tiers, sizes = (self.get_buffer(n).cpu().numpy() for n in ("groups", "tiers", "sizes"))
+        groups, tiers, sizes = (
+            self.get_buffer(n).cpu().numpy() for n in ("groups", "tiers", "sizes")
+        )
         return sizes[np.repeat(groups[:-1, 1], np.diff(groups[:, 0])) + tiers]

@@ -10,7 +10,13 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from leanrec.kernels.tensors import large_empty
+
 _RECENCY = 3  # snapshot k weighs about k ** _RECENCY
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return large_empty(tensor.shape, tensor.device).copy_(tensor.detach())
 
 
 class Average:
@@ -19,7 +25,7 @@ class Average:
     def __init__(self, network: nn.Module) -> None:
         tensors = [*network.parameters(), *network.buffers()]
         self._live = [tensor for tensor in tensors if tensor.is_floating_point()]
-        self._mean = [tensor.detach().clone() for tensor in self._live]
+        self._mean = [_copy(tensor) for tensor in self._live]
         self._best: list[Tensor] = []
         self._count = 0
 
@@ -46,7 +52,7 @@ class Average:
     def keep(self) -> None:
         """Remember the present average as the best."""
         self._best.clear()
-        self._best += [mean.clone() for mean in self._mean]
+        self._best += [_copy(mean) for mean in self._mean]
 
     def finish(self) -> None:
         """Give the network the best weights."""

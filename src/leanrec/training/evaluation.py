@@ -23,11 +23,18 @@ def _unseen(network: Network, examples: Examples) -> np.ndarray:
     sizes = np.diff(batch.starts)
     fields, given = np.repeat(np.arange(len(sizes)), sizes), batch.ids != MISSING
     shared = rows == np.repeat(index.starts[list(examples.layout.owners)], sizes)
-    return np.array([np.bincount(fields[mask], minlength=len(sizes)) for mask in (shared & given, given)])
+    return np.array(
+        [np.bincount(fields[mask], minlength=len(sizes)) for mask in (shared & given, given)]
+    )
 
 
 def evaluate(
-    network: Network, schema: Schema, source: Source, label: Label, group: str | None, weight: str | None
+    network: Network,
+    schema: Schema,
+    source: Source,
+    label: Label,
+    group: str | None,
+    weight: str | None,
 ) -> dict[str, Any]:
     """The metrics of `metrics.summary`, GAUC by `group`, and each field's share of unseen IDs."""
     readers: dict[str, Any] = {"label": (label.name, label.read)}

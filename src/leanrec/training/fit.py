@@ -26,6 +26,7 @@ _ROUND_STEPS, _ROUND_ROWS = 60, 2_000_000
 _MOST_ROUNDS = 60
 _PATIENCE = 2
 _LEAST_GAIN = 0.0015  # of the loss, over `_PATIENCE` rounds
+_WARM_UP_STEPS = 20
 _SNAPSHOTS = 8  # per round
 _POLISH_STEPS, _POLISH_PACE = 600, 0.1
 
@@ -104,7 +105,7 @@ class Fit:
         rows = self.recipe.epochs and self.recipe.epochs * len(self.corpus.train)
         with progress(stage.name, rows) as advance:
             for done, batch in enumerate(self._feed.batches(self.recipe.batch_size, total), 1):
-                trainer.step(batch, 1)
+                trainer.step(batch, min(done / _WARM_UP_STEPS, 1))
                 advance(batch.size)
                 check = done % per_round == 0 or done == total
                 if check or done % between == 0:

@@ -52,9 +52,14 @@ def auc(labels: np.ndarray, logits: np.ndarray, weights: _Weights = None) -> flo
     return grouped_auc(labels, logits, np.zeros(len(labels), np.int8), weights)
 
 
-def summary(labels: np.ndarray, logits: np.ndarray, weights: _Weights = None) -> dict[str, float | None]:
+def summary(
+    labels: np.ndarray, logits: np.ndarray, weights: _Weights = None
+) -> dict[str, float | None]:
     """Rows, AUC, log loss, that loss over the base rate's, and predicted over actual positives."""
-    rate, loss = float(np.average(labels.astype(np.float64), weights=weights)), log_loss(labels, logits, weights)
+    rate, loss = (
+        float(np.average(labels.astype(np.float64), weights=weights)),
+        log_loss(labels, logits, weights),
+    )
     entropy = -rate * np.log(rate) - (1 - rate) * np.log1p(-rate) if 0 < rate < 1 else None
     predicted = float(np.average(probabilities(logits), weights=weights))
     return {

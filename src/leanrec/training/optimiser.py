@@ -7,10 +7,11 @@ from torch import Tensor
 from leanrec.kernels import rows as kernels
 from leanrec.kernels.distinct import distinct
 from leanrec.kernels.stack import take
+from leanrec.kernels.tensors import large_empty
 from leanrec.nn.rows import Rows
 
-_FIRST_SQUARES = 0.1  # keeps a row's first step in proportion to its gradient
-_SETTLE_ROWS = 1 << 16
+FIRST_SQUARES = 0.1
+"""Where a row's sum of squares starts. It keeps the first step in proportion to the gradient."""
 
 
 class RowAdagrad:
@@ -20,37 +21,43 @@ class RowAdagrad:
     """
 
     def __init__(self, table: Rows, rate: float, l2: float) -> None:
-        self.table, self._rate, self._l2 = table, rate * table.rate, l2 * table.decay
-        self._state = table.weight.new_zeros((len(table.weight), 2), dtype=torch.float64)
-        self._state[:, 0] = _FIRST_SQUARES
+        self._table, self._rate, self._l2 = table, rate * table.rate, l2 * table.decay
+        rows, width = table.shape
+        self._records = large_empty((rows, width + 2), table.weight.device)
+        self._records[:, :width] = table.weight.detach()
+        self._records[:, width:] = self._records.new_tensor([FIRST_SQUARES, 0])
+        table.weight.data, table.reader = self._records[:, :width], self._reader
         self._clock = 0.0
         self._read: tuple[Tensor, Tensor] | None = None
-        table.reader = self._reader
 
     def _reader(self, rows: Tensor) -> Tensor:
         if not torch.is_grad_enabled():
-            return kernels.gather(self.table.weight, self._state, rows, self._clock)
+            self.settle()
+            return self._table.weight.index_select(0, rows)
         if self._read is not None:
             raise RuntimeError("a layer must read each of its tables once per step")
         inverse = None
-        if not self.table.distinct:
+        if not self._table.distinct:
             rows, _, inverse = distinct(rows, np.array([0, len(rows)]))
-        values = kernels.gather(self.table.weight, self._state, rows, self._clock).requires_grad_()
+        values = kernels.gather(self._records, rows, self._clock).requires_grad_()
         self._read = rows, values
         return values if inverse is None else take(values, inverse)
 
     def step(self, pace: float) -> None:
         """Apply the gradient of the rows last read, at `pace` times the learning rate."""
         if self._read is not None and (slope := self._read[1].grad) is not None:
-            (rows, values), rate = self._read, pace * self._rate
-            kernels.update(self.table.weight, self._state, rows, self._clock, values, slope, rate)
+            rows, values = self._read
+            kernels.update(self._records, rows, self._clock, values, slope, pace * self._rate)
         self._clock += pace * self._rate * self._l2
         self._read = None
 
     def settle(self) -> None:
-        """Bring every row's decay up to date, so that the table can be read directly."""
-        weight = self.table.weight.detach()
-        for start in range(0, len(weight), _SETTLE_ROWS):
-            rows = torch.arange(start, min(start + _SETTLE_ROWS, len(weight)), device=weight.device)
-            weight[start : start + len(rows)] = kernels.gather(weight, self._state, rows, self._clock)
-        self._state[:, 1] = self._clock
+        """Bring every row's decay up to date, so that the table's weight can be read directly."""
+        if self._clock:
+            kernels.settle(self._records, self._clock)
+            self._clock = 0.0
+
+    def release(self) -> None:
+        """Leave the table as an ordinary parameter again."""
+        self.settle()
+        self._table.weight.data, self._table.reader = self._table.weight.data.contiguous(), None

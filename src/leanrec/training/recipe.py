@@ -13,7 +13,9 @@ from leanrec.options import Width
 def backbone_named(name: str) -> type[Backbone]:
     """The backbone that `--model name` asks for."""
     if name not in Backbone.registry:
-        raise OptionError(f"There is no model {name!r}. {choices(name, ['auto', *Backbone.registry])}")
+        raise OptionError(
+            f"There is no model {name!r}. {choices(name, ['auto', *Backbone.registry])}"
+        )
     return Backbone.registry[name]
 
 

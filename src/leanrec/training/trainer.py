@@ -62,4 +62,4 @@ class Trainer:
     def release(self) -> None:
         """Leave the tables as ordinary parameters again."""
         for table in self._tables:
-            table.table.reader = None
+            table.release()

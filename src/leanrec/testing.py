@@ -1,0 +1,89 @@
+"""Checks that every embedding method must pass. Run them on a method of your own too."""
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from leanrec.backbones import Network
+from leanrec.budget.build import fit_corpus
+from leanrec.budget.plan import plans
+from leanrec.data.corpus import Corpus, read_corpus
+from leanrec.errors import BudgetError
+from leanrec.model import Model
+from leanrec.nn import Embedder
+from leanrec.options import TrainOptions
+from leanrec.storage import section
+from leanrec.training import metrics
+from leanrec.training.fit import Fit
+
+
+def planted_log(rows: int, seed: int) -> pa.Table:
+    """A generated log in which `label` depends on each column, and on user and item together."""
+    random, world = np.random.default_rng(seed), np.random.default_rng(0).normal(size=(5, 60))
+    users, items = random.integers(60, size=(2, rows))
+    history, lengths = random.integers(60, size=(rows, 3)), random.integers(4, size=rows)
+    price = random.lognormal(size=rows)
+    logit = 1.5 * (world[0, users] + world[1, items]) + 2 * world[2, users] * world[3, items]
+    logit += np.log(price) + world[4, history[:, 0]] * (lengths == 1)
+    return pa.table(
+        {
+            "label": random.random(rows) < metrics.probabilities(logit),
+            "user": [f"u{user}" for user in users],
+            "item": items,
+            "price": price,
+            "history": [row[:length] for row, length in zip(history, lengths, strict=True)],
+        }
+    )
+
+
+def _require(condition: object, failure: str) -> None:
+    if not condition:
+        raise AssertionError(failure)
+
+
+def _fit(corpus: Corpus, options: TrainOptions) -> Network:
+    (plan,) = plans(corpus, options)
+    network = Fit(corpus, plan.recipe, plan.embedding_budget, torch.device("cpu"), 0).finish()
+    size = len(section.encode(network.embedder.state()))
+    _require(size <= (plan.embedding_budget or 0), "it took more bytes than it was given")
+    return network.eval()
+
+
+def check_method(embedding: str, model: str = "deepfm", budget: int = 12_000) -> None:
+    """Train `--embedding embedding` on a planted pattern. Raises AssertionError on a fault.
+
+    The method must learn the pattern, take no more bytes than it claims at its smallest budget and
+    at `budget`, score the same after saving, and give a finite score to any row.
+    """
+    settings = {"label": "label", "embedding": embedding, "model": model, "history": "history:item"}
+    options = TrainOptions.parse(**settings, dim=8, hidden=[16], l2=3e-4, epochs=6, budget=budget)
+    test = planted_log(2000, seed=2)
+    corpus = read_corpus(planted_log(12_000, seed=1), test, options, lambda rows: None)
+    valid = corpus.valid.translate(corpus.dictionary.keys)
+
+    network = _fit(corpus, options)
+    before, stored = network.logits(valid), section.encode(network.embedder.state())
+    network.embedder = Embedder.from_state(section.decode(memoryview(stored)))
+    change = np.abs(metrics.probabilities(network.logits(valid)) - metrics.probabilities(before))
+    _require(change.mean() < 0.02, "saving changed its scores")
+    _require(section.encode(network.embedder.state()) == stored, "it does not reload as saved")
+
+    trained = Model(fit_corpus(corpus, options))
+    _require(trained.nbytes <= budget, "the file is over its budget")
+    scores = trained.predict(test)
+    _require((metrics.auc(valid.labels, scores) or 0) > 0.75, "it did not learn a planted pattern")
+    alone = trained.predict(test.slice(7, 1))
+    _require(np.allclose(alone, scores[7], atol=1e-5), "a score depends on the rest of its batch")
+    odd = [
+        {"user": "new", "item": 2**63 - 1, "price": 1e300, "history": [-(2**63) + 2, None]},
+        {"user": None, "item": None, "price": None, "history": []},
+    ]
+    _require(np.isfinite(trained.predict(odd)).all(), "unseen or missing IDs have no score")
+
+    try:
+        plans(corpus, options.model_copy(update={"budget": 1}))
+    except BudgetError as refusal:
+        least = options.model_copy(update={"budget": refusal.smallest})
+    else:
+        raise AssertionError("it accepted a budget of one byte")
+    _fit(corpus, least)

@@ -1,0 +1,27 @@
+import numpy as np
+import pytest
+
+from leanrec.backbones import Backbone
+from leanrec.kernels import bags, distinct, project, rows, stack, sums, tiers
+
+
+def interacting(count, seed):
+    """Only the pair says anything about the label."""
+    users, items = np.random.default_rng(seed).integers(20, size=(2, count))
+    return {"label": (users + items) % 2, "user": users, "item": items}
+
+
+@pytest.mark.parametrize("name", sorted(Backbone.registry))
+def test_all_but_the_linear_model_learn_a_pure_interaction(quick, name):
+    model = quick(interacting(6000, 0), model=name, embedding="table", epochs=10)
+    auc = model.evaluate(interacting(2000, 1))["auc"]
+    assert auc < 0.55 if name == "lr" else auc > 0.99
+
+
+def test_the_forms_that_a_gpu_runs_score_and_train_alike(monkeypatch, quick, model, log, fresh):
+    fast = model.predict(fresh)
+    for module in (bags, distinct, project, rows, stack, sums, tiers):
+        monkeypatch.setattr(module, "use_kernels", lambda tensor: False)
+    np.testing.assert_allclose(model.predict(fresh), fast, atol=1e-5)
+    plain = quick(log, valid=fresh, budget="6KB")
+    assert plain.metrics["auc"] == pytest.approx(model.metrics["auc"], abs=0.005)

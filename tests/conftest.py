@@ -1,0 +1,52 @@
+import io
+import sys
+from contextlib import redirect_stderr, redirect_stdout
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import settings
+
+import leanrec
+from leanrec.cli import main
+from leanrec.testing import planted_log
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+QUICK = {"model": "deepfm", "dim": 8, "hidden": "16", "l2": 3e-4, "epochs": 4, "quiet": True}
+
+
+@pytest.fixture(scope="session")
+def quick():
+    """`leanrec.train` as one short fit."""
+    return lambda data, label="label", **options: leanrec.train(data, label, **QUICK | options)
+
+
+@pytest.fixture(scope="session")
+def log():
+    return planted_log(8000, seed=1)
+
+
+@pytest.fixture(scope="session")
+def fresh():
+    return planted_log(1500, seed=2)
+
+
+@pytest.fixture(scope="session")
+def model(quick, log, fresh):
+    return quick(log, valid=fresh, budget="6KB")
+
+
+@pytest.fixture
+def cli(monkeypatch, tmp_path):
+    """Runs the command in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["leanrec", *line.split()])
+        out, err = io.StringIO(), io.StringIO()
+        with redirect_stdout(out), redirect_stderr(err), pytest.raises(SystemExit) as stop:
+            main()
+        return SimpleNamespace(code=stop.value.code, out=out.getvalue(), err=err.getvalue())
+
+    return run

@@ -1,0 +1,93 @@
+"""Each kernel against its plain PyTorch form, values and gradients."""
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from leanrec.kernels import bags, project, stack, sums
+
+DIMS = range(1, 129)
+
+
+def batch(dim, linear, examples=37):
+    """Five fields, of which the second and third share their rows."""
+    generator = torch.Generator().manual_seed(dim)
+    starts, owners = np.array([0, 3, 10, 70, 71]), np.array([0, 1, 1, 2, 3])
+    rows = [torch.randint(*starts[o : o + 2], (examples,), generator=generator) for o in owners]
+    matrix = torch.randn(71, dim + linear, generator=generator, requires_grad=True)
+    return matrix, torch.stack(rows).int(), owners, starts
+
+
+def assert_same(fast, plain, inputs, tolerance=1e-4):
+    fast, plain = ((out,) if torch.is_tensor(out) else out for out in (fast, plain))
+    pushes = [torch.randn(out.shape, generator=torch.Generator().manual_seed(1)) for out in plain]
+    got, wanted = (
+        [*outs, *torch.autograd.grad([out.float() for out in outs], inputs, pushes)]
+        for outs in (fast, plain)
+    )
+    for one, other in zip(got, wanted, strict=True):
+        assert_close(one.float(), other, rtol=0, atol=tolerance * (1 + other.abs().max().item()))
+
+
+@pytest.mark.parametrize("linear", [0, 1])
+def test_sums(linear):
+    for dim in [0, *DIMS] if linear else DIMS:
+        matrix, index, owners, _ = batch(dim, linear, examples=150)
+        assert_same(
+            sums.sums(matrix, index, owners, dim), sums.sums_plain(matrix, index, dim), matrix
+        )
+
+
+def test_pairwise_is_the_sum_over_pairs():
+    matrix, index, owners, _ = batch(5, 1)
+    vectors = matrix[index][..., :5]
+    pairs = sum((vectors[i] * vectors[j]).sum(1) for i in range(5) for j in range(i))
+    assert_close(sums.sums(matrix, index, owners, 5), (matrix[index][..., 5].sum(0), pairs))
+
+
+@pytest.mark.parametrize("linear", [0, 1])
+def test_stack(linear):
+    for dim in DIMS:
+        matrix, index, owners, _ = batch(dim, linear)
+        plain = stack.stack_plain(matrix, index, dim)
+        assert_same(stack.stack(matrix, index, owners, dim), plain, matrix)
+
+
+def test_stack_writes_bfloat16_as_pytorch_rounds_it():
+    for dim in DIMS:
+        matrix, index, owners, _ = batch(dim, 1)
+        with torch.autocast("cpu", torch.bfloat16):
+            fast = stack.stack(matrix, index, owners, dim)
+        plain = stack.stack_plain(matrix, index, dim)
+        assert torch.equal(fast, plain.bfloat16())
+        assert_same(fast, plain, matrix, tolerance=0.01)
+
+
+@pytest.mark.parametrize("half", [False, True])
+@pytest.mark.parametrize("share", [0.3, 5])
+def test_project(monkeypatch, half, share):
+    monkeypatch.setattr(project, "_LEAST_WORK", 0)
+    monkeypatch.setattr(project, "_FEW", dict.fromkeys([torch.float32, torch.bfloat16], share))
+    for dim in DIMS:
+        matrix, index, owners, starts = batch(dim, 1)
+        layer = torch.nn.Linear(5 * dim, 1 + dim * 7 % 150)
+        with torch.autocast("cpu", torch.bfloat16, enabled=half):
+            fast = project.project(matrix, index, owners, starts, layer.weight, layer.bias)
+        assert ("_Project" in fast.grad_fn.name()) == (dim >= 8)
+        plain = project.project_plain(matrix, index, layer.weight, layer.bias)
+        assert_same(fast, plain, [matrix, *layer.parameters()], 0.02 if half else 1e-4)
+
+
+def test_bags():
+    offsets = torch.tensor([0, 0, 1, 6, 6, 37])
+    for dim in DIMS:
+        matrix, index, _, _ = batch(dim, 0)
+        fast = bags.mean(matrix, index[3], offsets)
+        assert not fast[[0, 3]].any()
+        assert_same(fast, bags.mean_plain(matrix, index[3], offsets), matrix)
+
+
+def test_take():
+    matrix, index, _, _ = batch(19, 0)
+    assert_same(stack.take(matrix, index[1].long()), matrix[index[1]], matrix)

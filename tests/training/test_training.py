@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.metrics import log_loss, roc_auc_score
+from torch.testing import assert_close
+
+from leanrec.nn import Rows
+from leanrec.training import hardware, metrics
+from leanrec.training.calibration import calibrate
+from leanrec.training.optimiser import FIRST_SQUARES, RowAdagrad
+from leanrec.training.trainer import Trainer
+
+
+def test_lazy_decay_equals_decaying_every_row_at_every_step():
+    torch.manual_seed(0)
+    table = Rows(30, 5, spread=1)
+    dense, squares = table.weight.detach().clone(), torch.full((30, 1), FIRST_SQUARES)
+    optimiser = RowAdagrad(table, rate=0.2, l2=0.1)
+    for step in range(40):
+        rows, targets, pace = torch.randint(25, (6,)), torch.randn(6, 5), 1 - step / 50
+        (table(rows) - targets).square().sum().backward()
+        optimiser.step(pace)
+        slope = torch.zeros(30, 5).index_add(0, rows, 2 * (dense[rows] - targets))
+        squares += slope.square().mean(1, keepdim=True)
+        rate = 0.2 * pace / squares.sqrt()
+        dense = (dense - rate * slope) * torch.exp(-0.1 * rate)
+    optimiser.release()
+    assert_close(table.weight.detach(), dense)
+
+
+@given(st.integers(0, 10**6))
+def test_metrics_agree_with_scikit_learn(seed):
+    random = np.random.default_rng(seed)
+    labels, logits = random.integers(2, size=200), random.normal(size=200).round(1)
+    weights, groups = random.random(200), random.integers(30, size=200)
+    found = metrics.summary(labels, logits, weights)
+    assert found["auc"] == pytest.approx(roc_auc_score(labels, logits, sample_weight=weights))
+    assert found["log_loss"] == pytest.approx(
+        log_loss(labels, 1 / (1 + np.exp(-logits)), sample_weight=weights)
+    )
+    mixed = [groups == group for group in range(30) if len(set(labels[groups == group])) == 2]
+    wanted = np.average(
+        [roc_auc_score(labels[m], logits[m]) for m in mixed], weights=np.sum(mixed, 1)
+    )
+    assert metrics.grouped_auc(labels, logits, groups) == pytest.approx(wanted)
+
+
+def test_calibration_undoes_overconfidence():
+    random = np.random.default_rng(0)
+    truth = random.normal(-1, 1.5, 100_000)
+    labels = random.random(100_000) < metrics.probabilities(truth)
+    assert calibrate(labels, 2 * truth - 0.4, None) == pytest.approx((0.5, 0.2), abs=0.03)
+
+
+def test_epochs_are_exact(monkeypatch, quick, log, fresh):
+    sizes, step = [], Trainer.step
+    monkeypatch.setattr(
+        Trainer,
+        "step",
+        lambda self, batch, pace: sizes.append(batch.size) or step(self, batch, pace),
+    )
+    quick(log, valid=fresh, embedding="table", epochs=3, batch_size=300)
+    assert (sum(sizes), max(sizes) <= 300) == (3 * len(log), True)
+
+
+def test_bfloat16_trains_as_well_and_prediction_stays_float32(
+    monkeypatch, quick, model, log, fresh
+):
+    monkeypatch.setattr(hardware, "has_bfloat16", lambda device: True)
+    half = quick(log, valid=fresh, budget="6KB")
+    assert half.metrics["auc"] == pytest.approx(model.metrics["auc"], abs=0.005)
+    with torch.autocast("cpu", torch.bfloat16):
+        under_autocast = half.predict(fresh)
+    assert np.array_equal(under_autocast, half.predict(fresh))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_model_trained_on_a_gpu_scores_the_same_on_the_processor(quick, log, fresh, tmp_path):
+    import leanrec
+
+    model = quick(log, valid=fresh, budget="6KB", device="cuda", out=tmp_path / "model")
+    assert model.metrics["auc"] > 0.85
+    on_cpu = leanrec.load(tmp_path / "model", device="cpu").predict(fresh)
+    np.testing.assert_allclose(model.predict(fresh), on_cpu, atol=1e-4)

@@ -64,7 +64,7 @@ def start_fit(data, model, embedding="table"):
 
 
 def step_speed(fit, steps):
-    feed = Feed(fit.corpus, fit.network.embedder, fit.targets, np.random.default_rng(0))
+    feed = Feed(fit.corpus, fit.network, None, np.random.default_rng(0))
     trainer = Trainer(fit.network, fit.recipe.lr, fit.recipe.l2 * BATCH)
     for batch in feed.batches(BATCH, WARM_UP):
         trainer.step(batch, 1)

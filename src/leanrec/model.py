@@ -15,8 +15,9 @@ from leanrec.budget.modelfile import ModelFile
 from leanrec.data import frames
 from leanrec.data.names import locate
 from leanrec.data.sources import Source, check_output, in_column
-from leanrec.errors import DataError, ModelFileError, OptionError
+from leanrec.errors import ModelFileError, OptionError
 from leanrec.options import FileOptions, TrainOptions, comma_separated
+from leanrec.recommender import Recommender
 from leanrec.sizes import format_size
 from leanrec.storage import container
 from leanrec.storage.atomic import replacing
@@ -24,6 +25,7 @@ from leanrec.training import metrics
 from leanrec.training.evaluation import evaluate
 from leanrec.training.hardware import choose_device
 from leanrec.training.progress import notes, progress
+from leanrec.training.ranking import Ranker
 
 
 class Model:
@@ -38,6 +40,10 @@ class Model:
         self._schema, self._network = (
             self._file.schema,
             self._file.network.to(choose_device(device)),
+        )
+        catalogue = self._file.catalogue
+        self._recommender = catalogue and Recommender(
+            self._schema, Ranker(self._network, catalogue)
         )
 
     def __reduce__(self) -> tuple[type["Model"], tuple[bytes]]:
@@ -83,10 +89,17 @@ class Model:
         if "score" in kept:
             raise OptionError("A column called 'score' cannot be kept beside the scores.")
         names = [*self._schema.names, *kept]
-        source = Source(rows, names, FileOptions.parse(**file_options))
+        source, recommender = (
+            Source(rows, names, FileOptions.parse(**file_options)),
+            self._recommender,
+        )
+        names = [*recommender.needed(source), *kept] if recommender else names
         with progress("Scoring") as advance:
             for cells in source.batches(names):
-                scores = metrics.probabilities(self._network.logits(self._schema.encode(cells)))
+                examples = self._schema.encode(
+                    recommender.complete(cells) if recommender else cells
+                )
+                scores = metrics.probabilities(self._network.logits(examples))
                 yield pa.record_batch([*(cells[name] for name in kept), scores], [*kept, "score"])
                 advance(len(scores))
 
@@ -102,28 +115,65 @@ class Model:
         *,
         label: str | None = None,
         weight: str | None = None,
+        exclude: Any = None,
+        k: int = 10,
         **file_options: Any,
     ) -> dict[str, Any]:
-        """Quality on labelled rows. `label` is needed only if the column has another name here."""
-        if self._schema.label is None:
-            raise DataError("The model was trained without a label.")
-        known = self._schema.label.model_copy(update={"name": label or self._schema.label.name})
-        source = Source(rows, [*self._schema.names, known.name], FileOptions.parse(**file_options))
+        """Quality on labelled rows or, for a model trained on events, on held-out events.
+
+        `label` is needed only if that column has another name here. Events are ranked among all
+        the items but those that the user has in the events `exclude`.
+        """
+        dialect, known = FileOptions.parse(**file_options), self._schema.label
+        if known is None:
+            if group or label or weight:
+                raise OptionError(
+                    "--group, --label and --weight are for a model trained on labels."
+                )
+            return self._events().evaluate(rows, exclude, k, dialect)
+        if exclude is not None:
+            raise OptionError("--exclude is for a model trained on events.")
+        known = known.model_copy(update={"name": label or known.name})
+        source = Source(rows, [*self._schema.names, known.name], dialect)
         return evaluate(self._network, self._schema, source, known, group, weight)
+
+    def _events(self) -> Recommender:
+        if self._recommender is None:
+            raise OptionError(
+                "This model was trained on labelled rows. Train with --user and --item."
+            )
+        return self._recommender
+
+    def recommend(
+        self,
+        users: Any,
+        k: int = 10,
+        *,
+        candidates: Any = None,
+        history: Any = None,
+        exclude: Any = None,
+        **file_options: Any,
+    ) -> list[dict[str, Any]]:
+        """The `k` best items for one user or for each of many: `user`, `rank`, `item` and `score`.
+
+        Scores rank one user's items, and are not probabilities. `candidates` limits the choice.
+        `history` is one user's latest items, oldest first; a model that reads histories uses it in
+        place of the stored one. Its items are left out, as are those in `exclude`, which is a list
+        of items or rows of events. A user of whom nothing is known gets the popular items.
+        """
+        dialect = FileOptions.parse(**file_options)
+        return self._events().recommend(users, k, candidates, history, exclude, dialect)
 
     def embeddings(self, column: str, ids: Any) -> np.ndarray:
         """float32 `[len(ids), dim]`: the vector of each of a column's raw values."""
         feature = self._schema.columns[locate(column, self._schema.names, "the model")]
         with in_column(feature.name):
-            cells = frames.column([ids] if isinstance(ids, str | int) else ids)
-            keys = feature.keys(pa.chunked_array([cells]).combine_chunks())[0]
+            keys = feature.keys(frames.values(ids))[0]
         layout = self._schema.layout
         owner = layout.owners[[field.name for field in self._schema.fields].index(feature.name)]
         starts = np.where(np.arange(layout.vocabularies + 1) > owner, len(keys), 0)
         with torch.no_grad():
-            vectors = self._network.embedder(
-                torch.from_numpy(keys).to(self._network.device), starts
-            )
+            vectors = self._network.embed(torch.from_numpy(keys).to(self._network.device), starts)
         return vectors[:, : self._network.dim or 1].contiguous().cpu().numpy()
 
     def inspect(self) -> dict[str, Any]:
@@ -148,7 +198,7 @@ def train(data: Any, label: str | None = None, **options: Any) -> Model:
     """
     settings = TrainOptions.parse(label=label, **options)
     if settings.out:
-        check_output(settings.out, data, settings.valid, options.get("config"))
+        check_output(settings.out, data, settings.valid, settings.items, options.get("config"))
     with notes(not settings.quiet):
         model = Model(build(data, settings), device=settings.device)
     if settings.out:

@@ -88,6 +88,16 @@ class DataOptions(FileOptions):
 
     label: str | None = None
     """The column to predict. It has two classes."""
+    user: str | None = None
+    """In a log of events with no label: who acted."""
+    item: str | None = None
+    """In a log of events with no label: what they took."""
+    items: Any = None
+    """For events: a table of the items, with their side features."""
+    negatives: int = Field(4, ge=1, le=100)
+    """For events: how many items are sampled beside each event, anew in each pass."""
+    valid: Any = None
+    """Validation rows. Without them, some of the training rows are held out."""
     positive: Annotated[str, BeforeValidator(str)] | None = None
     """The label's positive class, unless the classes are 0/1, -1/1, true/false or yes/no."""
     weight: str | None = None
@@ -115,9 +125,15 @@ class DataOptions(FileOptions):
     seed: int = Field(0, ge=0, lt=2**63)
     """The same seed, threads and machine give the same file."""
 
+    @property
+    def day_first(self) -> bool | None:
+        return None if self.date_order is None else self.date_order == "day-first"
+
     def named(self) -> builtins.list[str]:
         """Every column that an option names."""
-        single = [name for name in (self.label, self.weight, self.group, self.time) if name]
+        single = filter(
+            None, (self.label, self.user, self.item, self.weight, self.group, self.time)
+        )
         paired = [name for pair in (*self.history, *self.cross) for name in pair]
         return [*single, *self.categorical, *self.numeric, *self.list, *self.ignore, *paired]
 
@@ -125,8 +141,6 @@ class DataOptions(FileOptions):
 class TrainOptions(DataOptions):
     """Everything that `train` takes. A value that is given is fixed, and the rest are chosen."""
 
-    valid: Any = None
-    """Validation rows. Without them, some of the training rows are held out."""
     out: Path | None = None
     """The model file to write."""
     budget: Annotated[int, BeforeValidator(parse_size)] | None = None
@@ -134,6 +148,8 @@ class TrainOptions(DataOptions):
     keeps the best validation quality."""
     embedding: str = "auto"
     """The embedding method, as NAME or NAME:option=value,..."""
+    columns: dict[str, str] = {}
+    """The embedding method of each column that is not to use `embedding`."""
     model: str = "auto"
     """The backbone."""
     dim: int | None = Field(None, ge=1, le=1024)

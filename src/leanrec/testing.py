@@ -5,12 +5,13 @@ import pyarrow as pa
 import torch
 
 from leanrec.backbones import Network
-from leanrec.budget.build import fit_corpus
+from leanrec.budget.build import fit_corpus, read
 from leanrec.budget.plan import plans
-from leanrec.data.corpus import Corpus, read_corpus
+from leanrec.data.corpus import Corpus
 from leanrec.errors import BudgetError
 from leanrec.model import Model
 from leanrec.nn import Embedder
+from leanrec.nn.method import parse_method
 from leanrec.options import TrainOptions
 from leanrec.storage import section
 from leanrec.training import metrics
@@ -43,22 +44,23 @@ def _require(condition: object, failure: str) -> None:
 
 def _fit(corpus: Corpus, options: TrainOptions) -> Network:
     (plan,) = plans(corpus, options)
-    network = Fit(corpus, plan.recipe, plan.embedding_budget, torch.device("cpu"), 0).finish()
+    network = Fit(corpus, plan.recipe, plan.budgets, torch.device("cpu"), 0).finish()
     size = len(section.encode(network.embedder.state()))
-    _require(size <= (plan.embedding_budget or 0), "it took more bytes than it was given")
+    _require(size <= sum(plan.budgets or ()), "it took more bytes than it was given")
     return network.eval()
 
 
-def check_method(embedding: str, model: str = "deepfm", budget: int = 12_000) -> None:
+def check_method(embedding: str, model: str | None = None, budget: int = 12_000) -> None:
     """Train `--embedding embedding` on a planted pattern. Raises AssertionError on a fault.
 
     The method must learn the pattern, take no more bytes than it claims at its smallest budget and
     at `budget`, score the same after saving, and give a finite score to any row.
     """
+    dim, model = parse_method(embedding).dim or 8, model or parse_method(embedding).models[0]
     settings = {"label": "label", "embedding": embedding, "model": model, "history": "history:item"}
-    options = TrainOptions.parse(**settings, dim=8, hidden=[16], l2=3e-4, epochs=6, budget=budget)
+    options = TrainOptions.parse(**settings, dim=dim, hidden=[16], l2=3e-4, epochs=6, budget=budget)
     test = planted_log(2000, seed=2)
-    corpus = read_corpus(planted_log(12_000, seed=1), test, options, lambda rows: None)
+    corpus = read(planted_log(12_000, seed=1), options.model_copy(update={"valid": test}))
     valid = corpus.valid.translate(corpus.dictionary.keys)
 
     network = _fit(corpus, options)

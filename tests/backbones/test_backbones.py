@@ -11,7 +11,7 @@ def interacting(count, seed):
     return {"label": (users + items) % 2, "user": users, "item": items}
 
 
-@pytest.mark.parametrize("name", sorted(Backbone.registry))
+@pytest.mark.parametrize("name", sorted(set(Backbone.registry) - {"din"}))
 def test_all_but_the_linear_model_learn_a_pure_interaction(quick, name):
     model = quick(interacting(6000, 0), model=name, embedding="table", epochs=10)
     auc = model.evaluate(interacting(2000, 1))["auc"]

@@ -12,7 +12,7 @@ ROWS = 30_000
 
 
 def corpus(data, valid=None, label="y", **options):
-    return read_corpus(data, valid, DataOptions(label=label, **options), lambda rows: None)
+    return read_corpus(data, DataOptions(label=label, valid=valid, **options), lambda rows: None)
 
 
 def roles(*arguments, **options):

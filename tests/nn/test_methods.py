@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from leanrec import OptionError
-from leanrec.nn import Hash, Method
+from leanrec.nn import Method
+from leanrec.nn.hashed import Hash
 from leanrec.nn.method import parse_method
 from leanrec.testing import check_method
 

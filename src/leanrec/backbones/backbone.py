@@ -34,6 +34,8 @@ class Backbone(nn.Module):
     """Whether each ID needs a vector, so that `dim` applies."""
     has_hidden: ClassVar[bool] = True
     """Whether it has dense layers, so that `hidden` applies."""
+    has_history: ClassVar[bool] = False
+    """Whether it reads a history, which is then built from a log of events."""
 
     def __init_subclass__(cls, name: str) -> None:
         cls.name, Backbone.registry[name] = name, cls
@@ -42,25 +44,31 @@ class Backbone(nn.Module):
         super().__init__()
         self.shape = shape
 
+    @classmethod
+    def objection(cls, layout: Layout) -> str | None:
+        """Why the backbone makes no sense for these fields, if it does not."""
+        return None
+
     def forward(self, fields: Fields) -> Tensor:
         raise NotImplementedError
 
 
 class Tower(nn.Module):
-    """Linear layers with ReLU between them, down to one number."""
+    """Linear layers with ReLU between them, from the fields side by side down to one number.
 
-    def __init__(self, inputs: int, hidden: tuple[int, ...]) -> None:
+    `extra` more inputs can join the first layer.
+    """
+
+    def __init__(self, shape: Shape, extra: int = 0) -> None:
         super().__init__()
-        self.first = nn.Linear(inputs, hidden[0])
-        self.rest = nn.ModuleList(nn.Linear(*sizes) for sizes in pairwise([*hidden, 1]))
+        self.first = nn.Linear(shape.fields * shape.dim, shape.hidden[0])
+        self.extra = nn.Linear(extra, shape.hidden[0], bias=False) if extra else None
+        self.rest = nn.ModuleList(nn.Linear(*sizes) for sizes in pairwise([*shape.hidden, 1]))
 
-    def finish(self, first: Tensor) -> Tensor:
-        """`[batch]`, from the first layer's output, which it overwrites."""
+    def forward(self, fields: Fields, extra: Tensor | None = None) -> Tensor:
+        values = fields.through(self.first)
+        if self.extra is not None:
+            values = values + self.extra(extra)
         for layer in self.rest:
-            first = layer(first.relu_())
-        return first.squeeze(1).float()
-
-    def forward(self, inputs: Fields | Tensor) -> Tensor:
-        if isinstance(inputs, Fields):
-            return self.finish(inputs.through(self.first))
-        return self.finish(self.first(inputs))
+            values = layer(values.relu_())
+        return values.squeeze(1).float()

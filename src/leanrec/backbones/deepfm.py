@@ -13,4 +13,4 @@ class DeepFM(MLP, name="deepfm"):
     has_linear = True
 
     def forward(self, fields: Fields) -> Tensor:
-        return fields.linear() + fields.pairwise() + self.tower(fields)
+        return fields.linear() + fields.pairwise() + super().forward(fields)

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from leanrec.kernels.project import project
-from leanrec.kernels.stack import stack
+from leanrec.kernels.stack import stack, take
 from leanrec.kernels.sums import sums
 
 
@@ -28,6 +29,8 @@ class Fields:
     lists: dict[int, tuple[Tensor, Tensor]]
     """A list field's items as rows of the matrix, and where each list starts. Its vector in the
     other views is the mean of its items."""
+    numbers: Tensor | None = None
+    """`[batch, numbers]`: the continuous features, if the model has any."""
 
     @cached_property
     def _sums(self) -> tuple[Tensor, Tensor]:
@@ -48,6 +51,16 @@ class Fields:
     def flat(self) -> Tensor:
         """`[batch, fields * dim]`"""
         return self.stacked().flatten(1)
+
+    def vector(self, field: int) -> Tensor:
+        """`[batch, dim]`: one field."""
+        return take(self.matrix, self.index[field])[:, : self.dim]
+
+    def items(self, field: int) -> tuple[Tensor, Tensor]:
+        """A list field's `[items, dim]` vectors, and the example that each belongs to."""
+        rows, offsets = self.lists[field]
+        examples = torch.repeat_interleave(offsets.diff(), output_size=len(rows))
+        return take(self.matrix, rows)[:, : self.dim], examples
 
     def through(self, layer: nn.Linear) -> Tensor:
         """`layer(flat())`, with less arithmetic."""

@@ -9,7 +9,7 @@ from leanrec.backbones.fields import Fields
 class MLP(Backbone, name="mlp"):
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
-        self.tower = Tower(shape.fields * shape.dim, shape.hidden)
+        self.tower = Tower(shape, shape.layout.numbers)
 
     def forward(self, fields: Fields) -> Tensor:
-        return self.tower(fields)
+        return self.tower(fields, fields.numbers)

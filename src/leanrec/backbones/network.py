@@ -10,8 +10,8 @@ from leanrec.data.examples import Batch, Examples
 from leanrec.kernels import bags
 from leanrec.kernels.distinct import distinct
 from leanrec.nn.embedder import Embedder
-
-_SCORING_BATCH = 8192
+from leanrec.nn.mixed import Mixed
+from leanrec.nn.side import Side
 
 
 class Head(nn.Module):
@@ -32,11 +32,11 @@ class Head(nn.Module):
 
 
 class Network(nn.Module):
-    """Takes batches of keys or, if the embedder reads no keys, int32 batches of its rows."""
+    """Takes batches of keys or, unless it is `keyed`, int32 batches of its embedder's rows."""
 
-    def __init__(self, embedder: Embedder, head: Head) -> None:
+    def __init__(self, embedder: Embedder | Mixed, head: Head, side: Side | None = None) -> None:
         super().__init__()
-        self.embedder, self.head = embedder, head
+        self.embedder, self.head, self.side = embedder, head, side
         self.layout, self.dim = head.backbone.shape.layout, head.backbone.shape.dim
         self._owners = np.array(self.layout.owners)
 
@@ -44,37 +44,44 @@ class Network(nn.Module):
     def device(self) -> torch.device:
         return self.head.bias.device
 
-    def embed(self, batch: Batch) -> tuple[Tensor, Tensor, np.ndarray, Tensor]:
-        """The distinct IDs, their vectors, each vocabulary's start, and each occurrence's place."""
-        ids = torch.from_numpy(batch.ids).to(self.device)
+    @property
+    def keyed(self) -> bool:
+        return self.embedder.keyed or self.side is not None
+
+    def embed(self, keys: Tensor, starts: np.ndarray, counts: Tensor | None = None) -> Tensor:
+        """The vectors of keys whose vocabularies begin at `starts`."""
+        side = None
+        if self.side is not None:
+            side, keys = self.side(keys, starts)
+        return self.embedder(keys, starts, counts, side)
+
+    def fields(self, batch: Batch) -> Fields:
+        """The batch's fields. The mean of each list becomes one more row of the matrix."""
+        ids, device = torch.from_numpy(batch.ids).to(self.device), self.device
         values, starts, inverse = distinct(ids, batch.starts[self.layout.first_fields])
         if ids.dtype == torch.int32:
-            return values, self.embedder.layer.lookup(values, values).float(), starts, inverse
-        return values, self.embedder(values, starts).float(), starts, inverse
-
-    def fields(self, batch: Batch, matrix: Tensor, starts: np.ndarray, inverse: Tensor) -> Fields:
-        """The batch's fields. The mean of each list becomes one more row of the matrix."""
+            matrix = self.embedder(values, None)
+        else:
+            counted = self.training and self.embedder.costly
+            matrix = self.embed(values, starts, torch.bincount(inverse) if counted else None)
+        numbers = None if batch.numbers is None else torch.from_numpy(batch.numbers).to(device)
         if not batch.offsets:
             index = inverse.view(len(self._owners), batch.size)
-            return Fields(matrix, index, self._owners, starts, self.dim, {})
-        index_rows, owners = (
-            list(inverse.split(np.diff(batch.starts).tolist())),
-            self._owners.copy(),
-        )
-        means, lists = [], {}
+            return Fields(matrix, index, self._owners, starts, self.dim, {}, numbers)
+        rows, owners = list(inverse.split(np.diff(batch.starts).tolist())), self._owners.copy()
+        parts, lists = [matrix], {}
         for field, bounds in zip(self.layout.lists.tolist(), batch.offsets, strict=True):
-            lists[field] = index_rows[field], torch.from_numpy(bounds).to(self.device)
-            means.append(bags.mean(matrix, *lists[field]))
+            lists[field] = rows[field], torch.from_numpy(bounds).to(device)
+            parts.append(bags.mean(matrix, *lists[field]))
             owners[field], starts = len(starts) - 1, np.append(starts, starts[-1] + batch.size)
-            index_rows[field] = torch.arange(*starts[-2:], dtype=torch.int32, device=self.device)
-        index = torch.stack(index_rows)
-        return Fields(torch.cat([matrix, *means]), index, owners, starts, self.dim, lists)
+            rows[field] = torch.arange(*starts[-2:], dtype=torch.int32, device=device)
+        return Fields(torch.cat(parts), torch.stack(rows), owners, starts, self.dim, lists, numbers)
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.head(self.fields(batch, *self.embed(batch)[1:]))
+        return self.head(self.fields(batch))
 
-    def logits(self, examples: Examples) -> np.ndarray:
+    def logits(self, examples: Examples, batch_size: int = 8192) -> np.ndarray:
         """float32 logits, never computed in a lower precision."""
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            parts = [self(batch).cpu().numpy() for batch in examples.batches(_SCORING_BATCH)]
+            parts = [self(batch).cpu().numpy() for batch in examples.batches(batch_size)]
         return np.concatenate([np.empty(0, np.float32), *parts])

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 
 from leanrec.budget.modelfile import ModelFile
+from leanrec.nn import Embedder
+from leanrec.nn.mixed import parts
 from leanrec.storage import section
 from leanrec.storage.packed import PackedRows
 
@@ -17,41 +19,46 @@ def _apportion(total: int, weights: np.ndarray) -> list[int]:
     )
 
 
+def _spent(embedder: Embedder) -> tuple[int, list[dict[str, int]]]:
+    """The bytes that all its vocabularies share, and each one's IDs, key bytes and row bytes."""
+    index, state = embedder.index, embedder.state()
+    row_bits, rows = np.zeros(len(index.starts) - 1), 0
+    for name, table in embedder.layer.named_children():
+        if isinstance(table, PackedRows) and table.shape[0] == index.rows:
+            row_bits += np.add.reduceat(table.row_bits(), index.starts[:-1])
+            rows += section.array_bytes(state["tables"][name][1])
+    keys = section.array_bytes(state["keys"])
+    shares = zip(
+        (np.diff(index.starts) - 1).tolist(),
+        _apportion(keys, index.bytes_by_vocabulary()),
+        _apportion(rows, row_bits),
+        strict=True,
+    )
+    shared = section.array_bytes(state) - keys - rows
+    return shared, [dict(zip(("ids", "keys", "rows"), share, strict=True)) for share in shares]
+
+
 def accounts(model: ModelFile, size: int) -> dict[str, Any]:
     """Bytes by part, which add up to `size`, and by column, which add up to keys and rows.
 
     Arrays are compressed across columns, so a column's bytes are its share of theirs.
     """
-    embedder, schema = model.network.embedder, model.schema
-    index, state = embedder.index, embedder.state()
-    row_bits, own_rows = np.zeros(len(index.starts) - 1), 0
-    for name, table in embedder.layer.named_children():
-        if isinstance(table, PackedRows) and table.shape[0] == index.rows:
-            row_bits += np.add.reduceat(table.row_bits(), index.starts[:-1])
-            own_rows += section.array_bytes(state["tables"][name][1])
-    keys = section.array_bytes(state["keys"])
-    shared = section.array_bytes(state) - keys - own_rows
-    parts = {
-        "keys": keys,
-        "rows": own_rows,
-        "shared_embedding": shared,
-        "dense": model.sizes["dense"],
-    }
-    parts["header"] = size - sum(parts.values())
-
-    roles = {column.name: column.role for column in schema.columns}
-    columns = {}
-    for fields, ids, key_bytes, row_bytes in zip(
-        schema.vocabularies,
-        (np.diff(index.starts) - 1).tolist(),
-        _apportion(keys, index.bytes_by_vocabulary()),
-        _apportion(own_rows, row_bits),
-        strict=True,
-    ):
+    schema, (methods, choices) = model.schema, model.recipe.methods(model.schema)
+    shared, spending = zip(*map(_spent, parts(model.network.embedder)), strict=True)
+    roles, columns = {column.name: column.role for column in schema.columns}, {}
+    for fields, choice in zip(schema.vocabularies, choices, strict=True):
+        spent: dict[str, Any] = spending[choice].pop(0)
         for field in fields:
             role = "cross" if len(field.columns) > 1 else roles[field.columns[0]]
-            spent = {"ids": ids, "keys": key_bytes, "rows": row_bytes}
-            if field is not fields[0]:
-                spent |= {"keys": 0, "rows": 0, "shares": fields[0].name}
-            columns[field.name] = {"role": role, "bytes": spent["keys"] + spent["rows"], **spent}
-    return {"parts": parts, "columns": columns}
+            total = spent["keys"] + spent["rows"]
+            columns[field.name] = {
+                "role": role,
+                "embedding": methods[choice],
+                "bytes": total,
+                **spent,
+            }
+            spent = spent | {"keys": 0, "rows": 0, "shares": fields[0].name}
+    by_part = {part: sum(column[part] for column in columns.values()) for part in ("keys", "rows")}
+    by_part |= {"shared_embedding": sum(shared), "dense": model.sizes["dense"]}
+    by_part["catalogue"] = model.sizes.get("catalogue", 0)
+    return {"parts": by_part | {"header": size - sum(by_part.values())}, "columns": columns}

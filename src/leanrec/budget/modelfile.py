@@ -9,11 +9,15 @@ import numpy as np
 import torch
 
 from leanrec.backbones import Network
+from leanrec.data.catalogue import Catalogue
+from leanrec.data.corpus import Corpus
 from leanrec.data.schema import Schema
 from leanrec.errors import ModelFileError
 from leanrec.nn import Embedder
+from leanrec.nn.mixed import Mixed, parts
+from leanrec.nn.side import Side
 from leanrec.storage import container, section
-from leanrec.storage.packed import Bits
+from leanrec.storage.packed import Bits, UniformRows
 from leanrec.storage.weights import load_weights, outline_weights, pack_weights
 from leanrec.training.recipe import Recipe
 
@@ -35,24 +39,62 @@ def _about(schema: Schema, recipe: Recipe, figures: dict[str, float]) -> section
     }
 
 
-def fixed_bytes(schema: Schema, recipe: Recipe, bits: Bits) -> int:
-    """The most that a file takes beside its embedder."""
+def _sections(corpus: Corpus) -> tuple[str, ...]:
+    return SECTIONS if corpus.catalogue is None else (*SECTIONS, "catalogue")
+
+
+def fixed_bytes(corpus: Corpus, recipe: Recipe, bits: Bits) -> int:
+    """The most that a file takes beside its embedders."""
+    schema, catalogue = corpus.schema, corpus.catalogue
     with torch.device("meta"):
         dense = outline_weights(recipe.head(schema.layout), bits)
-    about = _about(schema, recipe, dict.fromkeys(RECORDED, 0))
-    return container.overhead(SECTIONS) + section.size(about) + section.size(dense)
+    if catalogue and catalogue.features:
+        dense["side"] = UniformRows.outline(catalogue.feature_count, recipe.width, bits)
+    trees = [_about(schema, recipe, dict.fromkeys(RECORDED, 0)), dense]
+    return (
+        container.overhead(_sections(corpus))
+        + sum(map(section.size, trees))
+        + len(catalogue.encoded if catalogue else b"")
+    )
+
+
+def encode(corpus: Corpus, network: Network, bits: Bits) -> dict[str, bytes]:
+    """Every section but `about`."""
+    dense = pack_weights(network.head, bits)
+    if network.side is not None:
+        dense["side"] = network.side.state(bits)
+    embedding = b"".join(section.encode(part.state()) for part in parts(network.embedder))
+    catalogue = {"catalogue": corpus.catalogue.encoded} if corpus.catalogue else {}
+    return {"dense": section.encode(dense), "embedding": embedding, **catalogue}
 
 
 def write(
-    schema: Schema, recipe: Recipe, figures: dict[str, float], dense: bytes, embedding: bytes
+    schema: Schema, recipe: Recipe, figures: dict[str, float], sections: dict[str, bytes]
 ) -> bytes:
     """The file's bytes."""
-    about = section.encode(_about(schema, recipe, figures))
-    return container.wrap({"about": about, "dense": dense, "embedding": embedding})
+    return container.wrap({"about": section.encode(_about(schema, recipe, figures)), **sections})
 
 
-def encode_head(network: Network, bits: Bits) -> bytes:
-    return section.encode(pack_weights(network.head, bits))
+def _network(
+    schema: Schema, recipe: Recipe, catalogue: Catalogue | None, sections: dict[str, memoryview]
+) -> Network:
+    dense, layout, side = section.decode(sections["dense"]), schema.layout, None
+    with torch.device("meta"):
+        head = recipe.head(layout)
+    load_weights(head, dense)
+    embedders = [Embedder.from_state(tree) for tree in section.decode_all(sections["embedding"])]
+    embedder = Mixed.of(embedders, recipe.methods(schema)[1])
+    if catalogue and catalogue.features:
+        side = Side.from_state(dense["side"], catalogue, recipe.width)
+    fields = len(layout.owners) - (catalogue is not None and catalogue.histories is not None)
+    if (
+        embedder.shape != (layout.vocabularies, recipe.width)
+        or head.backbone.objection(layout)
+        or (catalogue and (fields, layout.vocabularies) != (2, 2))
+        or any(part.layer.side_dim not in (0, recipe.width * bool(side)) for part in embedders)
+    ):
+        raise ValueError("weights that do not match the columns")
+    return Network(embedder, head, side).eval()
 
 
 @dataclass(frozen=True)
@@ -63,6 +105,7 @@ class ModelFile:
     recipe: Recipe
     figures: dict[str, float]
     network: Network
+    catalogue: Catalogue | None
     sizes: dict[str, int]
     """The bytes of each section."""
 
@@ -71,21 +114,18 @@ class ModelFile:
         """The model in the bytes of the file called `name`."""
         sections = container.unwrap(data, name)
         try:
-            about, dense, embedding = (section.decode(sections[part]) for part in SECTIONS)
+            about = section.decode(sections["about"])
             numbers = dict(zip((*_RATES, *RECORDED), about["numbers"].tolist(), strict=True))
             schema = Schema(**about["schema"])
             recipe = Recipe(**about["recipe"], **{name: numbers.pop(name) for name in _RATES})
-            with torch.device("meta"):
-                head = recipe.head(schema.layout)
-            load_weights(head, dense)
-            embedder = Embedder.from_state(embedding)
-            shape = len(embedder.index.starts) - 1, embedder.layer.embedding_dim
-            if shape != (schema.layout.vocabularies, recipe.width):
-                raise ValueError("an embedding that does not match the columns")
+            catalogue = None
+            if "catalogue" in sections:
+                catalogue = Catalogue.from_state(section.decode(sections["catalogue"]))
+            network = _network(schema, recipe, catalogue, sections)
         except ModelFileError:
             raise
         except (*_MALFORMED, struct.error, zlib.error) as error:
             cause = str(error).partition("\n")[0]
             raise ModelFileError(f"{name} is damaged: its parts do not agree ({cause}).") from None
-        sizes = {part: len(sections[part]) for part in SECTIONS}
-        return cls(schema, recipe, numbers, Network(embedder, head).eval(), sizes)
+        sizes = {part: len(sections[part]) for part in sections}
+        return cls(schema, recipe, numbers, network, catalogue, sizes)

@@ -1,15 +1,15 @@
 """Filling in the options that the user left open, so that the model can fit its budget."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from leanrec.budget.modelfile import fixed_bytes
 from leanrec.data.corpus import Corpus
+from leanrec.data.names import locate
 from leanrec.errors import BudgetError, OptionError
-from leanrec.nn import Site
+from leanrec.nn import Method, Site
 from leanrec.nn.method import parse_method
 from leanrec.options import TrainOptions
 from leanrec.storage.packed import Bits
@@ -19,6 +19,7 @@ _PRIOR_PER_FIELD = 2  # the first L2 to try, times the training rows
 _RATE, _RATE_FIELDS = 0.005, 10  # more fields move the logit further, so they step more gently
 _DENSE_SHARE = 0.2  # of the budget
 _SHAPES = (
+    (32, (64, 32)),  # for events only
     (16, (64, 32)),
     (16, (32, 16)),
     (12, (32,)),
@@ -33,21 +34,22 @@ _SHAPES = (
 
 @dataclass(frozen=True)
 class Plan:
-    """A recipe, and the share of the budget that its embedder has."""
+    """A recipe, and the bytes that each of its embedders may take."""
 
     recipe: Recipe
     dense_bits: Bits
-    embedding_budget: int | None
+    budgets: tuple[int, ...] | None
 
 
-def check_names(options: TrainOptions) -> None:
-    """Refuse an unknown method or model before any data is read."""
-    if options.embedding != "auto":
-        parse_method(options.embedding)
-    if options.model != "auto":
-        backbone_named(options.model)
-    if not options.label:
-        raise OptionError("Name the column to predict with --label.")
+def _concrete(embedding: str) -> str:
+    return "adaptive" if embedding == "auto" else embedding.strip()
+
+
+def methods(options: TrainOptions) -> list[Method]:
+    """The method that `--embedding` names, and then those of single columns."""
+    return [
+        parse_method(_concrete(text)) for text in (options.embedding, *options.columns.values())
+    ]
 
 
 def short(value: float) -> float:
@@ -55,54 +57,97 @@ def short(value: float) -> float:
     return float(f"{value:.2g}")
 
 
-def _recipes(corpus: Corpus, options: TrainOptions, model: str) -> Iterator[Recipe]:
+def _columns(corpus: Corpus, options: TrainOptions) -> dict[str, str]:
+    """The methods of single columns and crosses, under the model's own names for them."""
+    names = [*corpus.schema.names, *map(":".join, corpus.schema.crosses)]
+    given = options.columns.items()
+    return {names[locate(name, names, "the features")]: _concrete(text) for name, text in given}
+
+
+def _recipes(corpus: Corpus, options: TrainOptions, model: str) -> list[Recipe]:
     """The backbone's recipes that the options allow, from the largest to the smallest."""
-    rows, backbone = len(corpus.train), backbone_named(model)
+    rows, fields, backbone = len(corpus.train), len(corpus.schema.fields), backbone_named(model)
     batch_size = 2 ** round(math.log2(np.clip(2.5 * math.sqrt(rows), 32, 4096)))
-    fields = len(corpus.schema.fields)
     prior = _PRIOR_PER_FIELD * (fields if backbone.has_vectors else 5)
-    for dim, hidden in _SHAPES:
-        yield Recipe(
+    fixed = next((method for method in methods(options) if method.dim), None)
+    if fixed and (options.columns or options.dim not in (None, fixed.dim)):
+        raise OptionError(f"{fixed.name} sets the size of every column's embedding to {fixed.dim}.")
+    shapes = [
+        (
+            ((fixed and fixed.dim) or options.dim or dim) * backbone.has_vectors,
+            (options.hidden or hidden) * backbone.has_hidden,
+        )
+        for dim, hidden in _SHAPES[corpus.catalogue is None :]
+    ]
+    return [
+        Recipe(
             model=model,
-            embedding="adaptive" if options.embedding == "auto" else options.embedding,
-            dim=(options.dim or dim) if backbone.has_vectors else 0,
-            hidden=(options.hidden or hidden) if backbone.has_hidden else (),
+            embedding=_concrete(options.embedding),
+            columns=_columns(corpus, options),
+            dim=dim,
+            hidden=hidden,
             batch_size=options.batch_size or batch_size,
             min_count=options.min_count or 2,
             lr=options.lr or short(_RATE * min(_RATE_FIELDS / fields, 1) ** 0.5),
             l2=short(prior / rows) if options.l2 is None else options.l2,
             epochs=options.epochs,
         )
+        for dim, hidden in dict.fromkeys(shapes)
+    ]
+
+
+def _check_fit(corpus: Corpus, recipe: Recipe) -> None:
+    """Refuse a backbone or a method that makes no sense here."""
+    if why := backbone_named(recipe.model).objection(corpus.schema.layout):
+        raise OptionError(f"--model {recipe.model} does not suit this data: {why}.")
+    for method, site in recipe.sites(corpus, None):
+        if why := method.objection(recipe.model, site):
+            raise OptionError(f"--embedding {method.name} cannot be used here: {why}.")
+
+
+def _share(sites: list[tuple[Method, Site]], room: int) -> tuple[int, ...]:
+    """Each method's least, and of the rest a share that grows with its number of IDs."""
+    least = np.array([method.smallest(site) for method, site in sites])
+    ids = np.array([site.ids + 1 for _, site in sites])
+    return tuple((least + max(room - least.sum(), 0) * ids // ids.sum()).tolist())
 
 
 def _plan(corpus: Corpus, options: TrainOptions, model: str) -> Plan:
     """The largest of the backbone's recipes that leaves the embedding most of the budget."""
-    recipes = list(dict.fromkeys(_recipes(corpus, options, model)))
-    bits = recipes[0].method.precision(options.budget is not None)
-    if (budget := options.budget) is None:
+    recipes, budget = _recipes(corpus, options, model), options.budget
+    _check_fit(corpus, recipes[0])
+    bits = methods(options)[0].precision(budget is not None)
+    if budget is None:
         return Plan(recipes[0], bits, None)
     plans, smallest = [], math.inf
-    fixed = [fixed_bytes(corpus.schema, recipe, bits) for recipe in recipes]
+    fixed = [fixed_bytes(corpus, recipe, bits) for recipe in recipes]
     for recipe, cost in zip(recipes, fixed, strict=True):
-        site = Site(corpus.dictionary, recipe.width, recipe.min_count, budget - cost)
-        method = recipe.method
-        smallest = min(smallest, least := cost + method.smallest(site))
-        if least <= budget:
-            plans.append(Plan(recipe, bits, budget - cost))
-            if cost - fixed[-1] <= _DENSE_SHARE * (budget - fixed[-1]) and method.suits(site):
+        budgets = _share(recipe.sites(corpus, [budget] * (len(recipe.columns) + 1)), budget - cost)
+        smallest = min(smallest, cost + sum(budgets))
+        if cost + sum(budgets) <= budget:
+            plans.append(Plan(recipe, bits, budgets))
+            suits = (method.suits(site) for method, site in recipe.sites(corpus, budgets))
+            if cost - fixed[-1] <= _DENSE_SHARE * (budget - fixed[-1]) and all(suits):
                 break
     if not plans:
         raise BudgetError(budget, int(smallest))
     return plans[-1]
 
 
+def models(options: TrainOptions) -> list[str]:
+    """The backbones that are worth trying."""
+    if options.model != "auto":
+        return [options.model]
+    names = min((method.models for method in methods(options)), key=len)
+    if options.user and names[0] == "deepfm":
+        return ["deepfm" if options.hidden else "fm"]  # two fields need no more than their product
+    return list(names[: 1 if options.dim or options.hidden else None])
+
+
 def plans(corpus: Corpus, options: TrainOptions) -> list[Plan]:
-    """One plan for each backbone that is worth trying. Raises BudgetError if none can fit."""
-    models = [options.model]
-    if options.model == "auto":
-        models = ["deepfm"] if options.dim or options.hidden else ["deepfm", "lr"]
+    """One plan for each backbone. Raises BudgetError if none can fit."""
     found, refusals = [], []
-    for model in models:
+    for model in models(options):
         try:
             found.append(_plan(corpus, options, model))
         except BudgetError as refusal:

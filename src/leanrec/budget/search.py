@@ -16,7 +16,7 @@ _TIE, _OUT_OF_REACH = 0.0005, 0.04  # of the loss
 
 def _start(corpus: Corpus, plan: Plan, device: torch.device, seed: int) -> Fit:
     """The plan's fit, after its first stage."""
-    fit = Fit(corpus, plan.recipe, plan.embedding_budget, device, seed)
+    fit = Fit(corpus, plan.recipe, plan.budgets, device, seed)
     fit.advance()
     return fit
 

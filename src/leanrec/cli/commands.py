@@ -9,7 +9,7 @@ import typer
 import leanrec
 from leanrec.cli.flags import with_flags
 from leanrec.errors import OptionError
-from leanrec.options import FileOptions, TrainOptions
+from leanrec.options import FileOptions, TrainOptions, comma_separated
 
 app = typer.Typer(
     add_completion=False,
@@ -21,6 +21,9 @@ app = typer.Typer(
 Data = Annotated[list[str], typer.Argument(metavar="DATA", help="A file, a folder or a glob.")]
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A model file.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Seen = Annotated[
+    str | None, typer.Option(metavar="DATA", help="Events whose items are left out for their user.")
+]
 Device = Annotated[str | None, typer.Option(help=TrainOptions.model_fields["device"].description)]
 
 
@@ -92,7 +95,6 @@ def predict(
     """Score rows: a column `score`, in the input's order."""
     from leanrec.data.scores import write_scores
     from leanrec.data.sources import check_output
-    from leanrec.options import comma_separated
     from leanrec.training.progress import notes
 
     loaded, kept = leanrec.load(model, device), comma_separated(",".join(keep or ()))
@@ -110,19 +112,46 @@ def evaluate(
     group: Annotated[str | None, _column("Also give the mean AUC within groups (GAUC).")] = None,
     label: Annotated[str | None, _column("The label, if it has another name here.")] = None,
     weight: Annotated[str | None, _column("Row weights.")] = None,
+    k: Annotated[int, typer.Option("-k", help="For events: the k of recall@k and NDCG@k.")] = 10,
+    exclude: Seen = None,
     as_json: AsJson = False,
     device: Device = None,
     **given: Any,
 ) -> None:
-    """Measure a model on labelled rows."""
+    """Measure a model on labelled rows, or on held-out events."""
     from leanrec.cli import show
     from leanrec.training.progress import notes
 
     with notes(True):
         result = leanrec.load(model, device).evaluate(
-            data, group, label=label, weight=weight, **given
+            data, group, label=label, weight=weight, exclude=exclude, k=k, **given
         )
     print(json.dumps(result, indent=2)) if as_json else show.evaluation(result)
+
+
+@app.command()
+@with_flags(FileOptions)
+def recommend(
+    model: ModelPath,
+    user: Annotated[list[str], typer.Option(metavar="ID", help="A user. Repeat it for more.")],
+    k: Annotated[int, typer.Option("-k", help="How many items for each user.")] = 10,
+    exclude: Seen = None,
+    candidates: Annotated[
+        str | None, typer.Option(metavar="IDS", help="Choose among these comma-separated items.")
+    ] = None,
+    history: Annotated[
+        str | None, typer.Option(metavar="IDS", help="The user's latest items, oldest first.")
+    ] = None,
+    as_json: AsJson = False,
+    device: Device = None,
+    **given: Any,
+) -> None:
+    """The best items for users, from a model trained on events."""
+    from leanrec.cli import show
+
+    lists = {"candidates": comma_separated(candidates), "history": comma_separated(history)}
+    result = leanrec.load(model, device).recommend(user, k, exclude=exclude, **lists, **given)
+    print(json.dumps(result, indent=2)) if as_json else show.recommendations(result)
 
 
 @app.command()

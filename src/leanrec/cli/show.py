@@ -40,7 +40,7 @@ def _line(title: str, text: object) -> None:
 
 def _summary(model: dict[str, Any]) -> None:
     recipe, quality = model["recipe"], model["validation"]
-    recipe = recipe | {"hidden": ",".join(map(str, recipe["hidden"]))}
+    recipe = recipe | {"hidden": ",".join(map(str, recipe["hidden"])), "columns": None}
     flags = [f"--{k.replace('_', '-')} {v}" for k, v in recipe.items() if v or k == "l2"]
     _line("Recipe", " ".join(flags))
     _line(
@@ -57,7 +57,7 @@ def trained(model: dict[str, Any], path: Path) -> None:
     roles: dict[str, list[str]] = {}
     for name, column in model["columns"].items():
         roles.setdefault(column["role"], []).append(name)
-    _line("Label", model["label"])
+    _line("Label", model["label"] or "none: events, against sampled negatives")
     for role, names in roles.items():
         _line(f"Role: {role}", ", ".join(names))
     _summary(model)
@@ -67,13 +67,26 @@ def trained(model: dict[str, Any], path: Path) -> None:
 def evaluation(result: dict[str, Any]) -> None:
     """What `evaluate` found."""
     _line("Rows", f"{result['rows']:,}")
-    for key, title in _METRICS.items():
-        if result.get(key) is not None:
-            _line(title, f"{result[key]:.4f}")
-        elif key == "auc":
-            _line(title, "undefined: the rows have one class")
+    for key, value in result.items():
+        if key in _METRICS or "@" in key:
+            if value is not None:
+                _line(
+                    _METRICS.get(key, key.replace("ndcg", "NDCG").replace("r", "R", 1)),
+                    f"{value:.4f}",
+                )
+            elif key == "auc":
+                _line("AUC", "undefined: the rows have one class")
+    if "users" in result:
+        _line("Users", f"{result['users']:,}, of whom {result['unknown_users']:,} are unknown")
+        return
     print()
     table(["Column", "IDs with no row"], ((k, f"{v:.1%}") for k, v in result["unseen"].items()))
+
+
+def recommendations(rows: list[dict[str, Any]]) -> None:
+    """What `recommend` found."""
+    cells = ((row["user"], row["item"], row["rank"], f"{row['score']:.4f}") for row in rows)
+    table(["User", "Item", "Rank", "Score"], cells, words=2)
 
 
 def inspection(model: dict[str, Any]) -> None:

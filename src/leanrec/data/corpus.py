@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from leanrec.data import cells as reading
 from leanrec.data import holdout, roles, times
+from leanrec.data.catalogue import Catalogue
 from leanrec.data.dictionary import Dictionary
 from leanrec.data.examples import Examples, Ragged
 from leanrec.data.labels import Label
@@ -32,6 +33,10 @@ class Corpus:
     dictionary: Dictionary
     train: Examples
     valid: Examples
+    catalogue: Catalogue | None = None
+    """For a log of events: the users and items."""
+    redraw: Callable[[np.random.Generator], Examples] | None = None
+    """For a log of events: `train` again, with new negatives."""
 
 
 def _in_own_spelling(options: DataOptions, source: Source) -> DataOptions:
@@ -93,7 +98,7 @@ def _describe(
         evidence = _evidence(column, classes, training)
         role: Role | None = given or (_time_role(column) if name == options.time else None)
         with in_column(name):
-            feature = roles.describe(column, evidence, role, options.decimal, _day_first(options))
+            feature = roles.describe(column, evidence, role, options)
         if not given and name not in needed and (why := roles.useless(column, feature, evidence)):
             _log.info("Left out %r: %s.", name, why)
         else:
@@ -104,10 +109,6 @@ def _describe(
     for history, target in options.history:
         whole[history] = whole[target] = whole[history] and whole[target]
     return [column.model_copy(update={"whole": whole[column.name]}) for column in described]
-
-
-def _day_first(options: DataOptions) -> bool | None:
-    return None if options.date_order is None else options.date_order == "day-first"
 
 
 def _time_role(column: Scanned) -> Role:
@@ -134,7 +135,7 @@ def _hold_out(
         rule = f"whole groups of {column.name!r}"
     elif name := options.time or next(iter(found), None):
         with in_column(name):
-            moments = times.seconds(columns[name].cells, _day_first(options))
+            moments = times.order(columns[name].cells, options.day_first)
         held, rule = holdout.latest(moments[columns[name].codes], name), f"the latest by {name!r}"
     elif options.history:
         raise OptionError(
@@ -186,10 +187,10 @@ def _check_classes(classes: np.ndarray, rows: str, mend: str) -> None:
 
 
 def read_corpus(
-    data: Any, valid: Any, options: DataOptions, advance: Callable[[int], None]
+    data: Any, options: DataOptions, advance: Callable[[int], None], continuous: bool = False
 ) -> Corpus:
     """Read a labelled log. `advance` is told of each batch of rows."""
-    source = Source(data, options.named(), options)
+    source, valid = Source(data, options.named(), options), options.valid
     if not source.names:
         raise DataError(f"There are no rows in {source.where}.")
     options = _in_own_spelling(options, source)
@@ -227,11 +228,19 @@ def read_corpus(
             )
 
     schema = Schema(
-        columns=tuple(features), crosses=options.cross, histories=options.history, label=label
+        columns=tuple(features),
+        crosses=options.cross,
+        histories=options.history,
+        label=label,
+        continuous=continuous,
     )
     dictionary, fields = _number(schema, columns)
+    numbers = [
+        feature.continuous(columns[feature.name].cells)[columns[feature.name].codes]
+        for feature in schema.continuous_columns
+    ]
     columns.clear()
-    examples = replace(Examples.of(schema.layout, fields), labels=classes, weights=weights)
+    examples = replace(Examples.of(schema.layout, fields, numbers), labels=classes, weights=weights)
     fields.clear()
     train, held_out = examples.take(np.flatnonzero(~held)), examples.take(np.flatnonzero(held))
     counts = train.count(len(dictionary.keys))

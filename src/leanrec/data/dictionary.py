@@ -31,6 +31,15 @@ class Dictionary:
         """One value per code, as an array for each vocabulary."""
         return [values[start:stop] for start, stop in pairwise(self.starts)]
 
+    def select(self, owners: Sequence[int]) -> "Dictionary":
+        """The same for some of the vocabularies only."""
+        keys, counts = (
+            [self.split(values)[v] for v in owners] for values in (self.keys, self.counts)
+        )
+        starts = np.cumsum([0, *map(len, keys)])
+        hashed = [self.hashed[owner] for owner in owners]
+        return Dictionary(np.concatenate(keys), np.concatenate(counts), starts, hashed)
+
     def index(self, admitted: np.ndarray, fingerprints: bool) -> KeyIndex:
         """An index with a row for each code in the mask `admitted`."""
         pairs = zip(self.split(self.keys), self.split(admitted), strict=True)

@@ -17,6 +17,8 @@ class Layout:
     owners: tuple[int, ...]
     """Each field's vocabulary."""
     is_list: tuple[bool, ...]
+    numbers: int = 0
+    """How many continuous features come beside the fields."""
 
     @property
     def vocabularies(self) -> int:
@@ -56,6 +58,17 @@ class Ragged(NamedTuple):
         np.cumsum(lengths, out=offsets[1:])
         return cls(items, offsets)
 
+    @classmethod
+    def of_slices(cls, items: np.ndarray, firsts: np.ndarray, ends: np.ndarray) -> Self:
+        """The lists `items[first:end]`."""
+        lengths = ends - firsts
+        places = np.repeat(ends - np.cumsum(lengths), lengths) + np.arange(lengths.sum())
+        return cls.of(items[places], lengths)
+
+    def at(self, one: int) -> np.ndarray:
+        """The items of one list."""
+        return self.items[self.offsets[one] : self.offsets[one + 1]]
+
     def lengths(self, picks: np.ndarray) -> np.ndarray:
         return self.offsets[picks + 1] - self.offsets[picks]
 
@@ -85,6 +98,7 @@ class Batch(NamedTuple):
     """Where each example's items start, for each list field."""
     labels: np.ndarray
     weights: np.ndarray | None
+    numbers: np.ndarray | None
 
 
 @dataclass(frozen=True)
@@ -98,9 +112,16 @@ class Examples:
     labels: np.ndarray
     """float32. Zeros, for rows that are only to be scored."""
     weights: np.ndarray | None = None
+    numbers: np.ndarray | None = None
+    """float32 `[rows, continuous features]`"""
 
     @classmethod
-    def of(cls, layout: Layout, fields: Sequence[np.ndarray | Ragged]) -> Self:
+    def of(
+        cls,
+        layout: Layout,
+        fields: Sequence[np.ndarray | Ragged],
+        numbers: Sequence[np.ndarray] = (),
+    ) -> Self:
         """Examples from one array, or one ragged array, per field."""
         lists = [field for field in fields if isinstance(field, Ragged)]
         singles = [field for field in fields if not isinstance(field, Ragged)]
@@ -108,7 +129,8 @@ class Examples:
             matrix = np.ascontiguousarray(np.array(singles).T)
         else:
             matrix = np.empty((len(lists[0].offsets) - 1, 0), lists[0].items.dtype)
-        return cls(layout, matrix, lists, np.zeros(len(matrix), np.float32))
+        continuous = np.stack(numbers, 1, dtype=np.float32) if numbers else None
+        return cls(layout, matrix, lists, np.zeros(len(matrix), np.float32), None, continuous)
 
     def __len__(self) -> int:
         return len(self.singles)
@@ -127,6 +149,7 @@ class Examples:
             lists=[ragged.take(picks) for ragged in self.lists],
             labels=self.labels[picks],
             weights=None if self.weights is None else self.weights[picks],
+            numbers=None if self.numbers is None else self.numbers[picks],
         )
 
     def translate(self, table: np.ndarray) -> Self:
@@ -154,8 +177,9 @@ class Examples:
         for field, ragged in zip(self.layout.lists, lists, strict=True):
             ids[starts[field] : starts[field + 1]] = ragged.items
         weights = None if self.weights is None else self.weights[picks]
+        numbers = None if self.numbers is None else self.numbers[picks]
         offsets = [ragged.offsets for ragged in lists]
-        return Batch(len(picks), ids, starts, offsets, self.labels[picks], weights)
+        return Batch(len(picks), ids, starts, offsets, self.labels[picks], weights, numbers)
 
     def batches(self, size: int, shuffle: np.random.Generator | None = None) -> Iterator[Batch]:
         """One pass over the examples: in order, or shuffled and in batches of nearly one size."""

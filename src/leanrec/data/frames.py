@@ -72,3 +72,16 @@ def columns_of(data: Any) -> tuple[list[str], list[Any]]:
         )
     names = list({name: None for row in rows for name in row})
     return [str(name) for name in names], [[row.get(name) for row in rows] for name in names]
+
+
+def as_list(ids: Any) -> list[Any]:
+    """One ID, or any collection of them, as a list of Python objects."""
+    if isinstance(ids, pa.Array | pa.ChunkedArray):
+        return ids.to_pylist()
+    many = ids if isinstance(ids, Iterable) and not isinstance(ids, str | bytes) else [ids]
+    return [one.item() if hasattr(one, "item") else one for one in many]
+
+
+def values(ids: Any) -> pa.Array:
+    """One ID, or any collection of them, as cells."""
+    return _objects(as_list(ids))

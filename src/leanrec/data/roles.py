@@ -12,6 +12,7 @@ from leanrec.data.scan import Scanned
 from leanrec.data.schema import Column, Role
 from leanrec.errors import DataError
 from leanrec.kernels.hashing import MISSING
+from leanrec.options import DataOptions
 
 _ID_WORDS = {"id", "ids", "uid", "code", "zip", "zipcode", "key", "sku", "ip", "token", "type"}
 _ID_WORDS |= {"user", "item", "userid", "itemid", "category"}
@@ -139,7 +140,7 @@ def _role(column: Scanned, evidence: Evidence, decimal: reading.Decimal | None) 
     return "numeric" if _is_quantity(column.name, values, evidence) else "categorical"
 
 
-def _integer_valued(column: Scanned) -> bool:
+def integer_valued(column: Scanned) -> bool:
     """Whether every ID is an integer, perhaps written as a float."""
     cells = column.cells.filter(column.keys != MISSING)
     pattern = r"^(0|-?[1-9]\d*)(\.0+|(\.\d+)?[eE]\+\d+)?$"
@@ -153,14 +154,14 @@ def describe(
     column: Scanned,
     evidence: Evidence,
     role: Role | None,
-    decimal: reading.Decimal | None,
-    day_first: bool | None,
+    options: DataOptions,
 ) -> Column:
     """How to read the column, in the given `role` or else in the one that its cells suggest."""
+    decimal, day_first = options.decimal, options.day_first
     role = role or _role(column, evidence, decimal)
     name, cells = column.name, column.cells
     if role in ("categorical", "list"):
-        whole = _integer_valued(column)
+        whole = integer_valued(column)
         return Column(name=name, role=role, whole=whole, separator=column.separator)
     if role == "time":
         shown = times.day_comes_first(cells)

@@ -47,6 +47,11 @@ class Column(BaseModel):
             return times.seconds(cells, self.day_first)
         return reading.numbers(cells, self.decimal)
 
+    def continuous(self, cells: pa.Array) -> np.ndarray:
+        """Each number's place among the edges, from -1 to 1, which no outlier can stretch."""
+        places = np.interp(self.values(cells), self.edges, np.linspace(-1, 1, len(self.edges)))
+        return np.nan_to_num(places)
+
     def items(self, cells: pa.Array) -> tuple[pa.Array, np.ndarray]:
         """A list column's items, and each list's length."""
         items, lengths = reading.lists(cells, self.separator)
@@ -96,6 +101,8 @@ class Schema(BaseModel):
     histories: tuple[tuple[str, str], ...] = ()
     """Each list column that shares the vocabulary of a target column, and that column."""
     label: Label | None = None
+    continuous: bool = False
+    """Whether numeric columns are also read as continuous features."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -135,10 +142,17 @@ class Schema(BaseModel):
     def fields(self) -> list[Field]:
         return [field for group in self.vocabularies for field in group]
 
+    @property
+    def continuous_columns(self) -> list[Column]:
+        wanted = (column for column in self.columns if self.continuous and column.role == "numeric")
+        return [column for column in wanted if len(column.edges) > 1]
+
     @cached_property
     def layout(self) -> Layout:
         owners = tuple(owner for owner, group in enumerate(self.vocabularies) for _ in group)
-        return Layout(owners, tuple(field.is_list for field in self.fields))
+        return Layout(
+            owners, tuple(field.is_list for field in self.fields), len(self.continuous_columns)
+        )
 
     def encode(self, cells: Cells) -> Examples:
         """Raw rows as keys."""
@@ -157,4 +171,6 @@ class Schema(BaseModel):
                 fields.append(Ragged.of(keys[0], lengths[field.name]))
             else:
                 fields.append(crossed(*keys) if len(keys) == 2 else keys[0])
-        return Examples.of(self.layout, fields)
+        return Examples.of(
+            self.layout, fields, [c.continuous(cells[c.name]) for c in self.continuous_columns]
+        )

@@ -66,3 +66,12 @@ def seconds(cells: pa.Array, day_first: bool | None) -> np.ndarray:
     if bad := reading.first(reading.text(cells), pc.and_(values.is_null(), words.is_valid())):
         raise DataError(f"{bad!r} is not a time. Write times like 2024-03-31 17:45:00")
     return values.to_numpy(zero_copy_only=False)
+
+
+def order(cells: pa.Array, day_first: bool | None) -> np.ndarray:
+    """Numbers that sort as the cells do, be they times or positions."""
+    return (
+        reading.numbers(cells, ".")
+        if reading.look_like_numbers(cells)
+        else seconds(cells, day_first)
+    )

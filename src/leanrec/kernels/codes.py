@@ -5,7 +5,7 @@ The multipliers follow from a seed, so nothing is stored. int64 arithmetic wraps
 
 import numpy as np
 import torch
-from numba import prange, uint64
+from numba import float32, int32, prange, uint64
 from torch import Tensor
 
 from leanrec.kernels.hashing import PRIMES, mix, mixed
@@ -13,6 +13,8 @@ from leanrec.kernels.jit import share, threaded
 from leanrec.kernels.tensors import array, use_kernels
 
 _P2, _P3 = (int(prime.view(np.int64)) for prime in PRIMES[1:3])
+_CODE_BITS = 20
+_CODE_STEP = 2.0 ** (1 - _CODE_BITS)
 
 
 def family(count: int, seed: int) -> Tensor:
@@ -54,4 +56,32 @@ def buckets(keys: Tensor, hashes: Tensor, size: int) -> Tensor:
         return buckets_plain(keys, hashes, size)
     out = torch.empty(len(keys), hashes.shape[1], dtype=torch.int64)
     _buckets(array(keys), array(hashes), size, out.numpy())
+    return out
+
+
+@threaded
+def _uniform(tasks: int, keys: np.ndarray, hashes: np.ndarray, out: np.ndarray) -> None:
+    multipliers, addends = hashes[0], hashes[1]
+    for task in prange(tasks):
+        first, last = share(task, tasks, len(keys))
+        for at in range(first, last):
+            key, line = mix(uint64(keys[at])), out[at]
+            for one in range(len(line)):
+                top = (key * uint64(multipliers[one]) + uint64(addends[one])) >> uint64(
+                    64 - _CODE_BITS
+                )
+                line[one] = (float32(int32(top)) + float32(0.5)) * float32(_CODE_STEP) - float32(1)
+
+
+def uniform_plain(keys: Tensor, hashes: Tensor) -> Tensor:
+    """`uniform` in PyTorch alone."""
+    return (_top(_hashes_plain(keys, hashes), _CODE_BITS) + 0.5) * _CODE_STEP - 1
+
+
+def uniform(keys: Tensor, hashes: Tensor) -> Tensor:
+    """float32 `[keys, hashes]`: about a million evenly spaced levels, strictly inside (-1, 1)."""
+    if not use_kernels(keys):
+        return uniform_plain(keys, hashes)
+    out = torch.empty(len(keys), hashes.shape[1])
+    _uniform(array(keys), array(hashes), out.numpy())
     return out

@@ -1,10 +1,11 @@
-"""Explicit vectors for kernels: LANES floats in registers, with `+`, `-` and `*`.
+"""Explicit vectors for kernels: LANES floats in registers, with `+`, `-`, `*` and `/`.
 
 Addresses count elements from the start of a contiguous array, whatever its shape. `count` is
 how many floats are left in the row, so one loop serves every embedding size. LLVM splits the
 vector to fit AVX-512, AVX2 or NEON.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -46,6 +47,10 @@ def _call(builder: Any, name: str, result: Any, *args: Any, **options: Any) -> A
 def _broadcast(builder: Any, value: Any) -> Any:
     empty = ir.VectorType(value.type, LANES)(None)
     return builder.shuffle_vector(builder.insert_element(empty, value, _I32(0)), empty, _INTS(None))
+
+
+def _all(value: float) -> Any:
+    return _FLOATS([_FLOAT(value)] * LANES)
 
 
 def _mask(builder: Any, count: Any) -> Any:
@@ -152,6 +157,27 @@ def total(_: Any, value: Any) -> Any:
     return types.float32(_vector), emit
 
 
+@intrinsic
+def exp(_: Any, value: Any) -> Any:
+    """e to each lane, which is first held to [-60, 20]. The relative error is below 4e-6."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def apply(name: str, *values: Any) -> Any:
+            return _call(builder, f"llvm.{name}.v{LANES}f32", _FLOATS, *values)
+
+        held = args[0]
+        for test, limit in (("<", _all(-60)), (">", _all(20))):
+            held = builder.select(builder.fcmp_ordered(test, held, limit), limit, held)
+        whole = apply("rint", builder.fmul(held, _all(math.log2(math.e))))
+        rest, series = apply("fmuladd", whole, _all(-math.log(2)), held), _all(1 / 720)
+        for power in range(5, -1, -1):
+            series = apply("fmuladd", series, rest, _all(1 / math.factorial(power)))
+        exponent = builder.shl(builder.add(builder.fptosi(whole, _INTS), _INTS(127)), _INTS(23))
+        return builder.fmul(series, builder.bitcast(exponent, _FLOATS))
+
+    return _vector(_vector), emit
+
+
 def _define(symbol: Callable[..., Any], instruction: str) -> None:
     @intrinsic
     def apply(_: Any, left: Any, right: Any) -> Any:
@@ -169,3 +195,4 @@ def _define(symbol: Callable[..., Any], instruction: str) -> None:
 _define(operator.add, "fadd")
 _define(operator.sub, "fsub")
 _define(operator.mul, "fmul")
+_define(operator.truediv, "fdiv")

@@ -1,24 +1,40 @@
 """Embedding methods. Each is a layer for any PyTorch model, and a choice of `--embedding`."""
 
-from leanrec.nn.adaptive import Adaptive
+from leanrec.nn import adaptive  # noqa: F401 (importing a method adds it)
+from leanrec.nn.bag import Bag
+from leanrec.nn.dhe import DeepHashEmbedding
 from leanrec.nn.embedder import Embedder
-from leanrec.nn.hashed import Hash, HashedEmbedding
-from leanrec.nn.layer import Layer
+from leanrec.nn.hashed import HashedEmbedding
+from leanrec.nn.hashemb import WeightedHashEmbedding
+from leanrec.nn.hybrid import HybridEmbedding
+from leanrec.nn.layer import Ids, Layer
+from leanrec.nn.local import LocalEmbedding
+from leanrec.nn.magnitude import MaskedEmbedding
 from leanrec.nn.method import Coach, Method, Site, Stage
+from leanrec.nn.pep import PrunedEmbedding
+from leanrec.nn.qr import QREmbedding
+from leanrec.nn.residual import ResidualEmbedding
 from leanrec.nn.rows import Rows
-from leanrec.nn.table import Table, TableEmbedding
+from leanrec.nn.table import TableEmbedding
 
 __all__ = [
-    "Adaptive",
+    "Bag",
     "Coach",
+    "DeepHashEmbedding",
     "Embedder",
-    "Hash",
     "HashedEmbedding",
+    "HybridEmbedding",
+    "Ids",
     "Layer",
+    "LocalEmbedding",
+    "MaskedEmbedding",
     "Method",
+    "PrunedEmbedding",
+    "QREmbedding",
+    "ResidualEmbedding",
     "Rows",
     "Site",
     "Stage",
-    "Table",
     "TableEmbedding",
+    "WeightedHashEmbedding",
 ]

@@ -16,7 +16,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from leanrec.nn.embedder import Embedder
-from leanrec.nn.layer import Layer
+from leanrec.nn.layer import Ids, Layer
 from leanrec.nn.method import Coach, Method, Site, Stage
 from leanrec.nn.rows import Rows
 from leanrec.nn.table import TableEmbedding
@@ -52,7 +52,8 @@ class _Rounded(Layer):
         for name, parts in buffers.items():
             self.register_buffer(name, torch.from_numpy(np.concatenate(parts)), persistent=False)
 
-    def lookup(self, rows: Tensor, keys: Tensor) -> Tensor:
+    def lookup(self, ids: Ids) -> Tensor:
+        rows = ids.rows
         exact, tiers = self.table(rows), self.tiers[rows]
         with torch.no_grad():
             half, step = self.halves.index_select(0, tiers), self.steps.index_select(0, tiers)
@@ -97,10 +98,10 @@ def _measure(embedder: Embedder, site: Site, coach: Coach) -> list[allocation.Ta
         owners = torch.bucketize(rows, starts[1:], right=True)
         parts = slopes.split(torch.bincount(owners, minlength=len(metrics)).tolist())
         metrics += torch.stack([part.T @ part for part in parts])
-    keys, counts = np.zeros(index.rows, np.int64), np.zeros(index.rows)
-    places = dictionary.rows(index)
-    keys[places] = dictionary.keys
-    np.add.at(counts, places, dictionary.counts)
+    keys, counts = (
+        site.keys_by_row(index),
+        np.bincount(dictionary.rows(index), dictionary.counts, index.rows),
+    )
     values = embedder.layer.get_parameter("table.weight").detach().cpu().numpy()
     tables = []
     for start, stop, metric, hashed in zip(
@@ -155,7 +156,7 @@ class Adaptive(Method):
     without a budget, and 0.0002 with one."""
 
     def _nothing(self, site: Site) -> tuple[KeyIndex, list[Group]]:
-        index = site.dictionary.index(site.most_frequent(0), fingerprints=False)
+        index = site.index(0)
         return index, [allocation.empty_group(site.width)] * index.rows
 
     def suits(self, site: Site) -> bool:
@@ -165,11 +166,15 @@ class Adaptive(Method):
         return _size(*self._nothing(site))
 
     def build(self, site: Site) -> Embedder:
-        index = site.dictionary.index(site.frequent, fingerprints=False)
+        index = site.full_index()
         return Embedder(index, TableEmbedding(index.rows, site.width), 32)
 
     def stages(self, embedder: Embedder, site: Site, coach: Coach) -> Iterator[Stage]:
         yield Stage("Training")
+        yield from self.rounding(embedder, site, coach)
+
+    def rounding(self, embedder: Embedder, site: Site, coach: Coach) -> Iterator[Stage]:
+        """Spend the budget on the embedder's trained table."""
         tables = _measure(embedder, site, coach)
         coach.hold_predictions()
         tolerance = self.tolerance or (0.001 if site.budget is None else 0.0002)
@@ -184,5 +189,9 @@ class Adaptive(Method):
         yield Stage("Rounding", "polish")
 
     def freeze(self, embedder: Embedder) -> Embedder:
-        assert isinstance(embedder.layer, _Rounded)
-        return Embedder(embedder.index, embedder.layer.packed(), 32)
+        layer = embedder.layer
+        return (
+            Embedder(embedder.index, layer.packed(), 32)
+            if isinstance(layer, _Rounded)
+            else embedder
+        )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from leanrec.errors import ModelFileError
-from leanrec.nn.layer import Layer
+from leanrec.nn.layer import Ids, Layer
 from leanrec.nn.rows import Rows
 from leanrec.storage import section
 from leanrec.storage.keyindex import KeyIndex
@@ -41,13 +41,56 @@ class Embedder(nn.Module):
     def __init__(self, index: KeyIndex, layer: Layer, bits: Bits) -> None:
         super().__init__()
         self.index, self.layer, self.bits = index, layer, bits
+        self.tap: list[tuple[Tensor, Tensor]] | None = None
+        """If it is a list, each look-up adds its rows and vectors, cut off from the weights."""
 
-    def forward(self, keys: Tensor, starts: np.ndarray) -> Tensor:
-        rows = torch.from_numpy(self.index.find(keys.cpu().numpy(), starts)).to(keys.device)
-        if self.layer.keyed:
-            salts = np.repeat(np.arange(len(starts) - 1) * _SALT, np.diff(starts))
-            keys = keys + torch.from_numpy(salts).to(keys.device)
-        return self.layer.lookup(rows, keys)
+    @property
+    def keyed(self) -> bool:
+        """Whether it must be given keys, and not rows."""
+        return self.layer.keyed
+
+    @property
+    def costly(self) -> bool:
+        return self.layer.costly
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """How many vocabularies it serves, and with how many floats."""
+        return len(self.index.starts) - 1, self.layer.embedding_dim
+
+    def has_row(self, keys: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        """Which keys have a row of their own."""
+        return self.index.find(keys, starts) != np.repeat(self.index.starts[:-1], np.diff(starts))
+
+    def penalty(self) -> Tensor | None:
+        return self.layer.penalty()
+
+    def forward(
+        self,
+        ids: Tensor,
+        starts: np.ndarray | None,
+        counts: Tensor | None = None,
+        side: Tensor | None = None,
+    ) -> Tensor:
+        """Vectors for keys whose vocabularies begin at `starts` or, if that is None, for rows.
+
+        A layer that takes no side features has them added to its vectors.
+        """
+        if starts is None:
+            rows, known = ids, None
+        else:
+            found, sizes = self.index.find(ids.cpu().numpy(), starts), np.diff(starts)
+            parts = (
+                found,
+                found != np.repeat(self.index.starts[:-1], sizes),
+                np.repeat(np.arange(len(sizes)) * _SALT, sizes),
+            )
+            rows, known, salts = (torch.from_numpy(part).to(ids.device) for part in parts)
+            ids = ids + salts
+        vectors = self.layer.lookup(Ids(rows, ids, counts, side, known)).float()
+        if self.tap is not None:
+            self.tap.append((rows, vectors := vectors.detach().requires_grad_()))
+        return vectors if side is None or self.layer.side_dim else vectors + side
 
     def _tree(self, tables: Tree, weights: Tree) -> Tree:
         dense = {"weights": weights} if weights["floats"].size else {}

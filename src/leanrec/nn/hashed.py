@@ -9,11 +9,24 @@ from torch import Tensor
 
 from leanrec.kernels.codes import buckets, family
 from leanrec.nn.embedder import Embedder
-from leanrec.nn.layer import Layer
+from leanrec.nn.layer import Ids, Layer
 from leanrec.nn.method import Method, Site
 from leanrec.nn.rows import INITIAL_SPREAD, Rows
 
 MAX_HASHES = 64
+
+
+def hashed_table(rows: int, width: int, hashes: int) -> Rows:
+    """A table of which each ID will sum `hashes` rows."""
+    if not (0 < rows < 2**31 and 0 < hashes <= MAX_HASHES):
+        raise ValueError(f"need 1 to 2^31 - 1 buckets, and 1 to {MAX_HASHES} hashes")
+    return Rows(rows, width, spread=INITIAL_SPREAD / hashes**0.5)
+
+
+def hashed_rows(table: Rows, keys: Tensor, hashes: Tensor) -> Tensor:
+    """`[keys, hashes, width]`: the rows that each key hashes to."""
+    picked = buckets(keys, hashes, table.shape[0])
+    return table(picked.flatten()).view(*picked.shape, table.shape[1])
 
 
 class HashedEmbedding(Layer):
@@ -34,18 +47,11 @@ class HashedEmbedding(Layer):
         super().__init__(
             embedding_dim, padding_idx, num_buckets=num_buckets, hashes=hashes, seed=seed
         )
-        if not (0 < num_buckets < 2**31 and 0 < hashes <= MAX_HASHES):
-            raise ValueError(f"need 1 to 2^31 - 1 buckets, and 1 to {MAX_HASHES} hashes")
-        self.table = Rows(num_buckets, embedding_dim, spread=INITIAL_SPREAD / hashes**0.5)
+        self.table = hashed_table(num_buckets, embedding_dim, hashes)
         self.register_buffer("family", family(hashes, seed))
 
-    def components(self, keys: Tensor) -> Tensor:
-        """`[keys, hashes, embedding_dim]`: the rows that each key hashes to."""
-        picked = buckets(keys, self.family, self.table.shape[0])
-        return self.table(picked.flatten()).view(*picked.shape, self.embedding_dim)
-
-    def lookup(self, rows: Tensor, keys: Tensor) -> Tensor:
-        components = self.components(keys)
+    def lookup(self, ids: Ids) -> Tensor:
+        components = hashed_rows(self.table, ids.keys, self.family)
         return components.squeeze(1) if components.shape[1] == 1 else components.sum(1)
 
 
@@ -57,16 +63,26 @@ class Hash(Method):
     """Rows in the table: as many as fit the budget, or without one a quarter as many as IDs."""
 
     def sizes(self, site: Site) -> tuple[int, int, int]:
-        ids = int(site.frequent.sum())
+        ids = site.ids
         return (
             (self.rows,) * 3
             if self.rows
             else (1, max(ids // 4, 256), min(64 * ids + 256, 2**31 - 1))
         )
 
-    def layer(self, site: Site, size: int) -> Layer:
-        return HashedEmbedding(size, site.width)
+    def create(self, site: Site, size: int) -> Embedder:
+        return Embedder(
+            site.index(0), HashedEmbedding(size, site.width), self.precision(site.budgeted)
+        )
+
+
+class Bloom(Hash):
+    """Two IDs are confused only if all their hashes collide."""
+
+    name = "bloom"
+    hashes: int = Field(2, ge=2, le=MAX_HASHES)
+    """Rows summed for each ID."""
 
     def create(self, site: Site, size: int) -> Embedder:
-        index = site.dictionary.index(site.most_frequent(0), fingerprints=False)
-        return Embedder(index, self.layer(site, size), self.precision(site.budgeted))
+        layer = HashedEmbedding(size, site.width, hashes=self.hashes)
+        return Embedder(site.index(0), layer, self.precision(site.budgeted))

@@ -1,11 +1,26 @@
 """The base of every embedding layer."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from leanrec.kernels.stack import take
+
+
+class Ids(NamedTuple):
+    """The `n` IDs of one look-up. In a model of your own, `rows` and `keys` are both the IDs."""
+
+    rows: Tensor
+    """int64 `[n]`: each ID's row in the vocabulary."""
+    keys: Tensor
+    """int64 `[n]`: each ID's key."""
+    counts: Tensor | None = None
+    """`[n]`: how often each occurs in the batch. Given to a `costly` layer; None means once."""
+    side: Tensor | None = None
+    """`[n, side_dim]`: each ID's side features, for a layer that takes them."""
+    known: Tensor | None = None
+    """`[n]`: whether the vocabulary has the ID. None if `rows` are the IDs themselves."""
 
 
 class Layer(nn.Module):
@@ -20,6 +35,8 @@ class Layer(nn.Module):
     """Whether it reads keys. If not, it reads row numbers, and a vocabulary supplies them."""
     costly: ClassVar[bool] = False
     """Whether `forward` should look up each distinct ID once."""
+    side_dim = 0
+    """How many side features it takes with each ID."""
 
     def __init_subclass__(cls) -> None:
         Layer.kinds[cls.__name__] = cls
@@ -33,21 +50,28 @@ class Layer(nn.Module):
         self.embedding_dim, self.padding_idx = embedding_dim, padding_idx
         self.settings = {"embedding_dim": embedding_dim, **settings}
 
-    def lookup(self, rows: Tensor, keys: Tensor) -> Tensor:
-        """`[n, embedding_dim]` for `n` IDs, each given as its vocabulary row and as its key."""
+    def lookup(self, ids: Ids) -> Tensor:
+        """`[n, embedding_dim]`"""
         raise NotImplementedError
 
-    def forward(self, ids: Tensor) -> Tensor:
+    def forward(self, ids: Tensor, side: Tensor | None = None) -> Tensor:
         if ids.is_floating_point():
             raise TypeError(f"IDs must be integers, not {ids.dtype}: a float loses digits")
+        if (None if side is None else side.shape) != (
+            (*ids.shape, self.side_dim) if self.side_dim else None
+        ):
+            raise ValueError(f"this layer takes {self.side_dim} side features with each ID")
         flat = ids.reshape(-1).long()
-        if self.costly and not torch.compiler.is_compiling():
-            distinct, inverse = flat.unique(return_inverse=True)
-            vectors = take(self.lookup(distinct, distinct), inverse)
+        padding = None if self.padding_idx is None else flat == self.padding_idx
+        if self.costly and side is None and not torch.compiler.is_compiling():
+            keys, inverse, counts = flat.unique(return_inverse=True, return_counts=True)
+            counts = counts if padding is None else counts * (keys != self.padding_idx)
+            vectors = take(self.lookup(Ids(keys, keys, counts)), inverse)
         else:
-            vectors = self.lookup(flat, flat)
-        if self.padding_idx is not None:
-            vectors = vectors.masked_fill((flat == self.padding_idx)[:, None], 0)
+            side = None if side is None else side.reshape(len(flat), self.side_dim)
+            vectors = self.lookup(Ids(flat, flat, None if padding is None else ~padding, side))
+        if padding is not None:
+            vectors = vectors.masked_fill(padding[:, None], 0)
         return vectors.reshape(*ids.shape, self.embedding_dim)
 
     def penalty(self) -> Tensor | None:

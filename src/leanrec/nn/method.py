@@ -1,6 +1,6 @@
 """The contract of an embedding method: how a layer is sized to a budget, trained and frozen."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Protocol
 
@@ -10,8 +10,10 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from torch import Tensor
 
 from leanrec.data.dictionary import Dictionary
+from leanrec.data.examples import Ragged
 from leanrec.errors import OptionError, choices
 from leanrec.nn.embedder import Embedder
+from leanrec.storage.keyindex import KeyIndex
 from leanrec.storage.packed import Bits
 
 
@@ -25,21 +27,38 @@ class Site:
     min_count: int
     budget: int | None
     """The most bytes that the embedder's section may take."""
+    histories: Sequence[Ragged] = ()
+    """The training rows' histories, as codes."""
+    side_dim: int = 0
+    """How many side features come with each ID."""
 
     @property
     def budgeted(self) -> bool:
         return self.budget is not None
 
     @property
-    def frequent(self) -> np.ndarray:
-        """A mask of the codes that occur often enough for a row of their own."""
-        return self.dictionary.counts >= self.min_count
+    def ids(self) -> int:
+        """How many IDs occur often enough for a row of their own."""
+        return int(np.sum(self.dictionary.counts >= self.min_count))
 
-    def most_frequent(self, count: int) -> np.ndarray:
-        """A mask of the `count` most frequent of those."""
+    def index(self, count: int) -> KeyIndex:
+        """An index of the `count` most frequent of those, to be saved."""
         mask = np.zeros(len(self.dictionary.keys), bool)
-        mask[self.dictionary.ranking[:count]] = True
-        return mask & self.frequent
+        if count >= self.ids:
+            mask = self.dictionary.counts >= self.min_count
+        elif count:
+            mask[self.dictionary.ranking[:count]] = True
+        return self.dictionary.index(mask, fingerprints=self.budgeted)
+
+    def full_index(self) -> KeyIndex:
+        """An exact index of them all, for a table that will be cut down after training."""
+        return self.dictionary.index(self.dictionary.counts >= self.min_count, fingerprints=False)
+
+    def keys_by_row(self, index: KeyIndex) -> np.ndarray:
+        """The key of each row of an exact index. An unseen row's is of no meaning."""
+        keys = np.zeros(index.rows, np.int64)
+        keys[self.dictionary.rows(index)] = self.dictionary.keys
+        return keys
 
 
 @dataclass(frozen=True)
@@ -47,8 +66,12 @@ class Stage:
     """One stretch of training."""
 
     name: str
-    kind: Literal["fit", "polish"] = "fit"
-    """`fit` is a whole run. `polish` is short and gentle, and is undone unless validation gains."""
+    kind: Literal["fit", "linear", "search", "polish"] = "fit"
+    """`fit` is a whole run. `linear` is one of logistic regression on each row's last float.
+    `search` has a fixed length and keeps its last weights. `polish` is short and gentle, and is
+    undone unless validation gains."""
+    steer: Callable[[float], None] | None = None
+    """Called now and then during a `search`, with the share of it that is done."""
 
 
 class Coach(Protocol):
@@ -57,6 +80,9 @@ class Coach(Protocol):
     @property
     def total_loss(self) -> float:
         """The last validation loss, times the number of training examples."""
+
+    def restart(self) -> None:
+        """Put the backbone back to its initial weights."""
 
     def hold_predictions(self) -> None:
         """From now on, train towards the network's present predictions and not the labels."""
@@ -79,6 +105,14 @@ class Method(BaseModel):
 
     registry: ClassVar[dict[str, type["Method"]]] = {}
     name: ClassVar[str]
+    dim: ClassVar[int | None] = None
+    """The embedding size, if the method fixes it."""
+    models: ClassVar[tuple[str, ...]] = ("deepfm", "lr")
+    """The backbones that `--model auto` tries with it."""
+    history: ClassVar[bool] = False
+    """Whether it needs histories, which are then built from a log of events."""
+    continuous: ClassVar[bool] = False
+    """Whether numeric columns also reach the dense layers as numbers."""
 
     bits: Bits | None = None
     """Bits per weight: 32 without a budget, and 8 with one."""
@@ -87,6 +121,10 @@ class Method(BaseModel):
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
         if "name" in cls.__dict__:
             Method.registry[cls.name] = cls
+
+    def objection(self, model: str, site: Site) -> str | None:
+        """Why the method makes no sense with this backbone or this data, if it does not."""
+        return None
 
     def precision(self, budgeted: bool) -> Bits:
         """Bits per weight, for the embedder and for the backbone."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from leanrec.nn.embedder import Embedder
-from leanrec.nn.layer import Layer
+from leanrec.nn.layer import Ids, Layer
 from leanrec.nn.method import Method, Site
 from leanrec.nn.rows import Rows
 from leanrec.storage.packed import PackedRows
@@ -29,8 +29,8 @@ class TableEmbedding(Layer):
         layer.table = table
         return layer
 
-    def lookup(self, rows: Tensor, keys: Tensor) -> Tensor:
-        return self.table(rows)
+    def lookup(self, ids: Ids) -> Tensor:
+        return self.table(ids.rows)
 
 
 class Table(Method):
@@ -39,11 +39,10 @@ class Table(Method):
     name = "table"
 
     def sizes(self, site: Site) -> tuple[int, int, int]:
-        ids = int(site.frequent.sum())
-        return 0, ids, ids
+        return 0, site.ids, site.ids
 
     def create(self, site: Site, size: int) -> Embedder:
-        index = site.dictionary.index(site.most_frequent(size), fingerprints=site.budgeted)
+        index = site.index(size)
         return Embedder(
             index, TableEmbedding(index.rows, site.width), self.precision(site.budgeted)
         )

@@ -75,7 +75,7 @@ def size(tree: Tree) -> int:
 
 
 def _blocks(data: memoryview) -> Iterator[memoryview]:
-    while True:
+    while len(data):
         (length,) = _LENGTH.unpack_from(data)
         yield data[_LENGTH.size : _LENGTH.size + length]
         data = data[_LENGTH.size + length :]
@@ -83,6 +83,12 @@ def _blocks(data: memoryview) -> Iterator[memoryview]:
 
 def decode(data: memoryview) -> Tree:
     """The tree that `encode` was given. Its arrays own their memory."""
+    (tree,) = decode_all(data)
+    return tree
+
+
+def decode_all(data: memoryview) -> list[Tree]:
+    """The trees of several sections that stand end to end."""
     blocks = _blocks(data)
 
     def restore(node: Tree) -> Any:
@@ -91,14 +97,14 @@ def decode(data: memoryview) -> Tree:
         dtype, *shape = node["@"]
         if dtype not in _DTYPES or min(shape, default=0) < 0:
             raise ValueError("an array of an unknown kind")
-        length, block = math.prod(shape) * np.dtype(dtype).itemsize, next(blocks)
+        length, block = math.prod(shape) * np.dtype(dtype).itemsize, next(blocks, memoryview(b""))
         raw = block if len(block) == length else _inflate(block, length)
         values = np.frombuffer(raw, dtype).reshape(shape).copy()
         if values.dtype.kind == "f" and not np.isfinite(values).all():
             raise ValueError("a weight that is not finite")
         return values
 
-    return json.loads(_inflate(next(blocks), MAX_JSON_BYTES), object_hook=restore)
+    return [json.loads(_inflate(block, MAX_JSON_BYTES), object_hook=restore) for block in blocks]
 
 
 def expect(values: Any, dtype: str, *shape: int) -> np.ndarray:

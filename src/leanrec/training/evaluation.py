@@ -18,11 +18,10 @@ from leanrec.training.progress import progress
 
 def _unseen(network: Network, examples: Examples) -> np.ndarray:
     """`[2, fields]`: how many IDs have no row of their own, and how many there are."""
-    batch, index = examples.batch(np.arange(len(examples))), network.embedder.index
-    rows = index.find(batch.ids, batch.starts[examples.layout.first_fields])
+    batch = examples.batch(np.arange(len(examples)))
+    shared = ~network.embedder.has_row(batch.ids, batch.starts[examples.layout.first_fields])
     sizes = np.diff(batch.starts)
     fields, given = np.repeat(np.arange(len(sizes)), sizes), batch.ids != MISSING
-    shared = rows == np.repeat(index.starts[list(examples.layout.owners)], sizes)
     return np.array(
         [np.bincount(fields[mask], minlength=len(sizes)) for mask in (shared & given, given)]
     )

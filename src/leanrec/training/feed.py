@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from leanrec.backbones import Network
 from leanrec.data.corpus import Corpus
 from leanrec.data.examples import Batch
+from leanrec.kernels.batches import translate
 from leanrec.nn import Embedder
 
 _UNSEEN_EXAMPLES = 200  # per pass, for an unseen row to count as trained
@@ -19,20 +21,33 @@ class Feed:
     """
 
     def __init__(
-        self, corpus: Corpus, embedder: Embedder, targets: np.ndarray, random: np.random.Generator
+        self,
+        corpus: Corpus,
+        network: Network,
+        targets: np.ndarray | None,
+        random: np.random.Generator,
     ) -> None:
-        dictionary, index = corpus.dictionary, embedder.index
-        rows, owners = dictionary.rows(index), np.array(corpus.schema.layout.owners)
-        if embedder.layer.keyed:
-            ids, unseen = dictionary.keys, random.integers(2**62, size=len(index.starts))
+        dictionary, embedder, self._random = corpus.dictionary, network.embedder, random
+        starts, owners = dictionary.starts, np.array(corpus.schema.layout.owners)
+        if isinstance(embedder, Embedder) and not network.keyed:
+            rows, unseen = dictionary.rows(embedder.index), embedder.index.starts
+            self._ids, own = rows.astype(np.int32), rows != np.repeat(unseen[:-1], np.diff(starts))
         else:
-            ids, unseen = rows.astype(np.int32), index.starts
-        rare = np.bincount(rows, dictionary.counts, index.rows)[index.starts[:-1]]
-        untrained = (rare < _UNSEEN_EXAMPLES) & (np.diff(index.starts) > 1)
-        self._unseen, self._untrained, self._random = unseen[owners], untrained[owners], random
+            self._ids, unseen = dictionary.keys, random.integers(2**62, size=len(starts))
+            own = embedder.has_row(dictionary.keys, starts)
+        pairs = zip(dictionary.split(dictionary.counts), dictionary.split(own), strict=True)
+        untrained = np.array(
+            [has.any() and counts[~has].sum() < _UNSEEN_EXAMPLES for counts, has in pairs]
+        )
+        self._unseen, self._untrained = unseen[owners], untrained[owners]
         self._share = np.clip(_UNSEEN_EXAMPLES / len(corpus.train), 0.0005, 0.02)
-        self.train = replace(corpus.train.translate(ids), labels=targets)
-        self.valid = corpus.valid.translate(ids)
+        self.train, self.valid = (
+            corpus.train.translate(self._ids),
+            corpus.valid.translate(self._ids),
+        )
+        self._redraw = corpus.redraw if targets is None else None
+        if targets is not None:
+            self.train = replace(self.train, labels=targets)
 
     def _hide_some(self, batch: Batch) -> Batch:
         if count := self._random.poisson(self._share * len(batch.ids)):
@@ -48,6 +63,11 @@ class Feed:
     def batches(self, size: int, steps: int) -> Iterator[Batch]:
         """`steps` training batches, in as many passes as that takes."""
         while steps > 0:
-            batches = zip(range(steps), self.train.batches(size, self._random), strict=False)
+            train = self.train
+            if self._redraw:
+                train = replace(
+                    train, singles=translate(self._ids, self._redraw(self._random).singles)
+                )
+            batches = zip(range(steps), train.batches(size, self._random), strict=False)
             yield from (self._hide_some(batch) for _, batch in batches)
             steps -= self.steps_per_pass(size)

@@ -1,18 +1,23 @@
 """One fit of one recipe: the loop that runs a method's stages."""
 
+import copy
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from leanrec.backbones import Network
+from leanrec.backbones import Network, Shape
+from leanrec.backbones.lr import LogisticRegression
+from leanrec.backbones.network import Head
 from leanrec.data.corpus import Corpus
 from leanrec.data.examples import Examples
 from leanrec.errors import OptionError
-from leanrec.nn import Embedder, Site, Stage
+from leanrec.nn import Embedder, Stage
+from leanrec.nn.mixed import Mixed
+from leanrec.nn.side import Side
 from leanrec.training import metrics
 from leanrec.training.average import Average
 from leanrec.training.calibration import calibrated_loss
@@ -28,55 +33,90 @@ _PATIENCE = 2
 _LEAST_GAIN = 0.0015  # of the loss, over `_PATIENCE` rounds
 _WARM_UP_STEPS = 20
 _SNAPSHOTS = 8  # per round
+_NORM_STEPS = 30
+_SEARCH_PASSES, _SEARCH_ROWS, _SEARCH_STEPS, _STEERINGS = 6, 10_000_000, 400, 60
 _POLISH_STEPS, _POLISH_PACE = 600, 0.1
 
 _log = logging.getLogger(__name__)
 
 
 class Fit:
-    """A network in training. `budget` is the bytes that its embedder may take."""
+    """A network in training. `budgets` are the bytes that each of its embedders may take."""
 
     def __init__(
-        self, corpus: Corpus, recipe: Recipe, budget: int | None, device: torch.device, seed: int
+        self,
+        corpus: Corpus,
+        recipe: Recipe,
+        budgets: Sequence[int] | None,
+        device: torch.device,
+        seed: int,
     ) -> None:
         self.corpus, self.recipe, self.loss = corpus, recipe, math.inf
-        self._method, self._device = recipe.method, device
-        self._random = np.random.default_rng(seed)
-        self.targets = corpus.train.labels
-        site = Site(corpus.dictionary, recipe.width, recipe.min_count, budget)
+        self._device, self._random = device, np.random.default_rng(seed)
+        self._targets: np.ndarray | None = None
+        sites, self._choices = recipe.sites(corpus, budgets), recipe.methods(corpus.schema)[1]
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            self.network = Network(self._method.build(site), recipe.head(corpus.schema.layout))
+            self._parts = [(method, site, method.build(site)) for method, site in sites]
+            head, side = recipe.head(corpus.schema.layout), None
+            if corpus.catalogue and corpus.catalogue.features:
+                side = Side(corpus.catalogue, recipe.width, self._random)
         rate = np.average(corpus.train.labels, weights=corpus.train.weights).clip(1e-6, 1 - 1e-6)
-        self.network.head.rescale(1, math.log(rate / (1 - rate)))
-        self._stages = self._method.stages(self.network.embedder, site, self)
+        head.rescale(1, math.log(rate / (1 - rate)))
+        self._initial_head = copy.deepcopy(head)
+        self.network = Network(
+            Mixed.of([part[2] for part in self._parts], self._choices), head, side
+        )
+        self._stages = self._all_stages()
+
+    def _all_stages(self) -> Iterator[Stage]:
+        """Each method's stages in turn. A plain first stage is run once for them all."""
+        for at, (method, site, embedder) in enumerate(self._parts):
+            stages = method.stages(embedder, site, self)
+            first = next(stages)
+            yield from [first] * (at == 0 or first.kind != "fit")
+            yield from stages
 
     @property
     def total_loss(self) -> float:
         return self.loss * len(self.corpus.train)
 
     def advance(self) -> bool:
-        """Run the method's next stage, if it has one."""
-        if (stage := next(self._stages, None)) is None:
-            return False
+        """Run the stages up to the next whole fit or polish, if there is one."""
+        for stage in self._stages:
+            head = self.network.head
+            if stage.kind == "linear":
+                self.network.head = Head(LogisticRegression(Shape(self.network.layout, 0, ())))
+                self.network.head.rescale(1, head.bias.item())
+                self.network.dim = self.recipe.width - 1
+            self._run(stage)
+            self.network.head, self.network.dim = head, self.recipe.dim
+            if stage.kind in ("fit", "polish"):
+                return True
+        return False
+
+    def _run(self, stage: Stage) -> None:
         self.network.to(self._device).train()
-        self._feed = Feed(self.corpus, self.network.embedder, self.targets, self._random)
+        self._feed = Feed(self.corpus, self.network, self._targets, self._random)
         self._per_pass = self._feed.steps_per_pass(self.recipe.batch_size)
         rows_per_step = len(self.corpus.train) / self._per_pass
         trainer = Trainer(self.network, self.recipe.lr, self.recipe.l2 * rows_per_step)
         try:
-            (self._fit if stage.kind == "fit" else self._polish)(stage, trainer)
+            {"search": self._search, "polish": self._polish}.get(stage.kind, self._fit)(
+                stage, trainer
+            )
         finally:
             trainer.release()
         if math.isinf(self.loss):
             raise OptionError(f"Training diverged with --lr {self.recipe.lr:g}. Give a lower one.")
-        return True
 
     def finish(self) -> Network:
         """Run the remaining stages, and give the network in the form that is saved."""
         while self.advance():
             pass
-        return Network(self._method.freeze(self.network.embedder.eval()), self.network.head).cpu()
+        network = self.network.eval().cpu()
+        frozen = [method.freeze(embedder) for method, _, embedder in self._parts]
+        return Network(Mixed.of(frozen, self._choices), network.head, network.side).eval()
 
     def _logits(self, examples: Examples) -> np.ndarray:
         logits = self.network.eval().logits(examples)
@@ -86,6 +126,13 @@ class Fit:
     def _validate(self) -> float:
         valid = self._feed.valid
         return calibrated_loss(valid.labels, self._logits(valid), valid.weights)
+
+    def _renormalise(self) -> None:
+        """Averaged weights have batch statistics of their own: measure them."""
+        if any(isinstance(module, torch.nn.BatchNorm1d) for module in self.network.modules()):
+            with torch.no_grad():
+                for batch in self._feed.batches(self.recipe.batch_size, _NORM_STEPS):
+                    self.network.fields(batch)
 
     def _schedule(self) -> tuple[int, int, int]:
         """The most steps to take, and the steps between validations and between snapshots."""
@@ -114,6 +161,7 @@ class Fit:
                 if not check:
                     continue
                 with average.in_use():
+                    self._renormalise()
                     losses.append(self._validate())
                 if losses[-1] == min(losses):
                     average.keep()
@@ -126,6 +174,21 @@ class Fit:
             "%s (%s): validation log loss %.4f after %.3g passes.",
             *(stage.name, self.recipe, self.loss, done / self._per_pass),
         )
+
+    def _search(self, stage: Stage, trainer: Trainer) -> None:
+        passes = min(_SEARCH_PASSES, max(_SEARCH_ROWS // len(self.corpus.train), 1))
+        total = (self.recipe.epochs or 0) * self._per_pass or max(
+            passes * self._per_pass, _SEARCH_STEPS
+        )
+        with progress(stage.name) as advance:
+            for done, batch in enumerate(self._feed.batches(self.recipe.batch_size, total), 1):
+                trainer.step(batch, min(done / _WARM_UP_STEPS, 1))
+                advance(batch.size)
+                if stage.steer and done * _STEERINGS % total < _STEERINGS:
+                    trainer.settle()
+                    stage.steer(done / total)
+        self.loss = self._validate()
+        _log.info("%s (%s): validation log loss %.4f.", stage.name, self.recipe, self.loss)
 
     def _polish(self, stage: Stage, trainer: Trainer) -> None:
         start = self._validate()
@@ -141,22 +204,24 @@ class Fit:
             self.network.load_state_dict(saved)
         _log.info("%s: validation log loss %.4f, polished to %.4f.", stage.name, start, self.loss)
 
+    def restart(self) -> None:
+        self.network.head = copy.deepcopy(self._initial_head)
+
     def hold_predictions(self) -> None:
-        self.targets = metrics.probabilities(self._logits(self._feed.train)).astype(np.float32)
+        self._targets = metrics.probabilities(self._logits(self._feed.train)).astype(np.float32)
 
     def slopes(self, embedder: Embedder) -> Iterator[tuple[Tensor, Tensor]]:
         network, rows = self.network.eval(), len(self.corpus.train)
         size = int(np.clip(rows // 200, 16, 4096))
         with progress("Measuring", rows) as advance:
             for batch in self._feed.batches(size, self._feed.steps_per_pass(size)):
-                with torch.no_grad():
-                    ids, matrix, starts, inverse = network.embed(batch)
-                fields = network.fields(batch, matrix.requires_grad_(), starts, inverse)
-                logits = network.head(fields)
+                embedder.tap = []
+                logits = network(batch)
+                ((ids, vectors),), embedder.tap = embedder.tap, None
                 # With a random sign for each example, the cross terms of a row's slope cancel.
                 signs = self._random.choice(np.array([-1, 1], np.float32), batch.size)
                 signs *= 1 if batch.weights is None else np.sqrt(batch.weights)
                 chance = logits.detach().sigmoid()
                 push = (chance * (1 - chance)).sqrt() * torch.from_numpy(signs).to(self._device)
-                yield ids.cpu(), torch.autograd.grad(logits, matrix, push)[0].cpu()
+                yield ids.cpu(), torch.autograd.grad(logits, vectors, push)[0].cpu()
                 advance(batch.size)

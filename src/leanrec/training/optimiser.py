@@ -18,10 +18,12 @@ class RowAdagrad:
     """Trains one table, touching only the rows of each batch.
 
     L2 decay applies to every row at every step, but a row catches up on it only when it is read.
+    `distinct` promises that no look-up asks for a row twice.
     """
 
-    def __init__(self, table: Rows, rate: float, l2: float) -> None:
+    def __init__(self, table: Rows, rate: float, l2: float, distinct: bool = False) -> None:
         self._table, self._rate, self._l2 = table, rate * table.rate, l2 * table.decay
+        self._distinct = distinct
         rows, width = table.shape
         self._records = large_empty((rows, width + 2), table.weight.device)
         self._records[:, :width] = table.weight.detach()
@@ -37,7 +39,7 @@ class RowAdagrad:
         if self._read is not None:
             raise RuntimeError("a layer must read each of its tables once per step")
         inverse = None
-        if not self._table.distinct:
+        if not self._distinct:
             rows, _, inverse = distinct(rows, np.array([0, len(rows)]))
         values = kernels.gather(self._records, rows, self._clock).requires_grad_()
         self._read = rows, values

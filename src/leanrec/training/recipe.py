@@ -1,12 +1,17 @@
 """Every choice that one fit needs."""
 
+from collections.abc import Sequence
+
 from pydantic import BaseModel, ConfigDict, Field
 
 from leanrec.backbones import Backbone, Shape
 from leanrec.backbones.network import Head
-from leanrec.data.examples import Layout
+from leanrec.data.corpus import Corpus
+from leanrec.data.examples import Layout, Ragged
+from leanrec.data.schema import Field as SchemaField
+from leanrec.data.schema import Schema
 from leanrec.errors import OptionError, choices
-from leanrec.nn.method import Method, parse_method
+from leanrec.nn.method import Method, Site, parse_method
 from leanrec.options import Width
 
 
@@ -33,10 +38,39 @@ class Recipe(BaseModel):
     lr: float
     l2: float
     epochs: int | None = None
+    columns: dict[str, str] = {}
 
-    @property
-    def method(self) -> Method:
-        return parse_method(self.embedding)
+    def _method_of(self, fields: list[SchemaField]) -> str:
+        given = (self.columns.get(":".join(field.columns)) for field in fields)
+        return next(filter(None, given), self.embedding)
+
+    def methods(self, schema: Schema) -> tuple[list[str], list[int]]:
+        """The methods in use, and which of them each vocabulary has.
+
+        `adaptive` comes last, so that it rounds a network that has finished changing.
+        """
+        named = [self._method_of(fields) for fields in schema.vocabularies]
+        order = sorted(dict.fromkeys(named), key=lambda text: text.startswith("adaptive"))
+        return order, [order.index(text) for text in named]
+
+    def sites(self, corpus: Corpus, budgets: Sequence[int] | None) -> list[tuple[Method, Site]]:
+        """Each method, with what it is to embed in its share of the bytes."""
+        methods, choices = self.methods(corpus.schema)
+        layout, dictionary, sites = corpus.schema.layout, corpus.dictionary, []
+        has_side = corpus.catalogue is not None and corpus.catalogue.features is not None
+        for at, method in enumerate(map(parse_method, methods)):
+            owners = [owner for owner, choice in enumerate(choices) if choice == at]
+            own = dictionary if len(methods) == 1 else dictionary.select(owners)
+            histories = []
+            for field, _ in layout.histories if method.history else ():
+                if (owner := layout.owners[field]) in owners:
+                    items, offsets = corpus.train.field(field)
+                    shift = own.starts[owners.index(owner)] - dictionary.starts[owner]
+                    histories.append(Ragged(items + shift, offsets))
+            budget = None if budgets is None else budgets[at]
+            site = Site(own, self.width, self.min_count, budget, histories, self.width * has_side)
+            sites.append((method, site))
+        return sites
 
     @property
     def width(self) -> int:

@@ -23,7 +23,11 @@ class Trainer:
     def __init__(self, network: Network, rate: float, l2: float) -> None:
         self._network, self._device, self._rate = network, network.device, rate
         tables = [module for module in network.modules() if isinstance(module, Rows)]
-        self._tables = [RowAdagrad(table, TABLE_RATE * rate, l2) for table in tables]
+        # Distinct keys need not have distinct rows: unseen ones share theirs.
+        self._tables = [
+            RowAdagrad(table, TABLE_RATE * rate, l2, table.distinct and not network.keyed)
+            for table in tables
+        ]
         sparse = {id(table.weight) for table in tables}
         self._dense = [w for w in network.parameters() if w.requires_grad and id(w) not in sparse]
         matrices = {id(m.weight) for m in network.modules() if isinstance(m, torch.nn.Linear)}
@@ -42,7 +46,7 @@ class Trainer:
         slope = logits.detach().sigmoid() - torch.from_numpy(batch.labels).to(self._device)
         if batch.weights is not None:
             slope *= torch.from_numpy(batch.weights).to(self._device)
-        if (penalty := self._network.embedder.layer.penalty()) is None:
+        if (penalty := self._network.embedder.penalty()) is None:
             logits.backward(slope)
         else:
             (logits @ slope + penalty * batch.size).backward()

@@ -1,0 +1,31 @@
+"""`autoint`: layers of self-attention between the fields, `x' = relu(attention(x) + W x)`.
+
+Song et al., AutoInt: Automatic Feature Interaction Learning via Self-Attentive Neural Networks,
+CIKM 2019. `hidden` gives each layer's width. A layer of even width has two heads.
+"""
+
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+from leanrec.backbones.backbone import Backbone, Shape
+from leanrec.backbones.fields import Fields
+
+
+class AutoInt(Backbone, name="autoint"):
+    has_linear = True
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
+        sizes = pairwise([shape.dim, *shape.hidden])
+        self.layers = nn.ModuleList(nn.Linear(a, 4 * b, bias=False) for a, b in sizes)
+        self.out = nn.Linear(shape.fields * shape.hidden[-1], 1, bias=False)
+
+    def forward(self, fields: Fields) -> Tensor:
+        values = fields.stacked()
+        for layer, width in zip(self.layers, self.shape.hidden, strict=True):
+            parts = layer(values).unflatten(2, (4, 2 - width % 2, -1)).permute(2, 0, 3, 1, 4)
+            query, key, value, skip = parts.unbind()  # each [batch, heads, fields, width / heads]
+            mixed = nn.functional.scaled_dot_product_attention(query, key, value, scale=1.0)
+            values = (mixed + skip).relu().transpose(1, 2).flatten(2)
+        return self.out(values.flatten(1)).squeeze(1) + fields.linear()

@@ -1,0 +1,16 @@
+"""`wide-deep`: logistic regression plus a dense tower.
+
+Cheng et al., Wide & Deep Learning for Recommender Systems, DLRS 2016.
+"""
+
+from torch import Tensor
+
+from leanrec.backbones.fields import Fields
+from leanrec.backbones.mlp import MLP
+
+
+class WideAndDeep(MLP, name="wide-deep"):
+    has_linear = True
+
+    def forward(self, fields: Fields) -> Tensor:
+        return fields.linear() + super().forward(fields)

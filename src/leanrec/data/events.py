@@ -1,0 +1,188 @@
+"""From a log of events with no label to examples: each event, and sampled items beside it."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from leanrec.data import roles, times
+from leanrec.data.catalogue import Catalogue
+from leanrec.data.corpus import Corpus
+from leanrec.data.dictionary import Dictionary
+from leanrec.data.examples import Examples, Layout, Ragged
+from leanrec.data.items import Items, read_items
+from leanrec.data.scan import Scanned, scan
+from leanrec.data.schema import Column, Schema
+from leanrec.data.sources import Source, in_column
+from leanrec.errors import DataError, OptionError
+from leanrec.kernels.tally import Tally
+from leanrec.options import DataOptions
+from leanrec.storage.keyindex import KeyIndex
+
+HISTORY_LENGTH = 20
+_VALID_EVENTS, _VALID_NEGATIVES = 10_000, 20
+
+_log = logging.getLogger(__name__)
+
+
+def _number(parts: list[Scanned]) -> tuple[Column, np.ndarray, pa.Array, list[np.ndarray]]:
+    """The ID column that `parts` all are, its keys, their texts, and each part's rows as codes."""
+    column = Column(name=parts[0].name, whole=all(map(roles.integer_valued, parts)))
+    cells, tally = pa.concat_arrays([part.cells for part in parts]), Tally()
+    with in_column(column.name):
+        codes, firsts = tally.add(column.keys(cells)[0])
+    starts = np.cumsum([0, *(len(part.cells) for part in parts)])
+    rows = [codes[start + part.codes] for start, part in zip(starts, parts, strict=False)]
+    texts = cells.take(firsts)
+    texts = pc.replace_substring_regex(texts, r"\.0+$", "") if column.whole else texts
+    return column, tally.keys(), texts, rows
+
+
+def _windows(items: np.ndarray, firsts: np.ndarray, ends: np.ndarray) -> Ragged:
+    """`items[first:end]` for each pair, cut to the latest few."""
+    return Ragged.of_slices(items, np.maximum(firsts, ends - HISTORY_LENGTH), ends)
+
+
+def _beside_negatives(
+    layout: Layout, users: np.ndarray, items: np.ndarray, histories: Ragged | None, negatives: int
+) -> Examples:
+    """The events, and then `negatives` copies of them with the label 0."""
+    picks = np.tile(np.arange(len(users)), 1 + negatives)
+    fields = [users[picks], items[picks], *([] if histories is None else [histories.take(picks)])]
+    labels = (np.arange(len(picks)) < len(users)).astype(np.float32)
+    return replace(Examples.of(layout, fields), labels=labels)
+
+
+def _draw(examples: Examples, pool: np.ndarray, random: np.random.Generator) -> Examples:
+    """The examples with an item from `pool`, at random, in each negative."""
+    singles, events = examples.singles.copy(), int(examples.labels.sum(dtype=np.float64))
+    singles[events:, 1] = pool[random.integers(len(pool), size=len(singles) - events)]
+    return replace(examples, singles=singles)
+
+
+def _features(table: Items, places: np.ndarray, count: int) -> Ragged:
+    """Each item's distinct features, where row `r` of the table is the item `places[r]`."""
+    items, features = np.divmod(
+        np.unique(places[table.rows] * table.count + table.features), table.count
+    )
+    return Ragged.of(features.astype(np.int32), np.bincount(items, minlength=count)).last(255)
+
+
+def _order(
+    columns: dict[str, Scanned], time: str | None, rows: int, options: DataOptions
+) -> np.ndarray:
+    """A number for each event by which to sort it: its time, or else a random one."""
+    if not time:
+        return np.random.default_rng(options.seed).random(rows)
+    with in_column(time):
+        moments = times.order(columns[time].cells, options.day_first)
+    return np.nan_to_num(moments, nan=-np.inf)[columns[time].codes]
+
+
+def _names(source: Source, options: DataOptions) -> tuple[str, str, str | None]:
+    for name in ("label", "positive", "weight", "group", "history", "cross"):
+        if getattr(options, name):
+            raise OptionError(f"--{name} is for labelled rows, and --user and --item for events.")
+    if not (options.user and options.item):
+        raise OptionError("A log of events needs both --user and --item.")
+    user, item = source.name(options.user), source.name(options.item)
+    time = source.name(options.time) if options.time else None
+    if len({user, item, time, "history"}) < 4:
+        raise OptionError("--user, --item and --time need three columns, none called 'history'.")
+    if others := [name for name in source.names if name not in (user, item, time)]:
+        _log.info("Every row counts as one event. Not used: %s.", ", ".join(others))
+    return user, item, time
+
+
+def read_events(
+    data: Any, options: DataOptions, advance: Callable[[int], None], with_history: bool
+) -> Corpus:
+    """Read a log of events. Without `options.valid`, users' last events are held out."""
+    source = Source(data, options.named(), options)
+    user, item, time = _names(source, options)
+    names = [user, item, *filter(None, [time])]
+    columns, (size,) = scan([source], names, names[:2], (), names, advance)
+    parts = [columns]
+    if options.valid is not None:
+        held_out = Source(options.valid, names[:2], options)
+        parts.append(scan([held_out], names[:2], names[:2], (), names, advance)[0])
+    table = None if options.items is None else read_items(options.items, item, options)
+    user_column, user_keys, _, user_rows = _number([part[user] for part in parts])
+    listed = [*(part[item] for part in parts), *([table.ids] if table else [])]
+    item_column, item_keys, texts, item_rows = _number(listed)
+
+    # Events in order, user after user. An item's code follows all the users'.
+    order = np.lexsort((_order(columns, time, size, options), user_rows[0]))
+    users, items = user_rows[0][order], item_rows[0][order] + np.int32(len(user_keys))
+    bounds = np.searchsorted(users, np.arange(len(user_keys) + 1))
+    random, training = np.random.default_rng(options.seed), np.ones(size, bool)
+    if options.valid is None:
+        lasts = random.permutation(bounds[1:][np.diff(bounds) > 1] - 1)[:_VALID_EVENTS]
+        training[lasts], valid_users, valid_items, valid_ends = (
+            False,
+            users[lasts],
+            items[lasts],
+            lasts,
+        )
+        which = f"the last by {time!r}" if time else "one at random"
+        _log.info("Held out an event of each of %s users: %s.", f"{len(lasts):,}", which)
+    else:
+        picks = random.permutation(len(user_rows[1]))[:_VALID_EVENTS]
+        valid_users, valid_items = (
+            user_rows[1][picks],
+            item_rows[1][picks] + np.int32(len(user_keys)),
+        )
+        valid_ends = bounds[valid_users + 1]
+    keys, events = np.concatenate([user_keys, item_keys]), np.flatnonzero(training)
+    counts = np.bincount(np.concatenate([users[events], items[events]]), minlength=len(keys))
+    pool = np.unique(items[events])
+    if not len(valid_users) or len(pool) < 2:
+        raise DataError("There are too few events: it takes two items, and a user with two events.")
+
+    history = [Column(name="history", role="list", whole=item_column.whole)] * with_history
+    schema = Schema(
+        columns=(user_column, item_column, *history), histories=(("history", item),) * with_history
+    )
+
+    def examples(who: np.ndarray, what: np.ndarray, ends: np.ndarray, negatives: int) -> Examples:
+        past = _windows(items, bounds[who], ends) if with_history else None
+        return _draw(_beside_negatives(schema.layout, who, what, past, negatives), pool, random)
+
+    train = examples(users[events], items[events], events, options.negatives)
+    valid = examples(valid_users, valid_items, valid_ends, _VALID_NEGATIVES)
+    pairs = valid.singles.astype(np.int64) @ [len(keys), 1]
+    touched = np.isin(
+        pairs, np.r_[users.astype(np.int64) * len(keys) + items, pairs[: len(valid_users)]]
+    )
+    weights = np.where(valid.labels > 0, 1, ~touched * options.negatives / _VALID_NEGATIVES)
+    if not weights[len(valid_users) :].any():
+        raise DataError("Every user has taken every item, so there is nothing to recommend.")
+
+    popularity = np.bincount(item_rows[0], minlength=len(item_keys))
+    ranking = np.argsort(-popularity, kind="stable")
+    places = np.argsort(ranking)
+    known = np.flatnonzero(np.diff(bounds))
+    index = KeyIndex.build([user_keys[known]], [not user_column.whole])
+    latest = None
+    if with_history:
+        by_row = known[np.argsort(index.find(user_keys[known], np.array([0, len(known)])))]
+        latest = _windows(
+            places[items - len(user_keys)], np.r_[0, bounds[by_row]], np.r_[0, bounds[by_row + 1]]
+        )
+    ids = texts.take(ranking).to_pylist()
+    catalogue = Catalogue(
+        list(map(int, ids)) if item_column.whole else ids,
+        Catalogue.popularity_of(popularity[ranking]),
+        index,
+        latest,
+        table and _features(table, places[item_rows[-1]], len(ids)),
+        table.count if table else 0,
+    )
+    hashed = [not user_column.whole, not item_column.whole]
+    dictionary = Dictionary(keys, counts, np.array([0, len(user_keys), len(keys)]), hashed)
+    valid = replace(valid, weights=weights.astype(np.float32))
+    return Corpus(schema, dictionary, train, valid, catalogue, lambda rng: _draw(train, pool, rng))

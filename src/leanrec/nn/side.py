@@ -1,0 +1,60 @@
+"""Items' side features, which let an item that was never trained on start well."""
+
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from leanrec.data.catalogue import ITEM, Catalogue
+from leanrec.kernels import bags
+from leanrec.nn.rows import Rows
+from leanrec.storage.packed import Bits, UniformRows
+from leanrec.storage.section import Tree
+
+_FORGOTTEN = 0.2
+
+
+class Side(nn.Module):
+    """Gives each item of the catalogue the mean vector of its features, and other IDs zeros.
+
+    In training, some items of each batch are given a new key, so that the network learns to score
+    an item from its features alone.
+    """
+
+    def __init__(self, catalogue: Catalogue, width: int, random: np.random.Generator) -> None:
+        super().__init__()
+        self._catalogue, self._random = catalogue, random
+        self.table: Rows | UniformRows = Rows(catalogue.feature_count, width)
+
+    def forward(self, keys: Tensor, starts: np.ndarray) -> tuple[Tensor, Tensor]:
+        """`[len(keys), width]`, and the keys to embed."""
+        first, last = starts[ITEM : ITEM + 2].tolist()
+        items, offsets = self._catalogue.features_of(keys[first:last].cpu().numpy())
+        used, places = np.unique(items, return_inverse=True)
+        used, places, offsets = (
+            torch.from_numpy(part).to(keys.device) for part in (used, places, offsets)
+        )
+        means = bags.mean(self.table(used.long()), places.int(), offsets)
+        if self.training:
+            chosen = first + np.flatnonzero(self._random.random(last - first) < _FORGOTTEN)
+            keys = keys.clone()
+            keys[chosen] = torch.from_numpy(self._random.integers(2**62, size=len(chosen))).to(
+                keys.device
+            )
+        return nn.functional.pad(means, (0, 0, first, len(keys) - last)), keys
+
+    def state(self, bits: Bits) -> Tree:
+        """The stored form."""
+        assert isinstance(self.table, Rows)
+        return UniformRows.pack(self.table.weight, bits).state()
+
+    @classmethod
+    def from_state(cls, state: Tree, catalogue: Catalogue, width: int) -> Self:
+        with torch.device("meta"):
+            side = cls(catalogue, width, np.random.default_rng(0))
+        packed = UniformRows(**state)
+        if packed.shape != side.table.shape:
+            raise ValueError("side features that do not match the catalogue")
+        side.table = packed
+        return side

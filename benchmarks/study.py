@@ -41,7 +41,9 @@ def labelled(folder, name, share=1.0):
 
 def ml1m_events(folder):
     """One random rating of each of 2,000 users is the test. `train` holds out another."""
-    events = pq.read_table(folder / "events" / "ml1m_ratings.parquet", columns=["user_id", "movie_id"])
+    events = pq.read_table(
+        folder / "events" / "ml1m_ratings.parquet", columns=["user_id", "movie_id"]
+    )
     random = np.random.default_rng(0)
     order = random.permutation(len(events))
     firsts = order[np.unique(events["user_id"].to_numpy()[order], return_index=True)[1]]
@@ -57,7 +59,9 @@ def beauty_cold(folder):
     items = events["item_id"].unique().to_numpy()
     held = np.isin(events["item_id"], random.choice(items, len(items) // 10, replace=False))
     rows, test = events.filter(~held), events.filter(held)
-    users = random.choice(np.intersect1d(test["user_id"], rows["user_id"]), TEST_USERS, replace=False)
+    users = random.choice(
+        np.intersect1d(test["user_id"], rows["user_id"]), TEST_USERS, replace=False
+    )
     options = {"user": "user_id", "item": "item_id", "time": "position"}
     return Task(rows, options, test.filter(np.isin(test["user_id"], users)), events.filter(held))
 
@@ -105,7 +109,11 @@ class Study:
             l2 = short(prior / len(corpus.train))
             model = Model(fit_corpus(corpus, settings.model_copy(update={"l2": l2})))
             model.save(path)
-            result = {"valid": model.metrics, "bytes": model.nbytes, "parts": model.inspect()["parts"]}
+            result = {
+                "valid": model.metrics,
+                "bytes": model.nbytes,
+                "parts": model.inspect()["parts"],
+            }
             record.write_text(json.dumps(result | {"seconds": time.perf_counter() - start}))
         return json.loads(record.read_text()) | {"record": record, "model": path}
 
@@ -115,13 +123,17 @@ class Study:
         if "test" not in result:
             task, model = self.task(name), Model(result["model"].read_bytes())
             cold = name == "beauty-cold"
-            result["test"] = cold_auc(model, task) if cold else model.evaluate(task.test, exclude=task.exclude)
+            result["test"] = (
+                cold_auc(model, task) if cold else model.evaluate(task.test, exclude=task.exclude)
+            )
             result["record"].write_text(json.dumps(result, default=str))
         return result
 
     def tune(self, name, grid, **options):
         """Those of the `grid`'s settings with the least validation loss on the first seed."""
-        return min(grid, key=lambda one: self.fit(name, **options | one, seed=0)["valid"]["log_loss"])
+        return min(
+            grid, key=lambda one: self.fit(name, **options | one, seed=0)["valid"]["log_loss"]
+        )
 
     def seeds(self, name, **options):
         """The tested results of the three seeds."""

@@ -41,10 +41,9 @@ class Model:
             self._file.schema,
             self._file.network.to(choose_device(device)),
         )
-        catalogue = self._file.catalogue
-        self._recommender = catalogue and Recommender(
-            self._schema, Ranker(self._network, catalogue)
-        )
+        self._recommender = None
+        if catalogue := self._file.catalogue:
+            self._recommender = Recommender(self._schema, Ranker(self._network, catalogue))
 
     def __reduce__(self) -> tuple[type["Model"], tuple[bytes]]:
         return Model, (self._data,)

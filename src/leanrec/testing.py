@@ -11,11 +11,15 @@ from leanrec.data.corpus import Corpus
 from leanrec.errors import BudgetError
 from leanrec.model import Model
 from leanrec.nn import Embedder
+from leanrec.nn.checks import check_embedding, require
 from leanrec.nn.method import parse_method
+from leanrec.nn.mixed import parts
 from leanrec.options import TrainOptions
 from leanrec.storage import section
 from leanrec.training import metrics
 from leanrec.training.fit import Fit
+
+__all__ = ["check_embedding", "check_method", "planted_log"]
 
 
 def planted_log(rows: int, seed: int) -> pa.Table:
@@ -37,16 +41,11 @@ def planted_log(rows: int, seed: int) -> pa.Table:
     )
 
 
-def _require(condition: object, failure: str) -> None:
-    if not condition:
-        raise AssertionError(failure)
-
-
 def _fit(corpus: Corpus, options: TrainOptions) -> Network:
     (plan,) = plans(corpus, options)
     network = Fit(corpus, plan.recipe, plan.budgets, torch.device("cpu"), 0).finish()
-    size = len(section.encode(network.embedder.state()))
-    _require(size <= sum(plan.budgets or ()), "it took more bytes than it was given")
+    size = len(section.encode(parts(network.embedder)[0].state()))
+    require(size <= sum(plan.budgets or ()), "it took more bytes than it was given")
     return network.eval()
 
 
@@ -64,23 +63,25 @@ def check_method(embedding: str, model: str | None = None, budget: int = 12_000)
     valid = corpus.valid.translate(corpus.dictionary.keys)
 
     network = _fit(corpus, options)
-    before, stored = network.logits(valid), section.encode(network.embedder.state())
+    before, stored = network.logits(valid), section.encode(parts(network.embedder)[0].state())
     network.embedder = Embedder.from_state(section.decode(memoryview(stored)))
     change = np.abs(metrics.probabilities(network.logits(valid)) - metrics.probabilities(before))
-    _require(change.mean() < 0.02, "saving changed its scores")
-    _require(section.encode(network.embedder.state()) == stored, "it does not reload as saved")
+    require(change.mean() < 0.02, "saving changed its scores")
+    require(
+        section.encode(parts(network.embedder)[0].state()) == stored, "it does not reload as saved"
+    )
 
     trained = Model(fit_corpus(corpus, options))
-    _require(trained.nbytes <= budget, "the file is over its budget")
+    require(trained.nbytes <= budget, "the file is over its budget")
     scores = trained.predict(test)
-    _require((metrics.auc(valid.labels, scores) or 0) > 0.75, "it did not learn a planted pattern")
+    require((metrics.auc(valid.labels, scores) or 0) > 0.75, "it did not learn a planted pattern")
     alone = trained.predict(test.slice(7, 1))
-    _require(np.allclose(alone, scores[7], atol=1e-5), "a score depends on the rest of its batch")
+    require(np.allclose(alone, scores[7], atol=1e-5), "a score depends on the rest of its batch")
     odd = [
         {"user": "new", "item": 2**63 - 1, "price": 1e300, "history": [-(2**63) + 2, None]},
         {"user": None, "item": None, "price": None, "history": []},
     ]
-    _require(np.isfinite(trained.predict(odd)).all(), "unseen or missing IDs have no score")
+    require(np.isfinite(trained.predict(odd)).all(), "unseen or missing IDs have no score")
 
     try:
         plans(corpus, options.model_copy(update={"budget": 1}))

@@ -25,3 +25,15 @@ def test_the_forms_that_a_gpu_runs_score_and_train_alike(monkeypatch, quick, mod
     np.testing.assert_allclose(model.predict(fresh), fast, atol=1e-5)
     plain = quick(log, valid=fresh, budget="6KB")
     assert plain.metrics["auc"] == pytest.approx(model.metrics["auc"], abs=0.005)
+
+
+def test_din_finds_the_past_item_that_bears_on_the_target(quick):
+    random = np.random.default_rng(0)
+    past, items = random.integers(12, size=(9000, 6)), random.integers(12, size=9000)
+    rows = {"label": (past == items[:, None]).any(1), "past": past.tolist(), "item": items}
+    assert (
+        quick(
+            rows, model="din", history="past:item", embedding="table", l2=1e-5, epochs=12
+        ).metrics["auc"]
+        > 0.98
+    )

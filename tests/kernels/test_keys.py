@@ -96,3 +96,9 @@ def test_kernels_work_after_fork():
     wanted = keys(texts).tolist()
     with multiprocessing.get_context("fork").Pool(1) as pool:
         assert pool.apply_async(keys, [texts]).get(timeout=120).tolist() == wanted
+
+
+@given(st.lists(INT64, max_size=30), st.integers(1, 70))
+def test_uniform_codes(values, hashes):
+    values, family = torch.tensor(values, dtype=torch.int64), codes.family(hashes, seed=1)
+    assert torch.equal(codes.uniform(values, family), codes.uniform_plain(values, family))

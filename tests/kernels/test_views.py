@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from leanrec.kernels import bags, project, stack, sums
+from leanrec.kernels import bags, norm, project, stack, sums
 
 DIMS = range(1, 129)
 
@@ -83,11 +83,37 @@ def test_bags():
     offsets = torch.tensor([0, 0, 1, 6, 6, 37])
     for dim in DIMS:
         matrix, index, _, _ = batch(dim, 0)
-        fast = bags.mean(matrix, index[3], offsets)
+        fast = bags.pool(matrix, index[3], offsets)
         assert not fast[[0, 3]].any()
-        assert_same(fast, bags.mean_plain(matrix, index[3], offsets), matrix)
+        assert_same(fast, bags.pool_plain(matrix, index[3], offsets), matrix)
+        inputs = matrix, index[3], offsets, torch.linspace(-1, 2, 37, requires_grad=True)
+        assert_same(bags.pool(*inputs), bags.pool_plain(*inputs), inputs[::3])
+        inputs = matrix, index, torch.randn(5, dim, requires_grad=True)
+        assert_same(bags.dots(*inputs), bags.dots_plain(*inputs), inputs[::2])
 
 
 def test_take():
     matrix, index, _, _ = batch(19, 0)
     assert_same(stack.take(matrix, index[1].long()), matrix[index[1]], matrix)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.03)])
+def test_norm_mish(dtype, tolerance):
+    for width in DIMS:
+        torch.manual_seed(width)
+        inputs = [
+            (torch.randn(shape) * 9 + 4).requires_grad_() for shape in ((21, width), width, width)
+        ]
+        shares = torch.rand(21).softmax(0)
+        fast, plain = (
+            f(inputs[0].to(dtype), shares, *inputs[1:])
+            for f in (norm.norm_mish, norm.norm_mish_plain)
+        )
+        assert_close(fast[1], plain[1], rtol=1e-4, atol=1e-4)
+        assert_same(fast[0], plain[0].float(), inputs, tolerance)
+        assert_same(
+            norm.mish(inputs[0].to(dtype)),
+            torch.nn.functional.mish(inputs[0]),
+            inputs[0],
+            tolerance,
+        )

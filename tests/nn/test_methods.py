@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from leanrec import OptionError
-from leanrec.nn import Method
+from leanrec.backbones import Backbone
+from leanrec.nn import LocalEmbedding, Method
 from leanrec.nn.hashed import Hash
 from leanrec.nn.method import parse_method
 from leanrec.testing import check_method
@@ -45,3 +46,90 @@ def test_a_table_under_a_budget_keeps_the_most_frequent_ids(quick):
     assert 2600 < model.nbytes <= 3000
     assert model.evaluate({"label": [0] * 30, "id": range(1, 31)})["unseen"]["id"] == 0
     assert model.evaluate(rows)["unseen"]["id"] > 0.1
+
+
+SENSELESS = {("residual", "lr")} | {
+    ("local", name) for name in ("lr", "fm", "dcn", "autoint", "pnn", "din", "gmf")
+}
+
+
+@pytest.mark.parametrize("method", sorted(Method.registry))
+def test_each_method_works_with_each_backbone_or_says_why_not(quick, log, method):
+    rows = log.select(["label", "user", "item", "history"])[:1500]
+    for model in sorted(Backbone.registry):
+        options = {"embedding": method, "model": model, "history": "history:item", "dim": None}
+        if (method, model) in SENSELESS:
+            with pytest.raises(OptionError, match="cannot be used here: it"):
+                quick(rows, **options)
+        else:
+            trained = quick(rows, **options, budget="9KB", epochs=2, batch_size=64)
+            assert trained.nbytes <= 9000 and trained.metrics["auc"] > 0.62, model
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"model": "din"}, "--history"),
+        ({"embedding": "residual"}, "--history"),
+        ({"model": "gmf"}, "4 fields"),
+    ],
+)
+def test_a_choice_that_does_not_suit_the_data_is_refused(quick, log, options, reason):
+    with pytest.raises(OptionError, match=reason):
+        quick(log, **options)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "dhe:code=gaussian,frequent=40",
+        "pep:granularity=dimension",
+        "residual:aggregate=attention",
+        "qr:combine=sum",
+    ],
+)
+def test_variants_conform(text):
+    check_method(text)
+
+
+@pytest.mark.parametrize("rows", [600, 8000])
+def test_pep_fills_its_budget_on_small_and_large_logs(quick, log, rows):
+    model = quick(log[:rows], embedding="pep", model="fm", dim=32, budget=2500, epochs=None)
+    assert 2300 < model.nbytes <= 2500
+
+
+def test_a_method_per_column(quick, log, fresh, tmp_path):
+    (config := tmp_path / "a.toml").write_text(
+        '[columns]\nUser = "dhe:depth=1"\nitem = "pep"\nprice = "table"'
+    )
+    model = quick(log, valid=fresh, config=config, budget="12KB")
+    report = model.inspect()
+    methods = {name: column["embedding"] for name, column in report["columns"].items()}
+    assert methods == {
+        "user": "dhe:depth=1",
+        "item": "pep",
+        "price": "table",
+        "history": "adaptive",
+    }
+    assert sum(report["parts"].values()) == model.nbytes <= 12_000
+    result = model.evaluate(fresh)
+    assert result["auc"] > 0.85 and (result["unseen"]["user"], result["unseen"]["price"]) == (1, 0)
+
+
+def test_local_starts_from_the_regression_and_reads_numbers_between_buckets(
+    monkeypatch, quick, log
+):
+    starts, warm_start = [], LocalEmbedding.warm_start
+    monkeypatch.setattr(
+        LocalEmbedding,
+        "warm_start",
+        lambda self, weights: starts.append(weights.clone()) or warm_start(self, weights),
+    )
+    model = quick(log, embedding="local", model="mlp", dim=None)
+    regression = quick(log, embedding="table", model="lr")
+    weights = np.sort(regression.embeddings("user", [f"u{user}" for user in range(60)])[:, 0])
+    assert np.abs(np.sort(starts[0][1:61]) - weights).mean() < 0.1 < weights.std()
+    scores = model.predict(
+        [{"user": "u1", "item": 1, "history": [], "price": 1 + n / 1000} for n in range(5)]
+    )
+    assert len(set(scores)) == 5

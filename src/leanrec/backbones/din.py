@@ -24,11 +24,11 @@ class _Interest(nn.Module):
         self.out = nn.Linear(width, 1)
 
     def forward(self, fields: Fields, history: int, target: Tensor) -> Tensor:
-        (items, examples), offsets = fields.items(history), fields.lists[history][1]
+        (items, examples), (rows, offsets) = fields.items(history), fields.lists[history]
         hidden = self.item(torch.cat([items, items * take(target, examples)], 1))
         weights = 1 + self.out((hidden + take(self.target(target), examples)).relu_())
-        places = torch.arange(len(items), dtype=torch.int32, device=items.device)
-        interest = bags.mean(items * weights, places, offsets) * offsets.diff().sqrt()[:, None]
+        weights = weights.squeeze(1) * offsets.diff().clamp(min=1).rsqrt()[examples]
+        interest = bags.pool(fields.matrix, rows, offsets, weights)[:, : fields.dim]
         return torch.cat([interest, interest * target], 1)
 
 

@@ -72,7 +72,7 @@ class Network(nn.Module):
         parts, lists = [matrix], {}
         for field, bounds in zip(self.layout.lists.tolist(), batch.offsets, strict=True):
             lists[field] = rows[field], torch.from_numpy(bounds).to(device)
-            parts.append(bags.mean(matrix, *lists[field]))
+            parts.append(bags.pool(matrix, *lists[field]))
             owners[field], starts = len(starts) - 1, np.append(starts, starts[-1] + batch.size)
             rows[field] = torch.arange(*starts[-2:], dtype=torch.int32, device=device)
         return Fields(torch.cat(parts), torch.stack(rows), owners, starts, self.dim, lists, numbers)

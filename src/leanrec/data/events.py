@@ -52,9 +52,9 @@ def _beside_negatives(
 ) -> Examples:
     """The events, and then `negatives` copies of them with the label 0."""
     picks = np.tile(np.arange(len(users)), 1 + negatives)
-    fields = [users[picks], items[picks], *([] if histories is None else [histories.take(picks)])]
+    lists = [] if histories is None else [histories.take(picks)]
     labels = (np.arange(len(picks)) < len(users)).astype(np.float32)
-    return replace(Examples.of(layout, fields), labels=labels)
+    return replace(Examples.of(layout, [users[picks], items[picks], *lists]), labels=labels)
 
 
 def _draw(examples: Examples, pool: np.ndarray, random: np.random.Generator) -> Examples:
@@ -179,7 +179,7 @@ def read_events(
         Catalogue.popularity_of(popularity[ranking]),
         index,
         latest,
-        table and _features(table, places[item_rows[-1]], len(ids)),
+        _features(table, places[item_rows[-1]], len(ids)) if table else None,
         table.count if table else 0,
     )
     hashed = [not user_column.whole, not item_column.whole]

@@ -139,6 +139,12 @@ class _NormMish(torch.autograd.Function):
         return out, None, torch.from_numpy(spread * inverse), torch.from_numpy(d_bias)
 
 
+def _fits(values: Tensor) -> bool:
+    return (
+        use_kernels(values) and values.dtype in (torch.float32, torch.bfloat16) and len(values) > 0
+    )
+
+
 def norm_mish_plain(
     values: Tensor, shares: Tensor, weight: Tensor, bias: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -154,7 +160,26 @@ def norm_mish(
     values: Tensor, shares: Tensor, weight: Tensor, bias: Tensor
 ) -> tuple[Tensor, Tensor]:
     """`mish(batch_norm(values))` for `[rows, width]`, and `[2, width]`: the mean and variance."""
-    fits = weight.dtype == torch.float32 and values.dtype in (torch.float32, torch.bfloat16)
-    if not (use_kernels(values) and fits and len(values)):
+    if not _fits(values) or weight.dtype != torch.float32:
         return norm_mish_plain(values, shares, weight, bias)
     return _NormMish.apply(values, shares, weight, bias)
+
+
+class _Mish(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> Tensor:
+        ctx.inputs = array(values), np.array([[1], [0], [0]], np.float32).repeat(values.shape[1], 1)
+        out = values.new_empty(values.shape)
+        _activate(*ctx.inputs, array(out))
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        out = gradients[0].new_empty(gradients[0].shape)
+        _slopes(*ctx.inputs, array(gradients[0]), array(out))
+        return out
+
+
+def mish(values: Tensor) -> Tensor:
+    """Mish of `[rows, width]`."""
+    return _Mish.apply(values) if _fits(values) else torch.nn.functional.mish(values)

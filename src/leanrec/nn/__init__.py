@@ -2,6 +2,7 @@
 
 from leanrec.nn import adaptive  # noqa: F401 (importing a method adds it)
 from leanrec.nn.bag import Bag
+from leanrec.nn.checks import check_embedding
 from leanrec.nn.dhe import DeepHashEmbedding
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.hashed import HashedEmbedding
@@ -37,4 +38,5 @@ __all__ = [
     "Stage",
     "TableEmbedding",
     "WeightedHashEmbedding",
+    "check_embedding",
 ]

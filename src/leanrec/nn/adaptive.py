@@ -15,6 +15,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from leanrec.nn.curvature import measure
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.layer import Ids, Layer
 from leanrec.nn.method import Coach, Method, Site, Stage
@@ -87,42 +88,6 @@ class _Rounded(Layer):
         return TableEmbedding.of(TieredRows.pack(groups))
 
 
-def _measure(embedder: Embedder, site: Site, coach: Coach) -> list[allocation.Table]:
-    """Each vocabulary's rows, with the curvature of the loss around them."""
-    index, dictionary = embedder.index, site.dictionary
-    weights = torch.zeros(index.rows, dtype=torch.float64)
-    metrics = torch.zeros(len(index.starts) - 1, site.width, site.width, dtype=torch.float64)
-    starts = torch.from_numpy(index.starts)
-    for rows, slopes in coach.slopes(embedder):
-        weights.index_add_(0, rows, slopes.square().mean(1).double())
-        owners = torch.bucketize(rows, starts[1:], right=True)
-        parts = slopes.split(torch.bincount(owners, minlength=len(metrics)).tolist())
-        metrics += torch.stack([part.T @ part for part in parts])
-    keys, counts = (
-        site.keys_by_row(index),
-        np.bincount(dictionary.rows(index), dictionary.counts, index.rows),
-    )
-    values = embedder.layer.get_parameter("table.weight").detach().cpu().numpy()
-    tables = []
-    for start, stop, metric, hashed in zip(
-        index.starts, index.starts[1:], metrics.numpy(), dictionary.hashed, strict=False
-    ):
-        measured, seen = weights.numpy()[start:stop], np.maximum(counts[start:stop], 1)
-        # A rare row's few slopes say little: lean on what its count suggests.
-        smoothed = (measured + 8 * measured.sum() / seen.sum()) * seen / (seen + 8) + 1e-12
-        metric = metric + np.eye(site.width) * (1e-3 * metric.trace() / site.width + 1e-30)
-        tables.append(
-            allocation.Table(
-                values[start:stop],
-                smoothed.astype(np.float32),
-                (metric * site.width / metric.trace()).astype(np.float32),
-                keys[start + 1 : stop],
-                hashed,
-            )
-        )
-    return tables
-
-
 def _size(index: KeyIndex, groups: list[Group]) -> int:
     with torch.device("meta"):
         layer = TableEmbedding(index.rows, groups[0].bits.shape[1])
@@ -175,7 +140,7 @@ class Adaptive(Method):
 
     def rounding(self, embedder: Embedder, site: Site, coach: Coach) -> Iterator[Stage]:
         """Spend the budget on the embedder's trained table."""
-        tables = _measure(embedder, site, coach)
+        tables, _ = measure(embedder, site, coach)
         coach.hold_predictions()
         tolerance = self.tolerance or (0.001 if site.budget is None else 0.0002)
         shares = allocation.allocate(

@@ -6,19 +6,23 @@ equal layers of Linear, BatchNorm and Mish, and a last Linear. There is no vocab
 """
 
 import math
+from collections.abc import Iterator
 from itertools import pairwise
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
 from leanrec.kernels.codes import family, uniform
-from leanrec.kernels.norm import EPSILON, norm_mish
+from leanrec.kernels.norm import EPSILON, mish, norm_mish
+from leanrec.nn.curvature import measure
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.hybrid import HeadAndTail
+from leanrec.nn.imitation import imitate
 from leanrec.nn.layer import Ids
-from leanrec.nn.method import Method, Site
+from leanrec.nn.method import Coach, Method, Site, Stage
+from leanrec.nn.table import TableEmbedding
 
 Code = Literal["uniform", "gaussian"]
 MAX_HASHES, MAX_DEPTH = 16_384, 16
@@ -33,7 +37,7 @@ class _NormMish(nn.BatchNorm1d):
 
     def forward(self, input: Tensor, shares: Tensor | None = None) -> Tensor:
         if shares is None:
-            return nn.functional.mish(super().forward(input))
+            return mish(super().forward(input))
         out, statistics = norm_mish(input, shares, self.weight, self.bias)
         with torch.no_grad():
             # One ID alone has no variance, and would spoil the running one.
@@ -109,16 +113,15 @@ class DeepHashEmbedding(HeadAndTail):
             shares = counts.float() / counts.sum().clamp(min=1)
         for depth, layer in enumerate(self.layers):
             values = layer(values)
-            values = self.norms[depth](values, shares) if self.norms else nn.functional.mish(values)
+            values = self.norms[depth](values, shares) if self.norms else mish(values)
         return self.last(values)
 
     @torch.no_grad()
     def folded(self) -> Self:
         """The same layer for inference, with each BatchNorm folded into its Linear."""
+        settings: dict[str, Any] = {**self.settings, "normalised": False}
         with torch.device("meta"):
-            layer = type(self)(
-                **self.settings | {"normalised": False}, padding_idx=self.padding_idx
-            )
+            layer = type(self)(**settings, padding_idx=self.padding_idx)
         state = {k: v.clone() for k, v in self.state_dict().items() if not k.startswith("norms.")}
         for depth, norm in enumerate(self.norms):
             assert isinstance(norm, _NormMish)
@@ -143,6 +146,9 @@ class DeepHash(Method):
     code: Code = "uniform"
     frequent: int = Field(0, ge=0)
     """This many of the most frequent IDs read a table, and the network serves the tail."""
+    imitate: int = Field(500, ge=0)
+    """Steps in which the network learns the vectors of a table that is trained first, and is not
+    saved. With 0 it learns from the labels alone, as in the paper, which takes far longer."""
 
     def sizes(self, site: Site) -> tuple[int, int, int]:
         return (self.width,) * 3 if self.width else (2, 128, 512)
@@ -167,6 +173,24 @@ class DeepHash(Method):
     def claim(self, site: Site, size: int) -> int:
         with torch.device("meta"):
             return self.create(site, size, normalised=False).size()
+
+    def stages(self, embedder: Embedder, site: Site, coach: Coach) -> Iterator[Stage]:
+        if not self.imitate:
+            yield Stage("Training")
+            return
+        layer, index = embedder.layer, embedder.index
+        assert isinstance(layer, DeepHashEmbedding)
+        embedder.index = site.full_index()
+        embedder.layer = TableEmbedding(embedder.index.rows, site.width)
+        yield Stage("Training a table")
+        tables, side = measure(embedder, site, coach)
+        coach.hold_predictions()
+        layer.to(embedder.layer.get_parameter("table.weight").device)
+        embedder.layer, embedder.index = layer, index
+        matrices = [linear.get_parameter("weight") for linear in layer.layers]
+        imitate(embedder.train(), matrices, tables, side, self.imitate, coach)
+        embedder.layer = layer.folded()
+        yield Stage("Fine-tuning", "polish", steps=150)
 
     def freeze(self, embedder: Embedder) -> Embedder:
         assert isinstance(embedder.layer, DeepHashEmbedding)

@@ -41,8 +41,8 @@ class Embedder(nn.Module):
     def __init__(self, index: KeyIndex, layer: Layer, bits: Bits) -> None:
         super().__init__()
         self.index, self.layer, self.bits = index, layer, bits
-        self.tap: list[tuple[Tensor, Tensor]] | None = None
-        """If it is a list, each look-up adds its rows and vectors, cut off from the weights."""
+        self.tap: list[tuple[Ids, Tensor]] | None = None
+        """If it is a list, each look-up adds its IDs and vectors, cut off from the weights."""
 
     @property
     def keyed(self) -> bool:
@@ -87,9 +87,10 @@ class Embedder(nn.Module):
             )
             rows, known, salts = (torch.from_numpy(part).to(ids.device) for part in parts)
             ids = ids + salts
-        vectors = self.layer.lookup(Ids(rows, ids, counts, side, known)).float()
+        asked = Ids(rows, ids, counts, side, known)
+        vectors = self.layer.lookup(asked).float()
         if self.tap is not None:
-            self.tap.append((rows, vectors := vectors.detach().requires_grad_()))
+            self.tap.append((asked, vectors := vectors.detach().requires_grad_()))
         return vectors if side is None or self.layer.side_dim else vectors + side
 
     def _tree(self, tables: Tree, weights: Tree) -> Tree:

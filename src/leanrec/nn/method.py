@@ -13,6 +13,7 @@ from leanrec.data.dictionary import Dictionary
 from leanrec.data.examples import Ragged
 from leanrec.errors import OptionError, choices
 from leanrec.nn.embedder import Embedder
+from leanrec.nn.layer import Ids
 from leanrec.storage.keyindex import KeyIndex
 from leanrec.storage.packed import Bits
 
@@ -72,6 +73,8 @@ class Stage:
     undone unless validation gains."""
     steer: Callable[[float], None] | None = None
     """Called now and then during a `search`, with the share of it that is done."""
+    steps: int = 600
+    """The most steps of a `polish`."""
 
 
 class Coach(Protocol):
@@ -81,14 +84,17 @@ class Coach(Protocol):
     def total_loss(self) -> float:
         """The last validation loss, times the number of training examples."""
 
+    def counted(self, title: str, steps: int) -> Iterator[int]:
+        """`range(steps)`, shown as progress."""
+
     def restart(self) -> None:
         """Put the backbone back to its initial weights."""
 
     def hold_predictions(self) -> None:
         """From now on, train towards the network's present predictions and not the labels."""
 
-    def slopes(self, embedder: Embedder) -> Iterator[tuple[Tensor, Tensor]]:
-        """One pass over the training examples, as `(rows, slopes)` for each batch.
+    def slopes(self, embedder: Embedder) -> Iterator[tuple[Ids, Tensor]]:
+        """One pass over the training examples, as `(ids, slopes)` for each batch.
 
         The outer products of a row's slopes add up to an estimate of the loss's curvature there.
         """

@@ -22,7 +22,10 @@ class Mixed(nn.Module):
         if min(choices) < 0 or shapes != [embedder.shape for embedder in embedders]:
             raise ValueError("embedders that do not match their columns")
         self.shape = len(choices), shapes[0][1]
-        self.costly = any(embedder.costly for embedder in embedders)
+
+    @property
+    def costly(self) -> bool:
+        return any(embedder.costly for embedder in self.embedders)
 
     def _split(self, starts: np.ndarray) -> list[tuple[Embedder, np.ndarray, np.ndarray]]:
         """Each embedder, the places of its keys, and where its vocabularies start among them."""

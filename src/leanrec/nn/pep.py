@@ -6,10 +6,13 @@ Liu et al., Learnable Embedding Sizes for Recommender Systems, ICLR 2021. A sear
 The loss only ever pulls thresholds down. What pushes them up here is one offset on `s`, which
 `steer` sets so that a chosen share of the weights survives. So the search meets its target in any
 number of steps, and `s` decides only where the survivors are.
+
+Unlike the paper's, a pruned weight keeps its gradient and can come back. Without that, the noise of
+training prunes weights at random as they cross zero.
 """
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +29,7 @@ _PRUNE_FROM, _PRUNE_UNTIL = 0.15, 0.8  # of the search
 
 
 class _Shrink(torch.autograd.Function):
-    """Soft thresholding, in fewer passes over the rows than autograd would make."""
+    """Soft thresholding. The gradient passes straight through to `V`."""
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, logits: Tensor) -> Tensor:
@@ -38,10 +41,9 @@ class _Shrink(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor]:
         out, thresholds = ctx.saved_tensors
-        signs = out.sign()
-        outward = gradients[0] * signs
+        outward = out.sign().mul_(gradients[0])
         inward = torch.ops.aten.sigmoid_backward(outward.sum_to_size(thresholds.shape), thresholds)
-        return signs.mul_(outward), inward.neg_()
+        return gradients[0], inward.neg_()
 
 
 class PrunedEmbedding(MaskedEmbedding):
@@ -62,7 +64,7 @@ class PrunedEmbedding(MaskedEmbedding):
         granularity: Granularity = "feature-dimension",
     ) -> None:
         super().__init__(num_embeddings, embedding_dim, padding_idx)
-        if granularity not in Granularity.__args__:  # type: ignore[attr-defined]
+        if granularity not in get_args(Granularity):
             raise ValueError(f"there is no granularity {granularity!r}")
         width = embedding_dim if granularity.endswith("dimension") else 1
         self.s: Rows | nn.Parameter

@@ -15,6 +15,8 @@ from torch import Tensor
 
 from leanrec.data.examples import Ragged
 from leanrec.data.graph import interest_graph
+from leanrec.kernels.bags import dots, pool
+from leanrec.kernels.stack import take
 from leanrec.nn.adaptive import Adaptive
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.layer import Ids, Layer
@@ -96,15 +98,15 @@ class ResidualEmbedding(Layer):
             self.weights.index_select(0, ids.rows),
         )
         connected = weights[:, :1] > 0
+        offsets = torch.arange(len(around) + 1, device=around.device) * around.shape[1]
         if self.aggregate == "attention":
-            asked = torch.cat([ids.rows[:, None], around], 1)
-            both = self.central(asked.flatten()).view(*asked.shape, self.embedding_dim)
-            own, vectors = both.split([1, around.shape[1]], 1)
-            scores = (own * vectors).sum(2).masked_fill(weights == 0, -1e4)
-            central = ((scores.softmax(1) * connected)[..., None] * vectors).sum(1)
+            matrix, places = self.central.read(torch.cat([ids.rows[:, None], around], 1))
+            own, places = take(matrix, places[:, 0]), places[:, 1:]
+            scores = dots(matrix, places, own).masked_fill(weights == 0, -1e4)
+            weights = scores.softmax(1) * connected
         else:
-            vectors = self.central(around.flatten()).view(*around.shape, self.embedding_dim)
-            central = (weights[..., None] * vectors).sum(1)
+            matrix, places = self.central.read(around)
+        central = pool(matrix, places.flatten(), offsets, weights.flatten())
         residual = self.residual(ids.rows)
         if self.training:
             self._penalty = self.residual_l2 * (residual * connected).square().sum()
@@ -133,10 +135,12 @@ class Residual(Adaptive):
     bits: Bits | None = None
     """Bits per weight of the backbone, and without a budget of the table too."""
     aggregate: Aggregate = "gcn"
-    penalty: float = Field(0.006, ge=0)
+    penalty: float = Field(0.001, ge=0)
     """The L2 penalty on the residuals of a batch's items."""
-    neighbours: int = Field(8, ge=1, le=256)
-    window: int = Field(2, ge=1, le=32)
+    neighbours: int = Field(24, ge=1, le=256)
+    """How many neighbours an item keeps. The paper has 8."""
+    window: int = Field(4, ge=1, le=32)
+    """How far apart two items of a history may be. The paper has 2."""
 
     def objection(self, model: str, site: Site) -> str | None:
         if model == "lr":

@@ -6,6 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from leanrec.kernels.stack import take
+
 INITIAL_SPREAD = 0.05
 
 
@@ -31,7 +33,8 @@ class Rows(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.empty(rows, width))
         self.distinct, self.decay, self.rate = distinct, decay, rate
-        self.reader: Callable[[Tensor], Tensor] | None = None
+        self.reader: Callable[[Tensor], tuple[Tensor, Tensor | None]] | None = None
+        """Gives the rows asked for, or their distinct ones and each one's place among those."""
         if not self.weight.is_meta:
             nn.init.uniform_(self.weight, -spread * 3**0.5, spread * 3**0.5)
 
@@ -49,7 +52,15 @@ class Rows(nn.Module):
     def forward(self, rows: Tensor) -> Tensor:
         if self.reader is None:
             return nn.functional.embedding(rows, self.weight)
-        return self.reader(rows)
+        matrix, places = self.reader(rows)
+        return matrix if places is None else take(matrix, places)
+
+    def read(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """A matrix and the place of each of `rows` in it, for a kernel to read without a copy."""
+        flat = rows.flatten()
+        matrix, places = (self(flat), None) if self.reader is None else self.reader(flat)
+        places = torch.arange(len(flat), device=rows.device) if places is None else places
+        return matrix, places.view(rows.shape)
 
     def extra_repr(self) -> str:
         return ", ".join(map(str, self.shape))

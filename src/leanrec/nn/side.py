@@ -31,11 +31,9 @@ class Side(nn.Module):
         """`[len(keys), width]`, and the keys to embed."""
         first, last = starts[ITEM : ITEM + 2].tolist()
         items, offsets = self._catalogue.features_of(keys[first:last].cpu().numpy())
-        used, places = np.unique(items, return_inverse=True)
-        used, places, offsets = (
-            torch.from_numpy(part).to(keys.device) for part in (used, places, offsets)
-        )
-        means = bags.mean(self.table(used.long()), places.int(), offsets)
+        parts = *np.unique(items, return_inverse=True), offsets
+        used, places, bounds = (torch.from_numpy(part).to(keys.device) for part in parts)
+        means = bags.pool(self.table(used.long()), places, bounds)
         if self.training:
             chosen = first + np.flatnonzero(self._random.random(last - first) < _FORGOTTEN)
             keys = keys.clone()

@@ -4,6 +4,7 @@ import copy
 import logging
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from leanrec.backbones.network import Head
 from leanrec.data.corpus import Corpus
 from leanrec.data.examples import Examples
 from leanrec.errors import OptionError
-from leanrec.nn import Embedder, Stage
+from leanrec.nn import Embedder, Ids, Stage
 from leanrec.nn.mixed import Mixed
 from leanrec.nn.side import Side
 from leanrec.training import metrics
@@ -34,8 +35,8 @@ _LEAST_GAIN = 0.0015  # of the loss, over `_PATIENCE` rounds
 _WARM_UP_STEPS = 20
 _SNAPSHOTS = 8  # per round
 _NORM_STEPS = 30
-_SEARCH_PASSES, _SEARCH_ROWS, _SEARCH_STEPS, _STEERINGS = 6, 10_000_000, 400, 60
-_POLISH_STEPS, _POLISH_PACE = 600, 0.1
+_SEARCH_PASSES, _SEARCH_ROWS, _SEARCH_STEPS, _STEERINGS = 12, 10_000_000, 400, 60
+_POLISH_PACE = 0.1
 
 _log = logging.getLogger(__name__)
 
@@ -55,8 +56,7 @@ class Fit:
         self._device, self._random = device, np.random.default_rng(seed)
         self._targets: np.ndarray | None = None
         sites, self._choices = recipe.sites(corpus, budgets), recipe.methods(corpus.schema)[1]
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
+        with self._seeded():
             self._parts = [(method, site, method.build(site)) for method, site in sites]
             head, side = recipe.head(corpus.schema.layout), None
             if corpus.catalogue and corpus.catalogue.features:
@@ -71,11 +71,20 @@ class Fit:
 
     def _all_stages(self) -> Iterator[Stage]:
         """Each method's stages in turn. A plain first stage is run once for them all."""
-        for at, (method, site, embedder) in enumerate(self._parts):
-            stages = method.stages(embedder, site, self)
-            first = next(stages)
-            yield from [first] * (at == 0 or first.kind != "fit")
+        runs = [method.stages(embedder, site, self) for method, site, embedder in self._parts]
+        firsts = [next(stages) for stages in runs]
+        yield from [first for first in firsts if first.kind == "fit"][:1]
+        for first, stages in zip(firsts, runs, strict=True):
+            if first.kind != "fit":
+                yield first
             yield from stages
+
+    @contextmanager
+    def _seeded(self) -> Iterator[None]:
+        """PyTorch's global generator follows the fit's seed, and is then put back."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(int(self._random.integers(2**62)))
+            yield
 
     @property
     def total_loss(self) -> float:
@@ -83,17 +92,20 @@ class Fit:
 
     def advance(self) -> bool:
         """Run the stages up to the next whole fit or polish, if there is one."""
-        for stage in self._stages:
-            head = self.network.head
-            if stage.kind == "linear":
-                self.network.head = Head(LogisticRegression(Shape(self.network.layout, 0, ())))
-                self.network.head.rescale(1, head.bias.item())
-                self.network.dim = self.recipe.width - 1
-            self._run(stage)
-            self.network.head, self.network.dim = head, self.recipe.dim
-            if stage.kind in ("fit", "polish"):
-                return True
+        with self._seeded():
+            for stage in self._stages:
+                (self._run_linear if stage.kind == "linear" else self._run)(stage)
+                if stage.kind in ("fit", "polish"):
+                    return True
         return False
+
+    def _run_linear(self, stage: Stage) -> None:
+        network, head = self.network, self.network.head
+        network.head = Head(LogisticRegression(Shape(network.layout, 0, ())))
+        network.head.rescale(1, head.bias.item())
+        network.dim = self.recipe.width - 1
+        self._run(stage)
+        network.head, network.dim = head, self.recipe.dim
 
     def _run(self, stage: Stage) -> None:
         self.network.to(self._device).train()
@@ -193,7 +205,7 @@ class Fit:
     def _polish(self, stage: Stage, trainer: Trainer) -> None:
         start = self._validate()
         saved = {name: value.clone() for name, value in self.network.state_dict().items()}
-        total = min(_POLISH_STEPS, 3 * self._per_pass)
+        total = min(stage.steps, 3 * self._per_pass)
         with progress(stage.name) as advance:
             for done, batch in enumerate(self._feed.batches(self.recipe.batch_size, total)):
                 trainer.step(batch, _POLISH_PACE * (1 - done / total))
@@ -204,13 +216,19 @@ class Fit:
             self.network.load_state_dict(saved)
         _log.info("%s: validation log loss %.4f, polished to %.4f.", stage.name, start, self.loss)
 
+    def counted(self, title: str, steps: int) -> Iterator[int]:
+        with progress(title, steps, "steps") as advance:
+            for step in range(steps):
+                yield step
+                advance(1)
+
     def restart(self) -> None:
         self.network.head = copy.deepcopy(self._initial_head)
 
     def hold_predictions(self) -> None:
         self._targets = metrics.probabilities(self._logits(self._feed.train)).astype(np.float32)
 
-    def slopes(self, embedder: Embedder) -> Iterator[tuple[Tensor, Tensor]]:
+    def slopes(self, embedder: Embedder) -> Iterator[tuple[Ids, Tensor]]:
         network, rows = self.network.eval(), len(self.corpus.train)
         size = int(np.clip(rows // 200, 16, 4096))
         with progress("Measuring", rows) as advance:
@@ -223,5 +241,5 @@ class Fit:
                 signs *= 1 if batch.weights is None else np.sqrt(batch.weights)
                 chance = logits.detach().sigmoid()
                 push = (chance * (1 - chance)).sqrt() * torch.from_numpy(signs).to(self._device)
-                yield ids.cpu(), torch.autograd.grad(logits, vectors, push)[0].cpu()
+                yield ids, torch.autograd.grad(logits, vectors, push)[0]
                 advance(batch.size)

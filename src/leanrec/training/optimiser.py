@@ -6,7 +6,6 @@ from torch import Tensor
 
 from leanrec.kernels import rows as kernels
 from leanrec.kernels.distinct import distinct
-from leanrec.kernels.stack import take
 from leanrec.kernels.tensors import large_empty
 from leanrec.nn.rows import Rows
 
@@ -32,10 +31,10 @@ class RowAdagrad:
         self._clock = 0.0
         self._read: tuple[Tensor, Tensor] | None = None
 
-    def _reader(self, rows: Tensor) -> Tensor:
+    def _reader(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
         if not torch.is_grad_enabled():
             self.settle()
-            return self._table.weight.index_select(0, rows)
+            return self._table.weight.index_select(0, rows), None
         if self._read is not None:
             raise RuntimeError("a layer must read each of its tables once per step")
         inverse = None
@@ -43,7 +42,7 @@ class RowAdagrad:
             rows, _, inverse = distinct(rows, np.array([0, len(rows)]))
         values = kernels.gather(self._records, rows, self._clock).requires_grad_()
         self._read = rows, values
-        return values if inverse is None else take(values, inverse)
+        return values, inverse
 
     def step(self, pace: float) -> None:
         """Apply the gradient of the rows last read, at `pace` times the learning rate."""

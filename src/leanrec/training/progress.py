@@ -30,7 +30,9 @@ def notes(shown: bool) -> Iterator[None]:
 
 
 @contextmanager
-def progress(title: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+def progress(
+    title: str, total: int | None = None, unit: str = "rows"
+) -> Iterator[Callable[[int], None]]:
     """Gives a function to call with each count of rows done. Silent unless notes are logged."""
     if not _log.isEnabledFor(logging.INFO):
         yield lambda rows: None
@@ -38,7 +40,7 @@ def progress(title: str, total: int | None = None) -> Iterator[Callable[[int], N
         from rich.console import Console
         from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-        columns = TextColumn(title, markup=False), BarColumn(), "{task.completed:,.0f} rows"
+        columns = TextColumn(title, markup=False), BarColumn(), "{task.completed:,.0f} " + unit
         console = Console(stderr=True)
         with Progress(
             *columns, TimeElapsedColumn(), console=console, transient=True, redirect_stdout=False
@@ -52,7 +54,9 @@ def progress(title: str, total: int | None = None) -> Iterator[Callable[[int], N
             nonlocal done, spoke
             done += rows
             if time.monotonic() - spoke > _QUIET_SECONDS:
-                _log.info("%s: %s rows", title, f"{done:,}" + (f" of {total:,}" if total else ""))
+                _log.info(
+                    "%s: %s %s", title, f"{done:,}" + (f" of {total:,}" if total else ""), unit
+                )
                 spoke = time.monotonic()
 
         yield advance

@@ -62,7 +62,7 @@ class Ranker:
     def best(
         self, users: np.ndarray, items: np.ndarray, k: int, seen: Ragged, histories: Ragged | None
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """For each user, the places in `items` of the `k` best that are not `seen`, and their scores."""
+        """The places in `items` of each user's `k` best that are not `seen`, and their scores."""
         for user, scores in enumerate(self.scores(users, items, histories)):
             allowed = np.flatnonzero(~np.isin(items, seen.at(user)))
             if len(allowed) > k:
@@ -71,7 +71,7 @@ class Ranker:
             yield places, scores[places]
 
     def evaluate(self, events: Pairs, seen: Pairs, k: int) -> dict[str, Any]:
-        """Means over users, of how their `events` rank among all the items that they have not `seen`.
+        """Means over users, of how their `events` rank among all the items not `seen`.
 
         An item that the catalogue does not list can never be recommended, and counts as a miss.
         """

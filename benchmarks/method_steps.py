@@ -1,0 +1,128 @@
+"""Time the papers' methods, each beside its reference in the same run.
+
+    python benchmarks/method_steps.py DATA_FOLDER
+
+Exits 1 if a ratio misses its target.
+"""
+
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from papers import LOCAL_MODELS
+from study import labelled, table
+from torch import nn
+from training_step import corpus, start_fit, step_speed
+from workload import BATCH, THREADS
+
+from leanrec.budget.build import read
+from leanrec.budget.plan import plans
+from leanrec.kernels.tensors import threads
+from leanrec.nn import DeepHashEmbedding
+from leanrec.options import TrainOptions
+from leanrec.training.feed import Feed
+from leanrec.training.fit import Fit
+from leanrec.training.hardware import has_bfloat16
+from leanrec.training.trainer import Trainer
+
+CPU, ROUNDS = torch.device("cpu"), 5
+
+
+class PlainDHE(nn.Module):
+    """The paper's layer in eager float32 PyTorch: 1,024 hashes, and five layers of 256."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = torch.randint(1, 2**31 - 1, (2, 1024))
+        steps = [
+            (nn.Linear(size, 256), nn.BatchNorm1d(256), nn.Mish()) for size in (1024, *[256] * 4)
+        ]
+        self.decoder = nn.Sequential(
+            *(step for group in steps for step in group), nn.Linear(256, 32)
+        )
+
+    def forward(self, ids):
+        hashes = (ids[:, None] * self.a + self.b) % (2**31 - 1) % 10**6
+        return self.decoder(hashes * (2 / (10**6 - 1)) - 1)
+
+
+def dhe_seconds(layer, half, steps=10):
+    batches = (100_000 ** torch.rand(steps + 2, BATCH)).long()
+    for step, ids in enumerate(batches):
+        if step == 2:
+            start = time.perf_counter()
+        with torch.autocast("cpu", torch.bfloat16, enabled=half):
+            vectors = layer(ids)
+        vectors.backward(torch.ones_like(vectors))
+        layer.zero_grad()
+    return (time.perf_counter() - start) / steps
+
+
+def pass_timer(task, options):
+    """A function that times one pass of training steps."""
+    options = TrainOptions.parse(**task.options, **options)
+    data = read(task.rows, options)
+    (plan,), random = plans(data, options), np.random.default_rng(0)
+    network, size = Fit(data, plan.recipe, None, CPU, 0).network, plan.recipe.batch_size
+    feed, trainer = Feed(data, network, None, random), Trainer(network, plan.recipe.lr, 0.01)
+
+    def seconds():
+        start = time.perf_counter()
+        for batch in feed.batches(size, feed.steps_per_pass(size)):
+            trainer.step(batch, 1)
+        return time.perf_counter() - start
+
+    return seconds
+
+
+def comparisons(folder):
+    """Each comparison's name, least speed-up, and timers for the reference and for the method."""
+    plain, ours = PlainDHE(), DeepHashEmbedding(32)
+    yield (
+        "DHE step, beside plain PyTorch",
+        5,
+        lambda: dhe_seconds(plain, False),
+        lambda: dhe_seconds(ours, has_bfloat16(CPU)),
+    )
+    data = corpus(40 * BATCH)
+    fits = [start_fit(data, "DeepFM 256-128", name) for name in ("table", "pep")]
+    timers = [lambda fit=fit: BATCH / step_speed(fit, 40) for fit in fits]
+    yield "PEP search step, beside a table's", 1 / 1.15, *timers
+    for name in ("ml1m", "frappe"):
+        task = labelled(folder, name)
+        reference = pass_timer(task, LOCAL_MODELS["One-hot network"])
+        for model in ("LC-DNN", "LC-W&D"):
+            yield (
+                f"{model} pass on {name}, beside the one-hot network's",
+                5,
+                reference,
+                pass_timer(task, LOCAL_MODELS[model]),
+            )
+
+
+def main():
+    misses = []
+
+    def rows():
+        for name, target, *timers in comparisons(Path(sys.argv[1])):
+            runs = [[timer() for timer in timers] for _ in range(ROUNDS)]
+            reference, ours = map(statistics.median, zip(*runs, strict=True))
+            misses.append(reference / ours < target)
+            yield (
+                name,
+                f"{reference * 1e3:,.1f}",
+                f"{ours * 1e3:,.1f}",
+                f"{reference / ours:.2f}",
+                f"{target:.2f}",
+            )
+
+    table("Medians of five", ["", "Reference, ms", "Method, ms", "Speed-up", "Target"], rows())
+    sys.exit(any(misses))
+
+
+if __name__ == "__main__":
+    with threads(THREADS):
+        main()

@@ -63,7 +63,7 @@ def dhe_seconds(layer, half, steps=10):
 
 def pass_timer(task, options):
     """A function that times one pass of training steps."""
-    options = TrainOptions.parse(**task.options, **options)
+    options = TrainOptions.parse(**task.options, **options, batch_size=BATCH)
     data = read(task.rows, options)
     (plan,), random = plans(data, options), np.random.default_rng(0)
     network, size = Fit(data, plan.recipe, None, CPU, 0).network, plan.recipe.batch_size

@@ -187,8 +187,8 @@ def residual(study):
 
 LOCAL_MODELS = {
     "LR": {"embedding": "table", "model": "lr"},
-    "LC-DNN": {"embedding": "local", "model": "mlp", "hidden": "32,16"},
-    "LC-W&D": {"embedding": "local", "model": "wide-deep", "hidden": "32,16"},
+    "LC-DNN": {"embedding": "local", "model": "mlp", "hidden": "16"},
+    "LC-W&D": {"embedding": "local", "model": "wide-deep", "hidden": "16"},
     "One-hot network": {"embedding": "table", "model": "one-hot", "dim": 256, "hidden": "128"},
 }
 
@@ -197,7 +197,7 @@ def local(study):
     def rows():
         for task in ("ml1m", "frappe"):
             for name, options in LOCAL_MODELS.items():
-                results = tuned(study, task, priors(1.5, 6), **options)
+                results = tuned(study, task, priors(1.5, 6), **options, batch_size=4096)
                 report = leanrec.load(results[0]["model"]).inspect()
                 inputs = sum(column["ids"] + 1 for column in report["columns"].values())
                 recipe, fields = report["recipe"], len(report["columns"])

@@ -69,7 +69,7 @@ def test_weights_and_a_negative_rate_both_restore_the_true_rate(quick):
     rows = {"label": labels[kept], "id": ids[kept]}
     weighted = quick(rows | {"w": np.where(rows["label"], 1, 10)}, weight="w", l2=1e-6)
     for model in (weighted, quick(rows, negative_rate=0.1, l2=1e-6)):
-        assert model.predict({"id": [0, 1]}) == pytest.approx([0.02, 0.1], rel=0.15)
+        assert model.predict({"id": [0, 1]}) == pytest.approx([0.02, 0.1], rel=0.1)
 
 
 def test_a_cross_lets_the_linear_model_learn_a_pair(quick):
@@ -109,3 +109,17 @@ def test_python_callers_get_the_same_clear_errors(model, log):
         model.predict({"user": "u1"})
     with pytest.raises(leanrec.DataError, match="limit is 10,000"):
         model.predict([{"user": "u1", "item": 1, "price": 1, "history": [1] * 10_001}])
+
+
+def test_a_comma_that_training_did_not_explain_is_asked_about(model):
+    rows = [{"user": "u1", "item": 1, "history": [], "price": price} for price in ("1,234", 1.234)]
+    with pytest.raises(leanrec.DataError, match="--decimal"):
+        model.predict(rows[:1])
+    assert model.predict(rows[:1], decimal=",") == model.predict(rows[1:])
+
+
+def test_a_row_of_separators_is_scored_unless_it_lacks_its_label_too(model, tmp_path):
+    (path := tmp_path / "a.csv").write_text("user,item,price,history\nu1,1,2,3\n,,,\n")
+    assert len(model.predict(path)) == 2
+    path.write_text("label,user,item,price,history\n,u1,1,2,3\n,,,,\n1,,,,\n")
+    assert len(model.predict(path)) == 2

@@ -32,7 +32,7 @@ class Model:
     """A trained model, exactly as its file holds it. It scores raw rows.
 
     Rows are a path (a file, a folder or a glob), a pandas, Polars or Arrow table, or a list of
-    dicts. For text files, methods that take rows also take `sep` and `encoding`.
+    dicts. Methods that take rows also take `sep`, `encoding`, `decimal` and `date_order`.
     """
 
     def __init__(self, data: bytes, name: str = "The model", device: str | None = None) -> None:
@@ -88,16 +88,17 @@ class Model:
         if "score" in kept:
             raise OptionError("A column called 'score' cannot be kept beside the scores.")
         names = [*self._schema.names, *kept]
-        source, recommender = (
-            Source(rows, names, FileOptions.parse(**file_options)),
-            self._recommender,
-        )
+        dialect = FileOptions.parse(**file_options)
+        source, schema = Source(rows, names, dialect), self._schema.written_as(dialect)
+        recommender = self._recommender
         names = [*recommender.needed(source), *kept] if recommender else names
+        batches = source.batches(names)
+        if (label := schema.label) and source.is_text and source.has(label.name):
+            # Separators alone, with not even a label, are a spreadsheet's empty row.
+            batches = source.filled_batches([*names, label.name], [label.name], strict=False)
         with progress("Scoring") as advance:
-            for cells in source.batches(names):
-                examples = self._schema.encode(
-                    recommender.complete(cells) if recommender else cells
-                )
+            for cells in batches:
+                examples = schema.encode(recommender.complete(cells) if recommender else cells)
                 scores = metrics.probabilities(self._network.logits(examples))
                 yield pa.record_batch([*(cells[name] for name in kept), scores], [*kept, "score"])
                 advance(len(scores))
@@ -134,7 +135,9 @@ class Model:
             raise OptionError("--exclude is for a model trained on events.")
         known = known.model_copy(update={"name": label or known.name})
         source = Source(rows, [*self._schema.names, known.name], dialect)
-        return evaluate(self._network, self._schema, source, known, group, weight)
+        return evaluate(
+            self._network, self._schema.written_as(dialect), source, known, group, weight
+        )
 
     def _events(self) -> Recommender:
         if self._recommender is None:

@@ -66,6 +66,14 @@ class FileOptions(BaseModel):
     """The separator of a text file. Comma, tab, semicolon and bar are found without it."""
     encoding: Annotated[str, AfterValidator(_encoding)] | None = None
     """The encoding of a text file, if it is not UTF-8."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark, where a number such as 1,234 leaves it open."""
+    date_order: Literal["day-first", "month-first"] | None = None
+    """day-first or month-first, where a date such as 03/04/2024 leaves it open."""
+
+    @property
+    def day_first(self) -> bool | None:
+        return None if self.date_order is None else self.date_order == "day-first"
 
     @classmethod
     def parse(cls, config: str | os.PathLike[str] | None = None, **given: Any) -> Self:
@@ -118,16 +126,8 @@ class DataOptions(FileOptions):
     """HISTORY:TARGET, a list of past items that shares the target column's embedding."""
     cross: Pairs = ()
     """A:B, a feature for each pair of values of two columns."""
-    decimal: Literal[".", ","] | None = None
-    """The decimal mark, where a number such as 1,234 leaves it open."""
-    date_order: Literal["day-first", "month-first"] | None = None
-    """day-first or month-first, where a date such as 03/04/2024 leaves it open."""
     seed: int = Field(0, ge=0, lt=2**63)
     """The same seed, threads and machine give the same file."""
-
-    @property
-    def day_first(self) -> bool | None:
-        return None if self.date_order is None else self.date_order == "day-first"
 
     def named(self) -> builtins.list[str]:
         """Every column that an option names."""

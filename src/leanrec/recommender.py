@@ -11,7 +11,6 @@ from leanrec.data import frames
 from leanrec.data.catalogue import HISTORY, ITEM, USER
 from leanrec.data.events import HISTORY_LENGTH
 from leanrec.data.examples import Ragged
-from leanrec.data.names import plain
 from leanrec.data.schema import Schema
 from leanrec.data.sources import Cells, Source, in_column
 from leanrec.errors import DataError, OptionError
@@ -46,7 +45,7 @@ class Recommender:
     def needed(self, source: Source) -> list[str]:
         """The columns to read for scoring: a history only if the rows bring their own."""
         names = [column.name for column in self._columns]
-        return names if "history" in map(plain, source.names) else names[:HISTORY]
+        return names if source.has("history") else names[:HISTORY]
 
     def complete(self, cells: Cells) -> Cells:
         """The rows with their users' stored histories, if the model needs and they lack them."""

@@ -38,7 +38,9 @@ def test_only_an_empty_cell_or_a_null_is_missing():
     assert len({key(text) for text in ("", "NA", "null", "nan", " ", "7", "007")}) == 7
 
 
-@pytest.mark.parametrize("value", [2.0**53, 1.2e19, "1.2345678901234567e+18", np.float32(2**24)])
+@pytest.mark.parametrize(
+    "value", [2.0**53, "9007199254740994.0", 1.2e19, "1.2345678901234567e+18", np.float32(2**24)]
+)
 def test_a_float_id_that_lost_digits_is_refused(value):
     with pytest.raises(DataError, match="lost digits"):
         key(value, whole=True)
@@ -52,6 +54,7 @@ def test_a_float_id_that_lost_digits_is_refused(value):
         (["1,5", "1,234", "2"], [1.5, 1.234, 2]),
         (["1,234.5", "1,234"], [1234.5, 1234]),
         (["1.234,5", "1.234"], [1234.5, 1234]),
+        (["1 234,5", "12\u00a0000"], [1234.5, 12000]),
         (["1,234,567", "1,234"], [1234567, 1234]),
     ],
 )
@@ -107,7 +110,7 @@ MOMENT = dt.datetime(2024, 3, 31, 17, 45, tzinfo=dt.UTC)
             "2024-03-31T19:45:00+02:00",
             "2024-03-31T17:45:00Z",
         ),
-        *("31.03.2024 17:45", "3/31/2024 5:45 PM"),
+        *("31.03.2024 17:45", "3/31/2024 5:45 PM", "31 Mar 2024 17:45", "March 31, 2024 17:45:00"),
     ],
 )
 def test_times(value):
@@ -117,6 +120,9 @@ def test_times(value):
 def test_a_date_that_is_unclear_is_named():
     with pytest.raises(DataError, match="--date-order"):
         times.seconds(pa.array(["03/04/2024"]), None)
+    with pytest.raises(DataError, match="45382 looks like a spreadsheet"):
+        times.seconds(pa.array(["45382"]), None)
+    assert times.seconds(pa.array(["03.01.1970"]), True) == 2 * 86_400
 
 
 @pytest.mark.parametrize("pair", [(0, 1), (-1, 1), (False, True), ("No", " yes"), ("0.0", "1.0")])

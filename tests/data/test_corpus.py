@@ -151,3 +151,9 @@ def test_generated_logs_are_seeded_streamed_and_true_to_their_probabilities():
     counts = np.sort(table["C1"].value_counts().field("counts"))[::-1]
     assert counts[0] > 50 * counts[100] and np.median(counts) == 1
     assert list(roles(table, label="click").values()) == ["numeric"] * 13 + ["categorical"] * 26
+
+
+def test_stray_text_among_decimals_is_named():
+    prices = [f"{row / 8}" for row in range(300)] + ["ca. 12.5"]
+    with pytest.raises(DataError, match=r"'price': 'ca\. 12\.5' is not a number"):
+        corpus({"y": [row % 2 for row in range(301)], "price": prices})

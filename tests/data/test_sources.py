@@ -78,6 +78,7 @@ def test_long_ids_stay_exact_beside_blanks(tmp_path):
         b"\xef\xbb\xbfa;b\r\n1;x\r\n#2;y\r\n",
         b"\n\nA | B\n1|x\n\n#2|y\n\n",
         b'Export of 2024,\n\n"a","b"\n"1","x"\n"#2","y"\n',
+        b'a, c, b\n1, "p, q", x\n#2, , y\n',
         b"sep=;\nb;extra;a\nx;;1\ny;;#2\n",
     ],
 )

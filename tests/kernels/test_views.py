@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from leanrec.kernels import bags, norm, project, stack, sums
+from leanrec.kernels import bags, norm, project, shrink, stack, sums
 
 DIMS = range(1, 129)
 
@@ -117,3 +117,14 @@ def test_norm_mish(dtype, tolerance):
             inputs[0],
             tolerance,
         )
+
+
+def test_shrink():
+    for dim in DIMS:
+        torch.manual_seed(dim)
+        inputs = [
+            torch.randn(shape, requires_grad=True)
+            for shape in ((7, dim), (7, dim) if dim % 2 else (1, dim))
+        ]
+        offset = torch.tensor(-0.5)
+        assert_same(shrink.shrink(*inputs, offset), shrink.shrink_plain(*inputs, offset), inputs)

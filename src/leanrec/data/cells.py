@@ -23,6 +23,7 @@ _GROUPED = {
     ".": r"^[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$",
     ",": r"^[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?$",
 }
+_GAP = "[ '\u00a0\u202f]"
 _ITEM = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)"|([^,]+)""")
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|.)")
 _TEXT = pa.large_string()
@@ -98,17 +99,25 @@ def lost_digits(cells: pa.Array) -> str | None:
     if pa.types.is_integer(cells.type):
         return None
     words = text(cells)
-    return first(words, pc.match_substring_regex(words, r"^-?(\d+(\.\d+)?[eE]\+\d+|\d{17,}\.0+)$"))
+    return first(words, pc.match_substring_regex(words, r"^-?(\d+(\.\d+)?[eE]\+\d+|\d{16,}\.0+)$"))
 
 
-def look_like_numbers(cells: pa.Array) -> bool:
-    """Whether every cell is missing or written like a number."""
-    return pc.all(pc.match_substring_regex(present(cells), _NUMBER), min_count=0).as_py()
+def _ungrouped(cells: pa.Array) -> pa.Array:
+    """`present`, without the spaces or apostrophes in a number such as `1 234,5`."""
+    words = present(cells)
+    spaced = pc.match_substring_regex(words, rf"^[+-]?\d{{1,3}}({_GAP}\d{{3}})+([.,]\d+)?$")
+    return pc.if_else(spaced, pc.replace_substring_regex(words, _GAP, ""), words)
+
+
+def number_share(cells: pa.Array) -> float:
+    """The share of the cells that are written like a number, among those that are not missing."""
+    share = pc.mean(pc.match_substring_regex(_ungrouped(cells), _NUMBER)).as_py()
+    return 1 if share is None else share
 
 
 def decimal_mark(cells: pa.Array) -> Decimal | None:
     """The decimal mark that the cells must be using, or None if either could be meant."""
-    words = present(cells)
+    words = _ungrouped(cells)
     if not pc.any(pc.match_substring(words, ",")).as_py():
         return "."
     for mark, other in ((",", "."), (".", ",")):
@@ -129,7 +138,7 @@ def numbers(cells: pa.Array, decimal: Decimal | None = None) -> np.ndarray:
     try:
         return pc.if_else(pc.equal(words, ""), None, words).cast(pa.float64()).to_numpy(False)
     except pa.ArrowInvalid:
-        words = present(words)
+        words = _ungrouped(words)
     mark = decimal_mark(words) or decimal
     if mark is None:
         example = first(words, pc.match_substring(words, ","))
@@ -139,7 +148,9 @@ def numbers(cells: pa.Array, decimal: Decimal | None = None) -> np.ndarray:
     plain = pc.replace_substring(plain, mark, ".")
     valid = pc.match_substring_regex(plain, r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$")
     if (bad := first(text(cells), pc.invert(valid))) is not None:
-        raise DataError(f"{bad!r} is not a number")
+        raise DataError(
+            f"{bad!r} is not a number. Mend it, or train with the column as --categorical"
+        )
     return plain.cast(pa.float64()).to_numpy(zero_copy_only=False)
 
 

@@ -113,10 +113,8 @@ def _describe(
 
 def _time_role(column: Scanned) -> Role:
     """Small numbers put rows in order, but have no hour or weekday."""
-    numbers = reading.look_like_numbers(column.cells)
-    return (
-        "numeric" if numbers and not np.nanmax(reading.numbers(column.cells, ".")) > 5e8 else "time"
-    )
+    small = times.are_numbers(column.cells) and not np.nanmax(times.order(column.cells, None)) > 5e8
+    return "numeric" if small else "time"
 
 
 def _hold_out(

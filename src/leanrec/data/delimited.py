@@ -7,6 +7,7 @@ the rows after it, and DuckDB 2.0.1 can drop a malformed row and its successors 
 import csv
 import gzip
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,7 +35,9 @@ class Header:
     names: list[str]
     separator: str
     line: int
-    titled: bool = False
+    titled: bool
+    spaced: bool
+    """Whether a space follows every separator, as in `a, b, c`."""
 
 
 def is_gzip(path: Path) -> bool:
@@ -51,7 +54,9 @@ def open_text(path: Path, encoding: str | None) -> TextIO:
 def _split(line: str, separator: str) -> list[str]:
     line = line.lstrip("\ufeff").rstrip("\r\n")
     try:
-        cells = next(csv.reader([line.replace(separator, "\0")], delimiter="\0"), [])
+        cells = next(
+            csv.reader([line.replace(separator, "\0")], delimiter="\0", skipinitialspace=True), []
+        )
     except csv.Error:
         return []
     return [cell.replace("\0", separator).strip() for cell in cells]
@@ -70,7 +75,13 @@ def find_header(
     if not filled:
         raise DataError(f"{path} is empty.")
     headers = [
-        Header(_split(line, mark), mark, number, titled=number > filled[0][0])
+        Header(
+            _split(line, mark),
+            mark,
+            number,
+            number > filled[0][0],
+            line.count(mark) == line.count(mark + " ") > 0,
+        )
         for number, line in filled
         for mark in ([separator] if separator else _SEPARATORS)
     ]
@@ -92,12 +103,15 @@ def find_header(
 def _blocks(path: Path, header: Header, mark: str, encoding: str | None) -> Iterator[memoryview]:
     """The rows below the header, as blocks of well-formed records in UTF-8."""
     line, rest, fields = header.line + 1, b"", len(header.names)
+    spacing = re.compile(rf'("[^"]*")|{re.escape(header.separator)} +')
     with open_text(path, encoding) as stream:
         for _ in range(header.line):
             stream.readline()
         text = "start"
         while text:
             text = stream.read(_BLOCK) + stream.readline(MAX_LINE_BYTES)
+            if header.spaced:
+                text = spacing.sub(lambda match: match[1] or header.separator, text)
             block = rest + (text.replace(header.separator, mark) or "\n").encode()
             done, lines, fault = check_records(np.frombuffer(block, np.uint8), ord(mark), fields)
             line, rest = line + lines, block[done:]

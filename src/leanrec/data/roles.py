@@ -120,8 +120,12 @@ def _role(column: Scanned, evidence: Evidence, decimal: reading.Decimal | None) 
     cells, head = column.cells, column.cells[:200]
     if times.look_like_dates(head) and times.look_like_dates(cells):
         return "time"
-    if not (reading.look_like_numbers(head) and reading.look_like_numbers(cells)):
+    if reading.number_share(head) < 0.9:
         return "categorical"
+    if (share := reading.number_share(cells)) < 1:
+        # Stray text among integers is one more ID. Among decimals it is a fault, to be named.
+        decimals = pc.mean(pc.match_substring_regex(cells, r"^-?\d+[.,]\d+$")).as_py()
+        return "numeric" if share > 0.95 and decimals > 0.5 else "categorical"
     words = reading.present(cells)
     if pc.any(pc.match_substring_regex(words, r"^0\d|\..*\..*\.|^\d+e\d+$")).as_py():
         return "categorical"  # 007, 10.0.0.1 and hexadecimal digits
@@ -132,7 +136,7 @@ def _role(column: Scanned, evidence: Evidence, decimal: reading.Decimal | None) 
     finite = values[np.isfinite(values)]
     if not len(finite):
         return "categorical"
-    moments = times.seconds(cells, None)
+    moments = times.from_epoch(values)
     if _words(column.name)[-1] in _TIME_WORDS and 5e8 < np.nanmin(moments) < 5e9:
         return "time"
     if np.any(finite != np.floor(finite)):
@@ -169,7 +173,8 @@ def describe(
         order = day_first if shown is None else shown
         return Column(name=name, role=role, edges=edges, day_first=order)
     edges = bucket_edges(reading.numbers(cells, decimal), evidence.counts)
-    mark = reading.decimal_mark(cells) or decimal or "."
+    commas = pc.any(pc.match_substring(cells, ",")).as_py()
+    mark = (reading.decimal_mark(cells) or decimal) if commas else None
     return Column(name=name, role=role, edges=edges, decimal=mark)
 
 

@@ -14,6 +14,7 @@ from leanrec.data.labels import Label
 from leanrec.data.sources import Cells, in_column
 from leanrec.errors import DataError
 from leanrec.kernels.hashing import MISSING, crossed
+from leanrec.options import FileOptions
 
 Role = Literal["categorical", "numeric", "list", "time"]
 MAX_COLUMNS = 2_000
@@ -33,7 +34,7 @@ class Column(BaseModel):
     """A number's or a time's key is how many of these it is at least."""
     separator: str = "|"
     """What stands between a list's items in text."""
-    decimal: reading.Decimal = "."
+    decimal: reading.Decimal | None = None
     day_first: bool | None = None
 
     @property
@@ -70,7 +71,7 @@ class Column(BaseModel):
             if suspects and (lost := reading.lost_digits(suspects)):
                 raise DataError(
                     f"the ID {lost} is a float that has lost digits. Read the column as text or "
-                    "as integers at its source"
+                    "as integers at its source, or if it is no ID, name it in --numeric"
                 )
             return [keys]
         values = self.values(cells)
@@ -116,6 +117,14 @@ class Schema(BaseModel):
         ):
             raise ValueError("inconsistent columns")
         return self
+
+    def written_as(self, dialect: FileOptions) -> "Schema":
+        """The schema for a file whose numbers and dates are written as `dialect` says."""
+        given = {"decimal": dialect.decimal, "day_first": dialect.day_first}
+        if not (given := {name: value for name, value in given.items() if value is not None}):
+            return self
+        columns = tuple(column.model_copy(update=given) for column in self.columns)
+        return self.model_copy(update={"columns": columns})
 
     @property
     def names(self) -> list[str]:

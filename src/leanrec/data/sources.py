@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from leanrec.data import delimited, frames, jsonlines
 from leanrec.data.cells import blank
-from leanrec.data.names import locate
+from leanrec.data.names import locate, plain
 from leanrec.errors import DataError, OptionError
 from leanrec.options import FileOptions
 from leanrec.storage.atomic import check_writable
@@ -87,15 +87,15 @@ class _File:
 
     def __init__(self, path: Path, hints: Sequence[str], dialect: FileOptions) -> None:
         self.where, self._path, self._encoding = str(path), path, dialect.encoding
-        self._header = None
+        self.header = None
         with self._reading():
             if suffix(path) in PARQUET:
                 self.names: list[str] = pq.read_schema(path).names
             elif suffix(path) in JSON:
                 self.names = jsonlines.names(path, self._encoding)
             else:
-                self._header = delimited.find_header(path, hints, dialect.sep, self._encoding)
-                self.names = self._header.names
+                self.header = delimited.find_header(path, hints, dialect.sep, self._encoding)
+                self.names = self.header.names
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -112,10 +112,10 @@ class _File:
     def read(self, picks: list[int]) -> Iterator[list[pa.Array]]:
         names = [self.names[pick] for pick in picks]
         with self._reading():
-            if self._header:
-                if self._header.titled:
-                    _log.info("%s: took line %d as the header.", self.where, self._header.line)
-                batches = delimited.read(self._path, self._header, picks, self._encoding)
+            if self.header:
+                if self.header.titled:
+                    _log.info("%s: took line %d as the header.", self.where, self.header.line)
+                batches = delimited.read(self._path, self.header, picks, self._encoding)
             elif suffix(self._path) in JSON:
                 batches = jsonlines.read(self._path, names, self._encoding, BATCH_ROWS)
             else:
@@ -158,6 +158,14 @@ class Source:
         if len(self._parts) > 1:
             self.where = ", ".join(map(str, paths))
 
+    def has(self, name: str) -> bool:
+        """Whether there is such a column."""
+        return plain(name) in map(plain, self.names)
+
+    @property
+    def is_text(self) -> bool:
+        return all(isinstance(part, _File) and part.header for part in self._parts)
+
     def name(self, wanted: str) -> str:
         """The data's own spelling of a column's name."""
         return self.names[locate(wanted, self.names, self.where)]
@@ -173,8 +181,10 @@ class Source:
                 if len(columns[0]):
                     yield {name: by_pick[pick] for name, pick in zip(names, plan, strict=True)}
 
-    def filled_batches(self, names: Sequence[str], required: Sequence[str]) -> Iterator[Cells]:
-        """`batches` without the rows that hold nothing. Any other row must fill `required`."""
+    def filled_batches(
+        self, names: Sequence[str], required: Sequence[str], strict: bool = True
+    ) -> Iterator[Cells]:
+        """`batches` without empty rows. If `strict`, any other row must fill `required`."""
         done = 0
         for cells in self.batches(names):
             rows = len(cells[names[0]])
@@ -183,7 +193,7 @@ class Source:
                     if not (gaps := blank(cells[name])).any():
                         continue
                     empty = np.logical_and.reduce([blank(values) for values in cells.values()])
-                    for row in np.flatnonzero(gaps & ~empty)[:1]:
+                    for row in np.flatnonzero(gaps & ~empty & strict)[:1]:
                         raise DataError(
                             f"row {done + row + 1:,} of {self.where} has no value. "
                             "Mend or remove it"

@@ -11,6 +11,14 @@ from leanrec.data import cells as reading
 from leanrec.errors import DataError
 
 _DATE = r"^(\d{4}[-/.]\d{1,2}[-/.]\d{1,2}|\d{1,2}[-/.]\d{1,2}[-/.]\d{4})([ t]\d{1,2}:\d\d.*)?$"
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_NAMED = rf"^(\d\d?[ -]{_MONTH}[ -]|{_MONTH} \d\d?,? )\d{{4}}( \d\d?:\d\d(:\d\d)?)?$"
+_FORMATS = ["%Y-%m-%d %I:%M:%S %p", "%Y-%m-%d %I:%M %p"] + [
+    day.replace("%b", month) + clock
+    for day in ("%d %b %Y", "%d-%b-%Y", "%b %d, %Y", "%b %d %Y")
+    for month in ("%b", "%B")
+    for clock in ("", " %H:%M", " %H:%M:%S")
+]
 _YEAR_LAST = r"^(\d{1,2})[-/.](\d{1,2})[-/.](\d{4})"
 _YEAR_FIRST = r"^(\d{4})[-/.](\d{1,2})[-/.](\d{1,2})"
 
@@ -24,7 +32,9 @@ def _database() -> duckdb.DuckDBPyConnection:
 
 def look_like_dates(cells: pa.Array) -> bool:
     """Whether every cell is missing or written like a date."""
-    return bool(pc.all(pc.match_substring_regex(reading.present(cells), _DATE)).as_py())
+    return bool(
+        pc.all(pc.match_substring_regex(reading.present(cells), f"{_DATE}|{_NAMED}")).as_py()
+    )
 
 
 def day_comes_first(cells: pa.Array) -> bool | None:
@@ -34,7 +44,12 @@ def day_comes_first(cells: pa.Array) -> bool | None:
     return None if (first > 12) == (second > 12) else first > 12
 
 
-def _from_numbers(values: np.ndarray) -> np.ndarray:
+def are_numbers(cells: pa.Array) -> bool:
+    """Whether the cells are numbers. 31.03.2024 is none."""
+    return reading.number_share(cells) == 1 and not look_like_dates(cells)
+
+
+def from_epoch(values: np.ndarray) -> np.ndarray:
     """Epoch milliseconds, microseconds and nanoseconds are told from seconds by their size."""
     for _ in range(3):
         values = np.where(np.abs(values) > 1e11, values / 1000, values)
@@ -46,8 +61,11 @@ def seconds(cells: pa.Array, day_first: bool | None) -> np.ndarray:
     if pa.types.is_timestamp(cells.type):
         per_second = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}[cells.type.unit]
         return np.floor(reading.numbers(cells.cast(pa.int64())) / per_second)
-    if reading.look_like_numbers(cells):
-        return _from_numbers(reading.numbers(cells, "."))
+    if are_numbers(cells):
+        values = reading.numbers(cells, ".")
+        for value in values[(values > 10_000) & (values < 100_000)][:1]:
+            raise DataError(f"{value:g} looks like a spreadsheet's day number. Save it as a date")
+        return from_epoch(values)
     words = reading.present(cells)
     if example := reading.first(words, pc.match_substring_regex(words, _YEAR_LAST)):
         shown = day_comes_first(words)
@@ -59,8 +77,8 @@ def seconds(cells: pa.Array, day_first: bool | None) -> np.ndarray:
     words = pc.ascii_upper(pc.replace_substring_regex(words, _YEAR_FIRST, r"\1-\2-\3"))
     with _database().cursor() as cursor:
         moments = cursor.from_arrow(pa.table({"w": words})).select(
-            "floor(epoch(coalesce(try_strptime(w, ['%Y-%m-%d %I:%M:%S %p', '%Y-%m-%d %I:%M %p']),"
-            " try_cast(w AS TIMESTAMPTZ))))"
+            f"floor(epoch(CASE WHEN regexp_matches(w, '[AP]M$|^[^:]*[A-Z]{{3}}')"
+            f" THEN try_strptime(w, {_FORMATS})::TIMESTAMPTZ ELSE try_cast(w AS TIMESTAMPTZ) END))"
         )
         values = moments.to_arrow_table().column(0).combine_chunks()
     if bad := reading.first(reading.text(cells), pc.and_(values.is_null(), words.is_valid())):
@@ -70,8 +88,4 @@ def seconds(cells: pa.Array, day_first: bool | None) -> np.ndarray:
 
 def order(cells: pa.Array, day_first: bool | None) -> np.ndarray:
     """Numbers that sort as the cells do, be they times or positions."""
-    return (
-        reading.numbers(cells, ".")
-        if reading.look_like_numbers(cells)
-        else seconds(cells, day_first)
-    )
+    return reading.numbers(cells, ".") if are_numbers(cells) else seconds(cells, day_first)

@@ -157,6 +157,22 @@ def total(_: Any, value: Any) -> Any:
     return types.float32(_vector), emit
 
 
+def _held(builder: Any, value: Any, low: Any, high: Any) -> Any:
+    for test, limit in (("<", low), (">", high)):
+        value = builder.select(builder.fcmp_ordered(test, value, limit), limit, value)
+    return value
+
+
+@intrinsic
+def clamp(_: Any, value: Any, low: Any, high: Any) -> Any:
+    """Each lane held between those of `low` and `high`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _held(builder, *args)
+
+    return _vector(_vector, _vector, _vector), emit
+
+
 @intrinsic
 def exp(_: Any, value: Any) -> Any:
     """e to each lane, which is first held to [-60, 20]. The relative error is below 4e-6."""
@@ -165,9 +181,7 @@ def exp(_: Any, value: Any) -> Any:
         def apply(name: str, *values: Any) -> Any:
             return _call(builder, f"llvm.{name}.v{LANES}f32", _FLOATS, *values)
 
-        held = args[0]
-        for test, limit in (("<", _all(-60)), (">", _all(20))):
-            held = builder.select(builder.fcmp_ordered(test, held, limit), limit, held)
+        held = _held(builder, args[0], _all(-60), _all(20))
         whole = apply("rint", builder.fmul(held, _all(math.log2(math.e))))
         rest, series = apply("fmuladd", whole, _all(-math.log(2)), held), _all(1 / 720)
         for power in range(5, -1, -1):

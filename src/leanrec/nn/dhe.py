@@ -140,7 +140,7 @@ class DeepHash(Method):
     hashes: int | None = Field(None, ge=1, le=MAX_HASHES)
     """The length of the code: four times the width, up to 1,024."""
     width: int | None = Field(None, ge=1, le=8192)
-    """The decoder's width: as much as fits the budget, or without one 128."""
+    """The decoder's width: as much as fits the budget, or without one up to 128."""
     depth: int = Field(5, ge=1, le=MAX_DEPTH)
     """The decoder's hidden layers."""
     code: Code = "uniform"
@@ -151,7 +151,8 @@ class DeepHash(Method):
     saved. With 0 it learns from the labels alone, as in the paper, which takes far longer."""
 
     def sizes(self, site: Site) -> tuple[int, int, int]:
-        return (self.width,) * 3 if self.width else (2, 128, 512)
+        most = min(max(math.isqrt(site.ids * site.width // 2), 48), 512)  # four tables' weights
+        return (self.width,) * 3 if self.width else (2, min(most, 128), most)
 
     def suits(self, site: Site) -> bool:
         return site.budget is None or self.claim(site, self.width or site.width) <= site.budget

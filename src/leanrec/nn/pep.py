@@ -12,11 +12,12 @@ training prunes weights at random as they cross zero.
 """
 
 from collections.abc import Iterator
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor, nn
 
+from leanrec.kernels.shrink import shrink
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.layer import Ids
 from leanrec.nn.magnitude import MaskedEmbedding, Pruning
@@ -26,24 +27,6 @@ from leanrec.nn.rows import Rows
 Granularity = Literal["global", "dimension", "feature", "feature-dimension"]
 _SAMPLE = 100_000  # weights from which `steer` estimates a quantile
 _PRUNE_FROM, _PRUNE_UNTIL = 0.15, 0.8  # of the search
-
-
-class _Shrink(torch.autograd.Function):
-    """Soft thresholding. The gradient passes straight through to `V`."""
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, logits: Tensor) -> Tensor:
-        thresholds = logits.sigmoid()
-        out = (values.abs() - thresholds).relu_().copysign_(values)
-        ctx.save_for_backward(out, thresholds)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor]:
-        out, thresholds = ctx.saved_tensors
-        outward = out.sign().mul_(gradients[0])
-        inward = torch.ops.aten.sigmoid_backward(outward.sum_to_size(thresholds.shape), thresholds)
-        return gradients[0], inward.neg_()
 
 
 class PrunedEmbedding(MaskedEmbedding):
@@ -86,7 +69,7 @@ class PrunedEmbedding(MaskedEmbedding):
         if not self.searching:
             return super().lookup(ids)
         s = self.s(ids.rows) if isinstance(self.s, Rows) else self.s
-        return _Shrink.apply(self.table(ids.rows), s + self.offset)
+        return shrink(self.table(ids.rows), s, self.offset)
 
     @torch.no_grad()
     def importance(self, every: int = 1) -> Tensor:

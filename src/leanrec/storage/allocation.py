@@ -22,6 +22,7 @@ from leanrec.storage.tiered import Group, half_range, step_codes, step_sizes
 
 _ROUNDS = 3
 _MOST_TIERS = 12
+_REST_OF_FILE = 1000  # bytes, at the least
 # The best uniform steps for a unit Gaussian at 1 to 8 bits, each also tried narrower and wider.
 _GAUSSIAN_STEPS = np.array([1.596, 0.996, 0.586, 0.335, 0.188, 0.104, 0.057, 0.031])
 _STRETCHES = np.array([0.55, 0.8, 1.0, 1.3, 1.8])
@@ -171,7 +172,7 @@ def allocate(
 ) -> list[Share] | None:
     """The shares with the least damage whose `size` fits `budget`, or None if none does.
 
-    No byte is spent on bringing the damage below `tolerance`.
+    Bytes are not spent on bringing the damage below `tolerance`, unless they are too few to matter.
     """
     # Prices known to be too low and too high. Size and damage are close to powers of the price,
     # so how far they miss their mark says how far to move.
@@ -179,22 +180,18 @@ def allocate(
     price = 2 * tolerance / sum(table.values.size for table in tables) ** 0.9
     for _ in range(40):
         shares = [share(table, price) for table in tables]
-        filled = size(shares) / budget
-        damage = sum(part.damage for part in shares)
-        miss = max(filled**2, tolerance / max(damage, tolerance / 100))
-        if filled <= 1 and (miss <= 1 or best is None or high == math.inf):
+        taken = size(shares)
+        # A tenth of the whole file is the least for which the tolerance is worth giving up.
+        harm = max(sum(part.damage for part in shares), price * 8 * (taken + _REST_OF_FILE) / 10)
+        miss = max((taken / budget) ** 2, tolerance / harm)
+        low, high = (price, high) if miss > 1 else (low, price)
+        if taken <= budget and (miss <= 1 or high == math.inf):
             best = shares
-        if miss <= 1:
-            high = price
-        else:
-            low = price
-        if (filled <= 1 and (0.994 < miss <= 1 or 0.9 < tolerance / max(damage, 1e-30) <= 1)) or (
-            high < 1.01 * low
-        ):
+        close = taken > 0.997 * budget or harm < 1.1 * tolerance
+        if (miss <= 1 and close) or high < 1.01 * low:
             break
-        price *= min(max(miss * 1.003, 1e-2), 1e2) ** (1 if low and high < math.inf else 1.3)
         if low and high < math.inf:
-            price = min(max(price, low**0.8 * high**0.2), low**0.2 * high**0.8)
-        elif not high < math.inf:
-            price = max(price, 1.5 * low)
+            price = min(max(price * miss * 1.003, low**0.8 * high**0.2), low**0.2 * high**0.8)
+        else:
+            price = max(price * min(max(miss, 1e-2), 1e2) ** 1.3, 1.5 * low)
     return best

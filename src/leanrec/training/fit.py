@@ -113,10 +113,9 @@ class Fit:
         self._per_pass = self._feed.steps_per_pass(self.recipe.batch_size)
         rows_per_step = len(self.corpus.train) / self._per_pass
         trainer = Trainer(self.network, self.recipe.lr, self.recipe.l2 * rows_per_step)
+        run = {"search": self._search, "polish": self._polish}.get(stage.kind, self._fit)
         try:
-            {"search": self._search, "polish": self._polish}.get(stage.kind, self._fit)(
-                stage, trainer
-            )
+            run(stage, trainer)
         finally:
             trainer.release()
         if math.isinf(self.loss):

@@ -152,7 +152,7 @@ def pep(study):
 
 
 def residual(study):
-    grid, aggregates = priors(8, 20, 50), ("average", "gcn", "attention")
+    grid, aggregates = priors(10, 30), ("average", "gcn", "attention")
     options = {"dim": 16, "hidden": "64,32", "batch_size": 2048}
     names = {name: f"residual:aggregate={name}" for name in aggregates}
 
@@ -175,14 +175,11 @@ def residual(study):
     table("Test AUC on beauty", ["Model", "table", *aggregates, "Gain of the best"], rows())
 
     def shares():
-        for model in ("pnn", "mlp", "din"):
-            for share in (0.25, 0.5):
-                plain, ours = (
-                    run(f"beauty@{share}", model, e) for e in ("table", names[best(model)])
-                )
-                yield model, share, cell(plain), cell(ours), f"{mean(ours) - mean(plain):+.4f}"
+        for share in (0.25, 0.5):
+            plain, ours = (run(f"beauty@{share}", "pnn", e) for e in ("table", names[best("pnn")]))
+            yield share, cell(plain), cell(ours), f"{mean(ours) - mean(plain):+.4f}"
 
-    table("With a share of the rows", ["Model", "Share", "table", "residual", "Gain"], shares())
+    table("PNN with a share of the rows", ["Share", "table", "residual", "Gain"], shares())
 
 
 LOCAL_MODELS = {

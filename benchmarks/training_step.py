@@ -30,7 +30,7 @@ from leanrec.training.recipe import Recipe
 from leanrec.training.trainer import Trainer
 
 TARGETS = {"FM": 3, "DeepFM 256-128": 1.2}
-STEPS = {"FM": 600, "DeepFM 256-128": 100, "DeepFM 400-400-400": 40}
+STEPS = {"FM": 500, "DeepFM 256-128": 60, "DeepFM 400-400-400": 20}
 
 
 def corpus(rows):
@@ -97,7 +97,7 @@ def main():
         for model, steps in STEPS.items():
             data, runs = corpus(steps * BATCH), []
             for _ in range(arguments.rounds):
-                print(json.dumps([model, min(steps, 60)]), file=peer.stdin, flush=True)
+                print(json.dumps([model, min(steps // 2, 50)]), file=peer.stdin, flush=True)
                 speeds = json.loads(peer.stdout.readline())
                 speeds["step"] = step_speed(start_fit(data, model), steps)
                 runs.append(speeds | {"pass": pass_speed(start_fit(data, model))})

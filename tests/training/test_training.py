@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from leanrec.nn import Rows
 from leanrec.training import hardware, metrics
 from leanrec.training.calibration import calibrate
-from leanrec.training.optimiser import FIRST_SQUARES, RowAdagrad
+from leanrec.training.optimiser import FIRST_SQUARES, AdamW, RowAdagrad
 from leanrec.training.trainer import Trainer
 
 
@@ -84,3 +84,13 @@ def test_a_model_trained_on_a_gpu_scores_the_same_on_the_processor(quick, log, f
     assert model.metrics["auc"] > 0.85
     on_cpu = leanrec.load(tmp_path / "model", device="cpu").predict(fresh)
     np.testing.assert_allclose(model.predict(fresh), on_cpu, atol=1e-4)
+
+
+def test_the_dense_optimiser_is_pytorchs_adamw():
+    torch.manual_seed(0)
+    ours, theirs = (weight.clone().requires_grad_() for weight in torch.randn(4, 3).repeat(2, 1, 1))
+    optimisers = AdamW([ours], 0.1, 0.2), torch.optim.AdamW([theirs], 0.05, weight_decay=0.2)
+    for _ in range(5):
+        ours.grad = theirs.grad = torch.randn(4, 3)
+        optimisers[0].step(0.5), optimisers[1].step()
+    assert_close(ours, theirs)

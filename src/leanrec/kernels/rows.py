@@ -8,14 +8,14 @@ mean squared gradients, and the clock when it was last written. The clock adds u
 
 import numpy as np
 import torch
-from numba import float32, prange
+from numba import float32, prange, uint64
 from torch import Tensor
 
 from leanrec.kernels.jit import inline, share, threaded
-from leanrec.kernels.simd import LANES, load, prefetch, splat, store, total
+from leanrec.kernels.simd import LANES, exp, load, prefetch, splat, sqrt, store, total
 from leanrec.kernels.tensors import array, use_kernels
 
-_AHEAD = 16
+_AHEAD = 2 * LANES
 
 
 @inline
@@ -27,23 +27,44 @@ def _fetch(records: np.ndarray, row: int) -> None:
 
 
 @inline
-def _decay(records: np.ndarray, row: int, width: int, clock: float) -> float:
-    return np.exp((records[row, width + 1] - float32(clock)) / np.sqrt(records[row, width]))
+def _decays(
+    records: np.ndarray, rows: np.ndarray, start: int, count: int, clock: float, out: np.ndarray
+) -> None:
+    """`out[0]`: the decay that `count` rows from `start` are owed, worked out side by side."""
+    width = records.shape[1] - 2
+    for lane in range(count):
+        row = uint64(rows[start + lane])
+        out[0, lane], out[1, lane] = records[row, uint64(width)], records[row, uint64(width + 1)]
+    waited = load(out, LANES, LANES) - splat(clock)
+    store(out, 0, LANES, exp(waited / sqrt(load(out, 0, LANES))))
+
+
+@inline
+def _scale(source: np.ndarray, at: int, target: np.ndarray, to: int, width: int, by: float) -> None:
+    whole = width - (width % LANES == 1)  # a lone linear weight is not worth a vector
+    for column in range(0, whole, LANES):
+        left = whole - column
+        store(target, to + column, left, load(source, at + column, left) * splat(by))
+    if whole < width:
+        target[uint64(to + whole)] = source[uint64(at + whole)] * by
 
 
 @threaded
 def _gather(
     tasks: int, records: np.ndarray, rows: np.ndarray, clock: float, out: np.ndarray
 ) -> None:
-    width = out.shape[1]
+    width, source, target = out.shape[1], records.reshape(-1), out.reshape(-1)
     for task in prange(tasks):
         first, last = share(task, tasks, len(rows))
-        for at in range(first, last):
-            _fetch(records, rows[min(at + _AHEAD, last - 1)])
-            decay = splat(_decay(records, rows[at], width, clock))
-            for column in range(0, width, LANES):
-                values = load(records, rows[at] * (width + 2) + column, width - column)
-                store(out, at * width + column, width - column, values * decay)
+        decays = np.empty((2, LANES), np.float32)
+        for block in range(first, last, LANES):
+            count = min(LANES, last - block)
+            _decays(records, rows, block, count, clock, decays)
+            for at in range(block, block + count):
+                _fetch(records, rows[min(at + _AHEAD, last - 1)])
+                _scale(
+                    source, rows[at] * (width + 2), target, at * width, width, decays[0, at - block]
+                )
 
 
 @threaded
@@ -56,34 +77,44 @@ def _update(
     gradient: np.ndarray,
     rate: float,
 ) -> None:
-    width = values.shape[1]
+    width, target = values.shape[1], records.reshape(-1)
     for task in prange(tasks):
         first, last = share(task, tasks, len(rows))
-        for at in range(first, last):
-            _fetch(records, rows[min(at + _AHEAD, last - 1)])
-            row, squares = rows[at], splat(0.0)
-            for column in range(0, width, LANES):
-                slope = load(gradient, at * width + column, width - column)
-                squares = squares + slope * slope
-            summed = records[row, width] + total(squares) / float32(width)
-            records[row, width], records[row, width + 1] = summed, clock
-            step = splat(float32(rate) / np.sqrt(summed))
-            for column in range(0, width, LANES):
-                left, source = width - column, at * width + column
-                moved = load(values, source, left) - step * load(gradient, source, left)
-                store(records, row * (width + 2) + column, left, moved)
+        steps = np.empty(LANES, np.float32)
+        for block in range(first, last, LANES):
+            count = min(LANES, last - block)
+            for at in range(block, block + count):
+                state, squares = uint64(rows[at] * (width + 2) + width), splat(0.0)
+                for column in range(0, width, LANES):
+                    slope = load(gradient, at * width + column, width - column)
+                    squares = squares + slope * slope
+                summed = target[state] + total(squares) * float32(1 / width)
+                target[state], target[state + uint64(1)], steps[at - block] = summed, clock, summed
+            store(steps, 0, LANES, splat(rate) / sqrt(load(steps, 0, LANES)))
+            for at in range(block, block + count):
+                _fetch(records, rows[min(at + _AHEAD, last - 1)])
+                step = splat(steps[at - block])
+                for column in range(0, width, LANES):
+                    left, source = width - column, at * width + column
+                    moved = load(values, source, left) - step * load(gradient, source, left)
+                    store(target, rows[at] * (width + 2) + column, left, moved)
 
 
 @threaded
 def _settle(tasks: int, records: np.ndarray, clock: float) -> None:
-    width = records.shape[1] - 2
+    width, floats = records.shape[1] - 2, records.reshape(-1)
     for task in prange(tasks):
         first, last = share(task, tasks, len(records))
-        for row in range(first, last):
-            decay = _decay(records, row, width, clock)
-            for column in range(width):
-                records[row, column] *= decay
-            records[row, width + 1] = 0
+        decays, rows = np.empty((2, LANES), np.float32), np.empty(LANES, np.int64)
+        for block in range(first, last, LANES):
+            count = min(LANES, last - block)
+            for lane in range(count):
+                rows[lane] = block + lane
+            _decays(records, rows, 0, count, clock, decays)
+            for lane in range(count):
+                at = rows[lane] * (width + 2)
+                _scale(floats, at, floats, at, width, decays[0, lane])
+                floats[at + width + 1] = 0
 
 
 def _decayed(records: Tensor, clock: float) -> Tensor:

@@ -157,6 +157,16 @@ def total(_: Any, value: Any) -> Any:
     return types.float32(_vector), emit
 
 
+@intrinsic
+def sqrt(_: Any, value: Any) -> Any:
+    """The square root of each lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _call(builder, f"llvm.sqrt.v{LANES}f32", _FLOATS, args[0])
+
+    return _vector(_vector), emit
+
+
 def _held(builder: Any, value: Any, low: Any, high: Any) -> Any:
     for test, limit in (("<", low), (">", high)):
         value = builder.select(builder.fcmp_ordered(test, value, limit), limit, value)

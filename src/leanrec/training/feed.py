@@ -40,7 +40,7 @@ class Feed:
             [has.any() and counts[~has].sum() < _UNSEEN_EXAMPLES for counts, has in pairs]
         )
         self._unseen, self._untrained = unseen[owners], untrained[owners]
-        self._share = np.clip(_UNSEEN_EXAMPLES / len(corpus.train), 0.0005, 0.02)
+        self._share = untrained.any() * np.clip(_UNSEEN_EXAMPLES / len(corpus.train), 0.0005, 0.02)
         self.train, self.valid = (
             corpus.train.translate(self._ids),
             corpus.valid.translate(self._ids),
@@ -50,7 +50,7 @@ class Feed:
             self.train = replace(self.train, labels=targets)
 
     def _hide_some(self, batch: Batch) -> Batch:
-        if count := self._random.poisson(self._share * len(batch.ids)):
+        if self._share and (count := self._random.poisson(self._share * len(batch.ids))):
             places = self._random.integers(len(batch.ids), size=count)
             fields = np.searchsorted(batch.starts, places, side="right") - 1
             chosen = self._untrained[fields]

@@ -1,4 +1,4 @@
-"""Row-wise Adagrad for the tables."""
+"""Row-wise Adagrad for the tables, and AdamW for the rest."""
 
 import numpy as np
 import torch
@@ -62,3 +62,34 @@ class RowAdagrad:
         """Leave the table as an ordinary parameter again."""
         self.settle()
         self._table.weight.data, self._table.reader = self._table.weight.data.contiguous(), None
+
+
+class AdamW:
+    """PyTorch's fused AdamW, called directly.
+
+    `torch.optim` spends longer on a small model's step than the step takes, and imports the
+    compiler, which takes a second or two.
+    """
+
+    def __init__(self, weights: list[Tensor], rate: float, decay: float) -> None:
+        self._weights, self._rate, self._decay = weights, rate, decay
+        self._moments = [[torch.zeros_like(weight) for weight in weights] for _ in range(2)]
+        self._count = torch.zeros((), device=weights[0].device)
+
+    def step(self, pace: float) -> None:
+        """Apply and clear the gradients, at `pace` times the learning rate."""
+        slopes = [torch.zeros_like(w) if w.grad is None else w.grad for w in self._weights]
+        counts = [self._count.add_(1)] * len(slopes)
+        with torch.no_grad():
+            torch._fused_adamw_(
+                *(self._weights, slopes, self._moments[0], self._moments[1], [], counts),
+                lr=pace * self._rate,
+                beta1=0.9,
+                beta2=0.999,
+                weight_decay=self._decay,
+                eps=1e-8,
+                amsgrad=False,
+                maximize=False,
+            )
+        for weight in self._weights:
+            weight.grad = None

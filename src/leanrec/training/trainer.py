@@ -1,4 +1,4 @@
-"""The training step: row-wise Adagrad for the tables, and AdamW for the rest."""
+"""The training step."""
 
 import torch
 
@@ -6,7 +6,7 @@ from leanrec.backbones import Network
 from leanrec.data.examples import Batch
 from leanrec.nn import Rows
 from leanrec.training import hardware
-from leanrec.training.optimiser import RowAdagrad
+from leanrec.training.optimiser import AdamW, RowAdagrad
 
 TABLE_RATE = 60
 """The tables' learning rate, as a multiple of the dense layers'."""
@@ -21,7 +21,7 @@ class Trainer:
     """
 
     def __init__(self, network: Network, rate: float, l2: float) -> None:
-        self._network, self._device, self._rate = network, network.device, rate
+        self._network, self._device = network, network.device
         tables = [module for module in network.modules() if isinstance(module, Rows)]
         # Distinct keys need not have distinct rows: unseen ones share theirs.
         self._tables = [
@@ -29,13 +29,13 @@ class Trainer:
             for table in tables
         ]
         sparse = {id(table.weight) for table in tables}
-        self._dense = [w for w in network.parameters() if w.requires_grad and id(w) not in sparse]
+        dense = [w for w in network.parameters() if w.requires_grad and id(w) not in sparse]
         matrices = {id(m.weight) for m in network.modules() if isinstance(m, torch.nn.Linear)}
-        groups = [
-            {"params": [w for w in self._dense if id(w) in matrices], "weight_decay": _DENSE_DECAY},
-            {"params": [w for w in self._dense if id(w) not in matrices], "weight_decay": 0.0},
+        self._dense = [
+            AdamW(group, rate, _DENSE_DECAY * decays)
+            for decays in (True, False)
+            if (group := [weight for weight in dense if (id(weight) in matrices) == decays])
         ]
-        self._adam = torch.optim.AdamW([g for g in groups if g["params"]], rate, fused=True)
         self._bfloat16 = bool(matrices) and hardware.has_bfloat16(self._device)
 
     def step(self, batch: Batch, pace: float) -> None:
@@ -50,13 +50,8 @@ class Trainer:
             logits.backward(slope)
         else:
             (logits @ slope + penalty * batch.size).backward()
-        for table in self._tables:
-            table.step(pace)
-        for group in self._adam.param_groups:
-            group["lr"] = pace * self._rate
-        self._adam.step()
-        for weight in self._dense:
-            weight.grad = None
+        for optimiser in (*self._tables, *self._dense):
+            optimiser.step(pace)
 
     def settle(self) -> None:
         """Bring the tables' decay up to date, so that their weights can be read directly."""

@@ -9,7 +9,6 @@ import json
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from study import table
@@ -37,16 +36,16 @@ def main(data, model):
             train, valid, test = (
                 data / name / f"{part}.parquet" for part in ("train", "valid", "test")
             )
-            limit, start = ["--budget", budget] if budget else [], time.perf_counter()
+            limit = ["--budget", budget] if budget else []
             command("train", train, "--label", "label", "--valid", valid, "--out", model, *limit)
-            seconds, size = time.perf_counter() - start, model.stat().st_size
+            size = model.stat().st_size
             auc = json.loads(command("evaluate", model, test, "--json"))["auc"]
             plain = json.loads(command("inspect", model, "--json"))["float32_bytes"]
             misses.append(auc < target or size > (budget or size))
             sizes = f"{budget:,}" if budget else "none", f"{size:,}", f"{plain:,}"
-            yield name, *sizes, f"{auc:.4f}", f"{target:.3f}", f"{seconds:.0f}"
+            yield name, *sizes, f"{auc:.4f}", f"{target:.3f}"
 
-    headings = ["Data", "Budget", "File", "As float32", "Test AUC", "Target", "Seconds"]
+    headings = ["Data", "Budget", "File", "As float32", "Test AUC", "Target"]
     table("Sizes are in bytes", headings, rows())
     sys.exit(any(misses))
 

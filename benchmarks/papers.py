@@ -99,7 +99,14 @@ def dhe(study):
 
 
 def side(study):
-    options = {"model": "gmf", "dim": 16, "negatives": 2, "batch_size": 4096, "prior": 4}
+    options = {
+        "model": "gmf",
+        "dim": 16,
+        "negatives": 2,
+        "batch_size": 4096,
+        "prior": 4,
+        "epochs": 5,
+    }
     options |= {"embedding": "dhe:bits=32,imitate=200,width=64"}
     rows = (
         ("with" if given else "without", cell(study.seeds("beauty-cold", **options, side=given)))
@@ -153,11 +160,19 @@ def pep(study):
 
 def residual(study):
     grid, aggregates = priors(10, 30), ("average", "gcn", "attention")
-    options = {"dim": 16, "hidden": "64,32", "batch_size": 2048}
+    options, batches = {"dim": 16, "hidden": "64,32"}, {"pnn": 2048, "mlp": 4096, "din": 4096}
     names = {name: f"residual:aggregate={name}" for name in aggregates}
 
     def run(task, model, embedding):
-        return tuned(study, task, grid, **options, model=model, embedding=embedding)
+        return tuned(
+            study,
+            task,
+            grid,
+            **options,
+            batch_size=batches[model],
+            model=model,
+            embedding=embedding,
+        )
 
     def best(model):
         def loss(name):

@@ -27,13 +27,13 @@ def test_the_forms_that_a_gpu_runs_score_and_train_alike(monkeypatch, quick, mod
     assert plain.metrics["auc"] == pytest.approx(model.metrics["auc"], abs=0.005)
 
 
+def repeats(count, seed):
+    random = np.random.default_rng(seed)
+    past, items = random.integers(12, size=(count, 6)), random.integers(12, size=count)
+    return {"label": (past == items[:, None]).any(1), "past": past.tolist(), "item": items}
+
+
 def test_din_finds_the_past_item_that_bears_on_the_target(quick):
-    random = np.random.default_rng(0)
-    past, items = random.integers(12, size=(9000, 6)), random.integers(12, size=9000)
-    rows = {"label": (past == items[:, None]).any(1), "past": past.tolist(), "item": items}
-    assert (
-        quick(
-            rows, model="din", history="past:item", embedding="table", l2=1e-5, epochs=12
-        ).metrics["auc"]
-        > 0.98
-    )
+    options = {"model": "din", "history": "past:item", "embedding": "table", "l2": 1e-5}
+    model = quick(repeats(8000, 0), valid=repeats(1000, 1), **options, epochs=12)
+    assert model.metrics["auc"] > 0.98

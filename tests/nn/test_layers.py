@@ -136,7 +136,7 @@ def test_pep_follows_its_formula_steers_and_rewinds(granularity):
     values.data.normal_(0, 0.3), s.data.normal_()
     layer.steer(0.25)
     got, wanted = layer(ids), values.sign() * (values.abs() - (s + layer.offset).sigmoid()).relu()
-    push = torch.randn(200, 8) * ((wanted.abs() > 1e-6) | (wanted == 0))
+    push = torch.randn(200, 8) * ((values.abs() - (s + layer.offset).sigmoid()).abs() > 1e-5)
     assert_close(got, wanted)
     assert_close(
         torch.autograd.grad(got, [values, s], push), (push, *torch.autograd.grad(wanted, s, push))

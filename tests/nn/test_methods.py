@@ -54,10 +54,14 @@ SENSELESS = {("residual", "lr")} | {
 
 
 @pytest.mark.parametrize("method", sorted(Method.registry))
-def test_each_method_works_with_each_backbone_or_says_why_not(quick, log, method):
+def test_each_method_works_with_each_backbone_or_says_why_not(quick, log, fresh, method):
     rows = log.select(["label", "user", "item", "history"])[:1500]
     for model in sorted(Backbone.registry):
-        options = {"embedding": method, "model": model, "history": "history:item", "dim": None}
+        options = {"model": model, "history": "history:item", "dim": None}
+        options |= {
+            "valid": fresh,
+            "embedding": "dhe:imitate=40,width=16" if method == "dhe" else method,
+        }
         if (method, model) in SENSELESS:
             with pytest.raises(OptionError, match="cannot be used here: it"):
                 quick(rows, **options)
@@ -82,7 +86,7 @@ def test_a_choice_that_does_not_suit_the_data_is_refused(quick, log, options, re
 @pytest.mark.parametrize(
     "text",
     [
-        "dhe:code=gaussian,frequent=40",
+        "dhe:code=gaussian,frequent=40,imitate=0,depth=2",
         "pep:granularity=dimension",
         "residual:aggregate=attention",
         "qr:combine=sum",
@@ -123,7 +127,7 @@ def test_local_starts_from_the_regression_and_reads_numbers_between_buckets(
     monkeypatch.setattr(
         LocalEmbedding,
         "warm_start",
-        lambda self, weights: starts.append(weights.clone()) or warm_start(self, weights),
+        lambda self, weights: starts.append(weights.detach().clone()) or warm_start(self, weights),
     )
     model = quick(log, embedding="local", model="mlp", dim=None)
     regression = quick(log, embedding="table", model="lr")

@@ -60,7 +60,7 @@ def imitate(
     chances = np.ones(len(rows))
     if len(rows) > _BATCH:
         chances = np.minimum(weights * _BATCH / weights.sum(), 1)
-    weights = torch.tensor(weights / chances / weights.sum(), dtype=torch.float32, device=device)
+    stakes = torch.tensor(weights / chances / weights.sum(), dtype=torch.float32, device=device)
     targets = torch.from_numpy(np.concatenate([table.values for table in tables])).to(device)
     metrics = [torch.from_numpy(table.metric).to(device) for table in tables]
     if side is not None:
@@ -80,7 +80,7 @@ def imitate(
         vectors = student(asked, bounds, None, None if side is None else side[places])
         errors = (vectors.detach() - targets[places]).split(np.diff(bounds).tolist())
         slopes = torch.cat([error @ metric for error, metric in zip(errors, metrics, strict=True)])
-        vectors.backward(slopes * weights[at, None])
+        vectors.backward(slopes * stakes[at, None])
         pace = min((step + 1) / _WARM_UP, 1, 2 * (1 - step / steps))
         adam.param_groups[0]["lr"] = pace * _RATE
         adam.step()

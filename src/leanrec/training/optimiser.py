@@ -1,5 +1,7 @@
 """Row-wise Adagrad for the tables, and AdamW for the rest."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -71,8 +73,8 @@ class AdamW:
     compiler, which takes a second or two.
     """
 
-    def __init__(self, weights: list[Tensor], rate: float, decay: float) -> None:
-        self._weights, self._rate, self._decay = weights, rate, decay
+    def __init__(self, weights: Sequence[Tensor], rate: float, decay: float) -> None:
+        self._weights, self._rate, self._decay = list(weights), rate, decay
         self._moments = [[torch.zeros_like(weight) for weight in weights] for _ in range(2)]
         self._count = torch.zeros((), device=weights[0].device)
 

@@ -50,8 +50,10 @@ class Trainer:
             logits.backward(slope)
         else:
             (logits @ slope + penalty * batch.size).backward()
-        for optimiser in (*self._tables, *self._dense):
-            optimiser.step(pace)
+        for table in self._tables:
+            table.step(pace)
+        for group in self._dense:
+            group.step(pace)
 
     def settle(self) -> None:
         """Bring the tables' decay up to date, so that their weights can be read directly."""

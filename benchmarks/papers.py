@@ -2,7 +2,8 @@
 
     python benchmarks/papers.py DATA_FOLDER RESULTS_FOLDER [dhe] [side] [pep] [residual] [local]
 
-Within a comparison every method gets the same grid of L2 values, and the choice is made on
+Within a comparison every method gets the same grid of L2 values, or the baseline a wider one,
+and the choice is made on
 validation loss. Results are kept in RESULTS_FOLDER, and a run that was cut short resumes.
 """
 
@@ -159,11 +160,12 @@ def pep(study):
 
 
 def residual(study):
-    grid, aggregates = priors(10, 30), ("average", "gcn", "attention")
+    aggregates = ("average", "gcn", "attention")
     options, batches = {"dim": 16, "hidden": "64,32"}, {"pnn": 2048, "mlp": 4096, "din": 4096}
     names = {name: f"residual:aggregate={name}" for name in aggregates}
 
     def run(task, model, embedding):
+        grid = priors(10, 30, 90, 270) if embedding == "table" else priors(10, 30)
         return tuned(
             study,
             task,

@@ -114,6 +114,7 @@ class Adaptive(Method):
     """Trains a full table, and then spends the budget on it."""
 
     name = "adaptive"
+    last = True  # it must round a network that has finished changing
     bits: Bits | None = 8
     """Bits per weight of the backbone."""
     tolerance: float | None = Field(None, gt=0, lt=1)

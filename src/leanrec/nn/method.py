@@ -117,6 +117,8 @@ class Method(BaseModel):
     """The backbones that `--model auto` tries with it."""
     history: ClassVar[bool] = False
     """Whether it needs histories, which are then built from a log of events."""
+    last: ClassVar[bool] = False
+    """Whether its stages must follow those of other columns' methods."""
     continuous: ClassVar[bool] = False
     """Whether numeric columns also reach the dense layers as numbers."""
 

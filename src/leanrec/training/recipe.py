@@ -47,10 +47,10 @@ class Recipe(BaseModel):
     def methods(self, schema: Schema) -> tuple[list[str], list[int]]:
         """The methods in use, and which of them each vocabulary has.
 
-        `adaptive` comes last, so that it rounds a network that has finished changing.
+        Their order is that of their stages and of their sections in the file.
         """
         named = [self._method_of(fields) for fields in schema.vocabularies]
-        order = sorted(dict.fromkeys(named), key=lambda text: text.startswith("adaptive"))
+        order = sorted(dict.fromkeys(named), key=lambda text: parse_method(text).last)
         return order, [order.index(text) for text in named]
 
     def sites(self, corpus: Corpus, budgets: Sequence[int] | None) -> list[tuple[Method, Site]]:

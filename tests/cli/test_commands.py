@@ -134,3 +134,11 @@ def test_help_imports_nothing_heavy():
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "budget" in result.stdout
     assert not {"torch", "numba", "numpy", "pyarrow"} & set(result.stderr.split())
+
+
+def test_a_first_run_gives_the_same_file_as_one_with_cached_kernels(monkeypatch, tmp_path):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "kernels"))
+    line = "train log.csv --label label --model deepfm --l2 1e-3 --epochs 2 --budget 9KB --out"
+    for name in ("cold", "warm"):
+        subprocess.run([sys.executable, "-m", "leanrec", *line.split(), name], check=True)
+    assert Path("cold").read_bytes() == Path("warm").read_bytes()

@@ -10,8 +10,9 @@ from typing import Any
 
 import numba
 
-# Reordered sums let loops vectorise. NaN and infinity keep their meaning.
-_FAST_MATH = {"reassoc", "contract", "nsz", "arcp"}
+# Fused multiply-add only. Numba optimises a kernel once more on its way into the cache, so if sums
+# could be reordered, a first run would round differently from every later one.
+_FAST_MATH = {"contract"}
 
 
 def _compile(function: Callable[..., Any], **options: Any) -> Any:

@@ -18,7 +18,7 @@ LANES = 16
 
 _I16, _I32, _FLOAT = ir.IntType(16), ir.IntType(32), ir.FloatType()
 _FLOATS, _INTS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_I32, LANES)
-_FLAGS = ("contract", "reassoc", "nsz")
+_FLAGS = ("contract",)
 
 
 class _Vector(types.Type):
@@ -39,9 +39,9 @@ def _address(context: Any, builder: Any, signature: Any, args: Any, pointee: Any
     return builder.bitcast(builder.gep(array.data, [args[1]]), pointee.as_pointer())
 
 
-def _call(builder: Any, name: str, result: Any, *args: Any, **options: Any) -> Any:
+def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
     kind = ir.FunctionType(result, [argument.type for argument in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args, **options)
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
 
 
 def _broadcast(builder: Any, value: Any) -> Any:
@@ -151,8 +151,11 @@ def total(_: Any, value: Any) -> Any:
     """The sum of the lanes."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        name = f"llvm.vector.reduce.fadd.v{LANES}f32"
-        return _call(builder, name, _FLOAT, _FLOAT(0), args[0], fastmath=_FLAGS)
+        lanes, size = args[0], LANES
+        while size := size // 2:
+            picks = (ir.VectorType(_I32, size)(list(range(at, at + size))) for at in (0, size))
+            lanes = builder.fadd(*(builder.shuffle_vector(lanes, lanes, pick) for pick in picks))
+        return builder.extract_element(lanes, _I32(0))
 
     return types.float32(_vector), emit
 

@@ -119,14 +119,16 @@ def axis_errors(
 
     `halves[choice]` is `(2^bits - 1) / 2`.
     """
-    out = np.empty(steps.shape, np.float64)
+    out, sums = np.empty(steps.shape, np.float64), np.empty(min(len(weights), 128), np.float32)
     for axis in range(len(values)):
-        line = values[axis]
         for choice in range(len(halves)):
-            half, step, summed = halves[choice], steps[axis, choice], float32(0)
-            for row in range(len(weights)):
-                summed += weights[row] * _error(line[row], half, step)
-            out[axis, choice] = summed
+            half, step = halves[choice], steps[axis, choice]
+            sums[:] = 0  # side by side, so that the loop vectorises without reordering a sum
+            for start in range(0, len(weights), len(sums)):
+                line, stakes = values[axis, start:], weights[start:]
+                for row in range(min(len(sums), len(stakes))):
+                    sums[row] += stakes[row] * _error(line[row], half, step)
+            out[axis, choice] = sums.sum()
     return out
 
 

@@ -96,7 +96,7 @@ def test_the_last_event_is_held_out_and_no_history_holds_the_future(events):
 
     steps = events.assign(item=events["at"] + 100 * (events["user"] % 5))
     corpus = read(steps, TrainOptions(**OPTIONS, time="at", model="din"))
-    for examples, places in ((corpus.train, set(range(8))), (corpus.valid, {8})):
+    for examples, places in ((corpus.train.load(0), set(range(8))), (corpus.valid, {8})):
         keys = examples.translate(corpus.dictionary.keys)
         positives = np.flatnonzero(keys.labels)
         assert set(keys.singles[positives, 1] % 100) == places

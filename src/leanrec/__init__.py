@@ -4,9 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from leanrec.errors import BudgetError, DataError, LeanRecError, ModelFileError, OptionError
+from leanrec.loading import load
 
 if TYPE_CHECKING:
-    from leanrec.model import Model, load, train
+    from leanrec.budget.compression import compress, restore
+    from leanrec.model import Model, train, update
+    from leanrec.report.comparison import compare
 
 __all__ = [
     "BudgetError",
@@ -15,15 +18,25 @@ __all__ = [
     "Model",
     "ModelFileError",
     "OptionError",
+    "compare",
+    "compress",
     "load",
+    "restore",
     "train",
+    "update",
 ]
+
+_HOMES = {
+    **dict.fromkeys(("Model", "train", "update"), "leanrec.model"),
+    **dict.fromkeys(("compress", "restore"), "leanrec.budget.compression"),
+    "compare": "leanrec.report.comparison",
+}
 
 
 def __getattr__(name: str) -> Any:
     # PyTorch takes seconds to import, and `leanrec --help` does not need it.
-    if name in __all__:
-        return getattr(import_module("leanrec.model"), name)
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
     if name == "nn":
         return import_module("leanrec.nn")
     if name == "__version__":

@@ -1,6 +1,7 @@
 """The errors that a user can mend. The command prints their message and exits 2."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -23,16 +24,36 @@ class ModelFileError(LeanRecError):
 class BudgetError(LeanRecError):
     """No model of the kind asked for fits the budget. `smallest` is a budget that can be met."""
 
-    def __init__(self, budget: int, smallest: int) -> None:
-        super().__init__(budget, smallest)
-        self.budget, self.smallest = budget, smallest
+    def __init__(
+        self,
+        budget: int,
+        smallest: int,
+        mend: str = "Raise --budget, or drop columns with --ignore.",
+    ) -> None:
+        super().__init__(budget, smallest, mend)
+        self.budget, self.smallest, self._mend = budget, smallest, mend
 
     def __str__(self) -> str:
         return (
             f"A budget of {self.budget:,} bytes cannot be met: the smallest budget for these "
-            f"columns and options is {self.smallest} bytes. Raise --budget, or drop columns "
-            "with --ignore."
+            f"columns and options is {self.smallest} bytes. {self._mend}"
         )
+
+
+class MissingExtraError(LeanRecError, ImportError):
+    """An optional part of leanrec is not installed."""
+
+
+@contextmanager
+def extra(name: str) -> Iterator[None]:
+    """Around the imports of an optional part, to say how to install it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"This needs {error.name}, which comes with leanrec's `{name}` extra. Install that: "
+            f"pip install 'leanrec[{name}]'"
+        ) from None
 
 
 def choices(given: str, known: Iterable[str]) -> str:

@@ -1,52 +1,49 @@
-"""`train`, `load` and `Model`: the library's face, and all that the commands use."""
+"""`train`, `update` and `Model`: the library's face, and all that the commands use."""
 
 import os
-from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import torch
 
+from leanrec import quick
+from leanrec.budget import config
 from leanrec.budget.accounts import accounts
-from leanrec.budget.build import build
+from leanrec.budget.build import Built, build, rebuild
 from leanrec.budget.modelfile import ModelFile
 from leanrec.data import frames
 from leanrec.data.names import locate
-from leanrec.data.sources import Source, check_output, in_column
-from leanrec.errors import ModelFileError, OptionError
-from leanrec.options import FileOptions, TrainOptions, comma_separated
+from leanrec.data.rows import PlainRows
+from leanrec.data.schema import Inputs
+from leanrec.data.sources import Cells, Source, check_output, in_column
+from leanrec.errors import OptionError, choices, extra
+from leanrec.options import UPDATE_OPTIONS, FileOptions, TrainOptions
 from leanrec.recommender import Recommender
+from leanrec.scoring import Scorer
 from leanrec.sizes import format_size
 from leanrec.storage import container
 from leanrec.storage.atomic import replacing
-from leanrec.training import metrics
-from leanrec.training.evaluation import evaluate
+from leanrec.team import launched
 from leanrec.training.hardware import choose_device
-from leanrec.training.progress import notes, progress
+from leanrec.training.progress import notes
 from leanrec.training.ranking import Ranker
 
 
-class Model:
-    """A trained model, exactly as its file holds it. It scores raw rows.
+class Model(Scorer):
+    """A trained model, exactly as its file holds it. It scores raw rows, as `Scorer` describes."""
 
-    Rows are a path (a file, a folder or a glob), a pandas, Polars or Arrow table, or a list of
-    dicts. Methods that take rows also take `sep`, `encoding`, `decimal` and `date_order`.
-    """
+    config: str | None = None
+    """Straight after `train`: the options that make it again without a search, as TOML."""
 
     def __init__(self, data: bytes, name: str = "The model", device: str | None = None) -> None:
-        self._data, self._file = data, ModelFile.read(data, name)
-        self._schema, self._network = (
-            self._file.schema,
-            self._file.network.to(choose_device(device)),
-        )
+        self._file = ModelFile.read(data, name)
+        super().__init__(data, self._file.schema)
+        self._network = self._file.network.to(choose_device(device))
         self._recommender = None
         if catalogue := self._file.catalogue:
             self._recommender = Recommender(self._schema, Ranker(self._network, catalogue))
-
-    def __reduce__(self) -> tuple[type["Model"], tuple[bytes]]:
-        return Model, (self._data,)
 
     def __repr__(self) -> str:
         recipe, auc = self._file.recipe, self.metrics["auc"]
@@ -54,16 +51,6 @@ class Model:
         return (
             f"<leanrec.Model {recipe.embedding} {recipe.model}, {size}, validation AUC {auc:.4f}>"
         )
-
-    @property
-    def nbytes(self) -> int:
-        """The size of its file."""
-        return len(self._data)
-
-    @property
-    def roles(self) -> dict[str, str]:
-        """The columns that it reads, and the role of each."""
-        return {column.name: column.role for column in self._schema.columns}
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -75,38 +62,36 @@ class Model:
             "log_loss": figures["log_loss"],
         }
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model's file. If that fails, a file already at `path` stays as it was."""
+    def _logits(self, inputs: Inputs, unseen: np.ndarray | None) -> np.ndarray:
+        examples = self._schema.encode(inputs, self._file.counters)
+        if unseen is not None:
+            unseen += self._network.unseen(examples)
+        return self._network.logits(examples)
+
+    @cached_property
+    def _quick(self) -> tuple[quick.Quick | None, np.ndarray]:
+        """The quick form, and counts that nobody reads."""
+        form = quick.compile_quick(self._schema, self._reader, self._network, self._file.counters)
+        return form, np.zeros((2, len(self.fields)), np.int64)
+
+    def _plain(self, rows: PlainRows, unseen: np.ndarray | None) -> np.ndarray:
+        form, spare = self._quick
+        if form is None or rows.size > quick.MOST_ROWS:
+            return super()._plain(rows, unseen)
+        return form(rows, spare if unseen is None else unseen)
+
+    def _needed(self, source: Source) -> list[str]:
+        return self._recommender.needed(source) if self._recommender else self._schema.names
+
+    def _complete(self, cells: Cells) -> Cells:
+        return self._recommender.complete(cells) if self._recommender else cells
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write the model as an ONNX file, which `leanrec.load` also opens."""
+        with extra("onnx"):
+            from leanrec.export.writer import to_onnx
         with replacing(path) as stream:
-            stream.write(self._data)
-
-    def score_batches(
-        self, rows: Any, keep: Sequence[str] | str = (), **file_options: Any
-    ) -> Iterator[pa.RecordBatch]:
-        """The columns `keep` and then `score`, batch by batch, for more rows than memory holds."""
-        kept = list(dict.fromkeys(comma_separated(keep)))
-        if "score" in kept:
-            raise OptionError("A column called 'score' cannot be kept beside the scores.")
-        names = [*self._schema.names, *kept]
-        dialect = FileOptions.parse(**file_options)
-        source, schema = Source(rows, names, dialect), self._schema.written_as(dialect)
-        recommender = self._recommender
-        names = [*recommender.needed(source), *kept] if recommender else names
-        batches = source.batches(names)
-        if (label := schema.label) and source.is_text and source.has(label.name):
-            # Separators alone, with not even a label, are a spreadsheet's empty row.
-            batches = source.filled_batches([*names, label.name], [label.name], strict=False)
-        with progress("Scoring") as advance:
-            for cells in batches:
-                examples = schema.encode(recommender.complete(cells) if recommender else cells)
-                scores = metrics.probabilities(self._network.logits(examples))
-                yield pa.record_batch([*(cells[name] for name in kept), scores], [*kept, "score"])
-                advance(len(scores))
-
-    def predict(self, rows: Any, **file_options: Any) -> np.ndarray:
-        """The probability of the positive class for each row, in order, as float64."""
-        batches = self.score_batches(rows, **file_options)
-        return np.concatenate([np.empty(0), *(batch["score"].to_numpy() for batch in batches)])
+            stream.write(to_onnx(ModelFile.read(self._data, "The model")))
 
     def evaluate(
         self,
@@ -124,20 +109,13 @@ class Model:
         `label` is needed only if that column has another name here. Events are ranked among all
         the items but those that the user has in the events `exclude`.
         """
-        dialect, known = FileOptions.parse(**file_options), self._schema.label
-        if known is None:
-            if group or label or weight:
-                raise OptionError(
-                    "--group, --label and --weight are for a model trained on labels."
-                )
-            return self._events().evaluate(rows, exclude, k, dialect)
-        if exclude is not None:
-            raise OptionError("--exclude is for a model trained on events.")
-        known = known.model_copy(update={"name": label or known.name})
-        source = Source(rows, [*self._schema.names, known.name], dialect)
-        return evaluate(
-            self._network, self._schema.written_as(dialect), source, known, group, weight
-        )
+        if self._schema.label:
+            if exclude is not None:
+                raise OptionError("--exclude is for a model trained on events.")
+            return super().evaluate(rows, group, label=label, weight=weight, **file_options)
+        if group or label or weight:
+            raise OptionError("--group, --label and --weight are for a model trained on labels.")
+        return self._events().evaluate(rows, exclude, k, FileOptions.parse(**file_options))
 
     def _events(self) -> Recommender:
         if self._recommender is None:
@@ -172,7 +150,7 @@ class Model:
         with in_column(feature.name):
             keys = feature.keys(frames.values(ids))[0]
         layout = self._schema.layout
-        owner = layout.owners[[field.name for field in self._schema.fields].index(feature.name)]
+        owner = layout.owners[self._schema.field_of(feature.name)]
         starts = np.where(np.arange(layout.vocabularies + 1) > owner, len(keys), 0)
         with torch.no_grad():
             vectors = self._network.embed(torch.from_numpy(keys).to(self._network.device), starts)
@@ -199,19 +177,40 @@ def train(data: Any, label: str | None = None, **options: Any) -> Model:
     `leanrec train`, with underscores for hyphens; `leanrec.options.TrainOptions` lists them.
     """
     settings = TrainOptions.parse(label=label, **options)
-    if settings.out:
-        check_output(settings.out, data, settings.valid, settings.items, options.get("config"))
-    with notes(not settings.quiet):
-        model = Model(build(data, settings), device=settings.device)
-    if settings.out:
-        model.save(settings.out)
+    leads = _prepare(settings, data, options.get("config"))
+    with notes(leads and not settings.quiet):
+        model = _deliver(build(data, settings), settings, leads)
+        if leads and settings.out and (settings.model == "auto" or settings.l2 is None):
+            config.save_beside(settings.out, str(model.config))
     return model
 
 
-def load(path: str | os.PathLike[str], device: str | None = None) -> Model:
-    """The model in a file. It scores on a GPU if there is one, unless `device` says otherwise."""
-    try:
-        data = Path(path).expanduser().read_bytes()
-    except OSError as error:
-        raise ModelFileError(f"Cannot read the model {path}: {error.strerror}.") from None
-    return Model(data, str(path), device)
+def update(checkpoint: str | os.PathLike[str], data: Any, **options: Any) -> Model:
+    """The model of a finished `train(checkpoint=...)` after it has also learned from `data`.
+
+    The checkpoint moves on too, ready for the next rows. The recipe stays as it was, so the options
+    are only those of `leanrec.options.UPDATE_OPTIONS`.
+    """
+    given = {name: value for name, value in options.items() if value is not None}
+    for name in given.keys() - UPDATE_OPTIONS:
+        raise OptionError(f"An update has no option {name!r}. {choices(name, UPDATE_OPTIONS)}")
+    settings = TrainOptions.parse(**given)
+    leads = _prepare(settings, data)
+    with notes(leads and not settings.quiet):
+        return _deliver(rebuild(Path(checkpoint), data, given), settings, leads)
+
+
+def _prepare(options: TrainOptions, *inputs: Any) -> bool:
+    """Check the output before any work. Gives whether this process is the one to write it."""
+    leads = not (options.distributed and launched().rank)
+    if leads and options.out:
+        check_output(options.out, options.valid, options.items, *inputs)
+    return leads
+
+
+def _deliver(built: Built, options: TrainOptions, leads: bool) -> Model:
+    model = Model(built.data, device=options.device)
+    model.config = config.as_toml(built.options)
+    if leads and options.out:
+        model.save(options.out)
+    return model

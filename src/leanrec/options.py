@@ -27,6 +27,13 @@ def _pairs(value: Any) -> Any:
     return pairs
 
 
+def _groups(value: Any) -> Any:
+    groups = [item.split(":") if isinstance(item, str) else item for item in comma_separated(value)]
+    if any(len(group) < 2 for group in groups):
+        raise ValueError("give two or more column names with colons between them, as in A:B:C")
+    return groups
+
+
 def _separator(value: str) -> str:
     value = {"\\t": "\t", "tab": "\t"}.get(value, value)
     if not 0 < len(value.encode()) <= 4 or set(value) & set('"\r\n'):
@@ -70,6 +77,8 @@ class FileOptions(BaseModel):
     """The decimal mark, where a number such as 1,234 leaves it open."""
     date_order: Literal["day-first", "month-first"] | None = None
     """day-first or month-first, where a date such as 03/04/2024 leaves it open."""
+    names: Names = ()
+    """The names of the columns of a text file that has no header."""
 
     @property
     def day_first(self) -> bool | None:
@@ -146,6 +155,14 @@ class TrainOptions(DataOptions):
     budget: Annotated[int, BeforeValidator(parse_size)] | None = None
     """The most that the whole file may take, such as 40KB. Without it: the smallest file that
     keeps the best validation quality."""
+    effort: Literal["low", "normal", "high"] = "normal"
+    """low, normal or high: how long to search for what is left open."""
+    counter: Annotated[tuple[tuple[str, ...], ...], BeforeValidator(_groups)] | None = None
+    """A:B:..., a feature that says how often the same values were positive and negative."""
+    drop: Names = ()
+    """Columns that are read, and then left out as a search left them out."""
+    optimism: tuple[Annotated[float, Field(ge=0)], Annotated[float, Field(ge=0)]] = (0, 0)
+    """What the search that chose these options did to the validation AUC and log loss."""
     embedding: str = "auto"
     """The embedding method, as NAME or NAME:option=value,..."""
     columns: dict[str, str] = {}
@@ -174,5 +191,18 @@ class TrainOptions(DataOptions):
     """Processor threads to use."""
     device: Annotated[str, BeforeValidator(str)] = "auto"
     """cpu, cuda or cuda:N. By default, a GPU if there is one."""
+    memory: Annotated[int, BeforeValidator(parse_size)] | None = None
+    """A cap on the memory that training takes, such as 2GB. By default, half of the machine's."""
+    checkpoint: Path | None = None
+    """A folder from which the same command resumes, and from which `update` goes on."""
+    distributed: bool = False
+    """Train together with the other processes that torchrun started."""
     quiet: bool = False
     """Show no progress and no notes."""
+
+
+UPDATE_OPTIONS = (
+    *FileOptions.model_fields,
+    *"out budget valid epochs seed threads device memory distributed quiet".split(),  # noqa: SIM905
+)
+"""The options that an update takes. All others stay as they were."""

@@ -30,6 +30,7 @@ class Recommender:
 
     def __init__(self, schema: Schema, ranker: Ranker) -> None:
         self._columns, self._ranker, self._catalogue = schema.columns, ranker, ranker.catalogue
+        self._header = schema.header
 
     def _keys(self, column: int, cells: pa.Array) -> np.ndarray:
         with in_column(self._columns[column].name):
@@ -37,7 +38,7 @@ class Recommender:
 
     def _events(self, rows: Any, dialect: FileOptions) -> Pairs:
         names = [self._columns[USER].name, self._columns[ITEM].name]
-        batches = Source(rows, names, dialect).filled_batches(names, names)
+        batches = Source(rows, names, dialect, None, self._header).filled_batches(names, names)
         parts = [[self._keys(at, cells[names[at]]) for at in (USER, ITEM)] for cells in batches]
         users, items = map(np.concatenate, zip(_NO_EVENTS, *parts, strict=True))
         return users, items

@@ -6,7 +6,7 @@ import torch
 
 from leanrec.backbones import Network
 from leanrec.budget.build import fit_corpus, read
-from leanrec.budget.plan import plans
+from leanrec.budget.plan import plan
 from leanrec.data.corpus import Corpus
 from leanrec.errors import BudgetError
 from leanrec.model import Model
@@ -17,7 +17,7 @@ from leanrec.nn.mixed import parts
 from leanrec.options import TrainOptions
 from leanrec.storage import section
 from leanrec.training import metrics
-from leanrec.training.fit import Fit
+from leanrec.training.fit import Fit, Run
 
 __all__ = ["check_embedding", "check_method", "planted_log"]
 
@@ -42,10 +42,10 @@ def planted_log(rows: int, seed: int) -> pa.Table:
 
 
 def _fit(corpus: Corpus, options: TrainOptions) -> Network:
-    (plan,) = plans(corpus, options)
-    network = Fit(corpus, plan.recipe, plan.budgets, torch.device("cpu"), 0).finish()
+    found = plan(corpus, options)
+    network = Fit(corpus, found.recipe, found.budgets, Run(torch.device("cpu"))).finish()
     size = len(section.encode(parts(network.embedder)[0].state()))
-    require(size <= sum(plan.budgets or ()), "it took more bytes than it was given")
+    require(size <= sum(found.budgets or ()), "it took more bytes than it was given")
     return network.eval()
 
 
@@ -71,7 +71,7 @@ def check_method(embedding: str, model: str | None = None, budget: int = 12_000)
         section.encode(parts(network.embedder)[0].state()) == stored, "it does not reload as saved"
     )
 
-    trained = Model(fit_corpus(corpus, options))
+    trained = Model(fit_corpus(corpus, options).data)
     require(trained.nbytes <= budget, "the file is over its budget")
     scores = trained.predict(test)
     require((metrics.auc(valid.labels, scores) or 0) > 0.75, "it did not learn a planted pattern")
@@ -84,7 +84,7 @@ def check_method(embedding: str, model: str | None = None, budget: int = 12_000)
     require(np.isfinite(trained.predict(odd)).all(), "unseen or missing IDs have no score")
 
     try:
-        plans(corpus, options.model_copy(update={"budget": 1}))
+        plan(corpus, options.model_copy(update={"budget": 1}))
     except BudgetError as refusal:
         least = options.model_copy(update={"budget": refusal.smallest})
     else:

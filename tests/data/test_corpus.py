@@ -3,16 +3,16 @@ import pyarrow as pa
 import pytest
 
 from leanrec import DataError, OptionError
-from leanrec.data.corpus import read_corpus
+from leanrec.budget.build import read as read_log
 from leanrec.data.generate import click_log
-from leanrec.options import DataOptions
+from leanrec.options import TrainOptions
 from leanrec.training import metrics
 
 ROWS = 30_000
 
 
 def corpus(data, valid=None, label="y", **options):
-    return read_corpus(data, DataOptions(label=label, valid=valid, **options), lambda rows: None)
+    return read_log(data, TrainOptions(label=label, valid=valid, **options))
 
 
 def roles(*arguments, **options):
@@ -50,7 +50,7 @@ def test_integers_are_told_apart_without_help_from_their_names(order):
 def test_text_columns():
     numbers = np.random.default_rng(0).integers(200, size=2000).tolist()
     columns = {
-        "y": [number % 2 for number in numbers],
+        "y": [row % 2 for row in range(2000)],
         "padded": [f"{number:04}" for number in numbers],
         "decimal": [f"{number / 8}" if number else "NA" for number in numbers],
         "address": [f"10.0.0.{number}" for number in numbers],
@@ -79,16 +79,16 @@ def test_text_columns():
 
 
 def test_a_column_that_turns_to_text_late_keeps_its_ids(tmp_path):
-    lines = [f"{row % 2},{row % 50}" for row in range(150_000)] + ["1,x9", "0,007"]
+    lines = [f"{row % 3 % 2},{row % 50}" for row in range(150_000)] + ["1,x9", "0,007"]
     (path := tmp_path / "a.csv").write_text("\n".join(["y,a", *lines]))
-    assert len(corpus(path).dictionary.keys) == 52
+    assert len(corpus(path).dictionary.entries()[0][0]) == 52
 
 
 def test_training_and_prediction_make_the_same_keys(log, fresh):
     read = corpus(log, fresh, label="label", history="history:item", cross="user:price")
     trained, raw = (
         read.valid.translate(read.dictionary.keys),
-        read.schema.encode({name: fresh[name].combine_chunks() for name in fresh.column_names}),
+        read.schema.encode(read.schema.read({n: fresh[n].combine_chunks() for n in fresh.column_names}), None),
     )
     assert np.array_equal(trained.singles, raw.singles)
     assert all(map(np.array_equal, trained.lists[0], raw.lists[0]))
@@ -108,7 +108,7 @@ def visits():
 
 def values(read, name):
     field = [field.name for field in read.schema.fields].index(name)
-    return (read.dictionary.keys[part.field(field)] for part in (read.train, read.valid))
+    return (read.dictionary.keys[part.field(field)] for part in (*read.train, read.valid))
 
 
 def test_groups_are_held_out_whole(visits):

@@ -44,7 +44,8 @@ def test_metrics_agree_with_scikit_learn(seed):
     wanted = np.average(
         [roc_auc_score(labels[m], logits[m]) for m in mixed], weights=np.sum(mixed, 1)
     )
-    assert metrics.grouped_auc(labels, logits, groups) == pytest.approx(wanted)
+    aucs, sizes = metrics.group_aucs(labels, logits, None, groups)
+    assert np.average(aucs, weights=sizes) == pytest.approx(wanted)
 
 
 def test_calibration_undoes_overconfidence():

@@ -11,8 +11,6 @@ from torch import Tensor, nn
 from leanrec.backbones.backbone import Backbone, Shape, Tower
 from leanrec.backbones.fields import Fields
 from leanrec.data.examples import Layout
-from leanrec.kernels import bags
-from leanrec.kernels.stack import take
 
 
 class _Interest(nn.Module):
@@ -24,11 +22,10 @@ class _Interest(nn.Module):
         self.out = nn.Linear(width, 1)
 
     def forward(self, fields: Fields, history: int, target: Tensor) -> Tensor:
-        (items, examples), (rows, offsets) = fields.items(history), fields.lists[history]
-        hidden = self.item(torch.cat([items, items * take(target, examples)], 1))
-        weights = 1 + self.out((hidden + take(self.target(target), examples)).relu_())
-        weights = weights.squeeze(1) * offsets.diff().clamp(min=1).rsqrt()[examples]
-        interest = bags.pool(fields.matrix, rows, offsets, weights)[:, : fields.dim]
+        items = fields.items(history)
+        hidden = self.item(torch.cat([items.vectors, items.vectors * items.spread(target)], -1))
+        weights = 1 + self.out((hidden + items.spread(self.target(target))).relu_())
+        interest = items.sum(weights) * items.lengths.clamp(min=1).rsqrt()
         return torch.cat([interest, interest * target], 1)
 
 

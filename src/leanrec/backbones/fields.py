@@ -7,9 +7,27 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from leanrec.kernels import bags
 from leanrec.kernels.project import project
 from leanrec.kernels.stack import stack, take
 from leanrec.kernels.sums import sums
+
+
+class Items:
+    """The items of a batch's lists. `vectors` is `[items, dim]`, and `lengths` is `[batch, 1]`."""
+
+    def __init__(self, matrix: Tensor, rows: Tensor, offsets: Tensor, dim: int) -> None:
+        self._bags, self.vectors = (matrix, rows, offsets), take(matrix, rows)[:, :dim]
+        self._examples = torch.repeat_interleave(offsets.diff(), output_size=len(rows))
+        self.lengths = offsets.diff()[:, None]
+
+    def spread(self, values: Tensor) -> Tensor:
+        """`[batch, n]` values, repeated for each item of their example."""
+        return take(values, self._examples)
+
+    def sum(self, weights: Tensor) -> Tensor:
+        """`[batch, dim]`: each list's vectors, times their `[items, 1]` weights, added up."""
+        return bags.pool(*self._bags, weights.squeeze(1))[:, : self.vectors.shape[1]]
 
 
 @dataclass
@@ -56,11 +74,9 @@ class Fields:
         """`[batch, dim]`: one field."""
         return take(self.matrix, self.index[field])[:, : self.dim]
 
-    def items(self, field: int) -> tuple[Tensor, Tensor]:
-        """A list field's `[items, dim]` vectors, and the example that each belongs to."""
-        rows, offsets = self.lists[field]
-        examples = torch.repeat_interleave(offsets.diff(), output_size=len(rows))
-        return take(self.matrix, rows)[:, : self.dim], examples
+    def items(self, field: int) -> "Items":
+        """A list field's items, one by one."""
+        return Items(self.matrix, *self.lists[field], self.dim)
 
     def through(self, layer: nn.Linear) -> Tensor:
         """`layer(flat())`, with less arithmetic."""

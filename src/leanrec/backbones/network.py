@@ -9,6 +9,7 @@ from leanrec.backbones.fields import Fields
 from leanrec.data.examples import Batch, Examples
 from leanrec.kernels import bags
 from leanrec.kernels.distinct import distinct
+from leanrec.kernels.hashing import MISSING
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.mixed import Mixed
 from leanrec.nn.side import Side
@@ -79,6 +80,14 @@ class Network(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         return self.head(self.fields(batch))
+
+    def unseen(self, examples: Examples) -> np.ndarray:
+        """`[2, fields]`: how many keys have no row of their own, and how many are not missing."""
+        batch = examples.batch(np.arange(len(examples)))
+        shared = ~self.embedder.has_row(batch.ids, batch.starts[self.layout.first_fields])
+        given, counts = batch.ids != MISSING, np.zeros((2, len(batch.ids) + 1), np.int64)
+        np.cumsum([shared & given, given], 1, out=counts[:, 1:])
+        return np.diff(counts[:, batch.starts])
 
     def logits(self, examples: Examples, batch_size: int = 8192) -> np.ndarray:
         """float32 logits, never computed in a lower precision."""

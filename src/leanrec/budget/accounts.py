@@ -50,6 +50,7 @@ def accounts(model: ModelFile, size: int) -> dict[str, Any]:
         spent: dict[str, Any] = spending[choice].pop(0)
         for field in fields:
             role = "cross" if len(field.columns) > 1 else roles[field.columns[0]]
+            role = "counter" if field.name.startswith("count(") and role == "cross" else role
             total = spent["keys"] + spent["rows"]
             columns[field.name] = {
                 "role": role,
@@ -60,5 +61,5 @@ def accounts(model: ModelFile, size: int) -> dict[str, Any]:
             spent = spent | {"keys": 0, "rows": 0, "shares": fields[0].name}
     by_part = {part: sum(column[part] for column in columns.values()) for part in ("keys", "rows")}
     by_part |= {"shared_embedding": sum(shared), "dense": model.sizes["dense"]}
-    by_part["catalogue"] = model.sizes.get("catalogue", 0)
+    by_part |= {name: model.sizes.get(name, 0) for name in ("catalogue", "counters")}
     return {"parts": by_part | {"header": size - sum(by_part.values())}, "columns": columns}

@@ -1,7 +1,5 @@
 """A trained model as the sections of its file, and back. `docs/file-format.md` has the layout."""
 
-import struct
-import zlib
 from dataclasses import dataclass
 from typing import Self
 
@@ -11,8 +9,8 @@ import torch
 from leanrec.backbones import Network
 from leanrec.data.catalogue import Catalogue
 from leanrec.data.corpus import Corpus
+from leanrec.data.counters import Counters
 from leanrec.data.schema import Schema
-from leanrec.errors import ModelFileError
 from leanrec.nn import Embedder
 from leanrec.nn.mixed import Mixed, parts
 from leanrec.nn.side import Side
@@ -26,7 +24,6 @@ RECORDED = ("rows", "auc", "log_loss", "training_rows", "float32_bytes")
 """The figures that a file keeps about its own training. The first three are of validation."""
 
 _RATES = ("lr", "l2")
-_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError)
 
 
 def _about(schema: Schema, recipe: Recipe, figures: dict[str, float]) -> section.Tree:
@@ -39,8 +36,14 @@ def _about(schema: Schema, recipe: Recipe, figures: dict[str, float]) -> section
     }
 
 
+def _ready(corpus: Corpus) -> dict[str, bytes]:
+    """The sections that are known before training."""
+    parts = {"catalogue": corpus.catalogue, "counters": corpus.counters}
+    return {name: part.encoded for name, part in parts.items() if part}
+
+
 def _sections(corpus: Corpus) -> tuple[str, ...]:
-    return SECTIONS if corpus.catalogue is None else (*SECTIONS, "catalogue")
+    return (*SECTIONS, *_ready(corpus))
 
 
 def fixed_bytes(corpus: Corpus, recipe: Recipe, bits: Bits) -> int:
@@ -54,7 +57,7 @@ def fixed_bytes(corpus: Corpus, recipe: Recipe, bits: Bits) -> int:
     return (
         container.overhead(_sections(corpus))
         + sum(map(section.size, trees))
-        + len(catalogue.encoded if catalogue else b"")
+        + sum(map(len, _ready(corpus).values()))
     )
 
 
@@ -64,8 +67,7 @@ def encode(corpus: Corpus, network: Network, bits: Bits) -> dict[str, bytes]:
     if network.side is not None:
         dense["side"] = network.side.state(bits)
     embedding = b"".join(section.encode(part.state()) for part in parts(network.embedder))
-    catalogue = {"catalogue": corpus.catalogue.encoded} if corpus.catalogue else {}
-    return {"dense": section.encode(dense), "embedding": embedding, **catalogue}
+    return {"dense": section.encode(dense), "embedding": embedding, **_ready(corpus)}
 
 
 def write(
@@ -76,9 +78,13 @@ def write(
 
 
 def _network(
-    schema: Schema, recipe: Recipe, catalogue: Catalogue | None, sections: dict[str, memoryview]
+    schema: Schema,
+    recipe: Recipe,
+    catalogue: Catalogue | None,
+    dense: section.Tree,
+    sections: dict[str, memoryview],
 ) -> Network:
-    dense, layout, side = section.decode(sections["dense"]), schema.layout, None
+    layout, side = schema.layout, None
     with torch.device("meta"):
         head = recipe.head(layout)
     load_weights(head, dense)
@@ -106,6 +112,8 @@ class ModelFile:
     figures: dict[str, float]
     network: Network
     catalogue: Catalogue | None
+    counters: Counters | None
+    dense_bits: int
     sizes: dict[str, int]
     """The bytes of each section."""
 
@@ -113,7 +121,7 @@ class ModelFile:
     def read(cls, data: bytes, name: str) -> Self:
         """The model in the bytes of the file called `name`."""
         sections = container.unwrap(data, name)
-        try:
+        with container.checked(name):
             about = section.decode(sections["about"])
             numbers = dict(zip((*_RATES, *RECORDED), about["numbers"].tolist(), strict=True))
             schema = Schema(**about["schema"])
@@ -121,11 +129,10 @@ class ModelFile:
             catalogue = None
             if "catalogue" in sections:
                 catalogue = Catalogue.from_state(section.decode(sections["catalogue"]))
-            network = _network(schema, recipe, catalogue, sections)
-        except ModelFileError:
-            raise
-        except (*_MALFORMED, struct.error, zlib.error) as error:
-            cause = str(error).partition("\n")[0]
-            raise ModelFileError(f"{name} is damaged: its parts do not agree ({cause}).") from None
+            counters = None
+            if count := len(schema.counters):
+                counters = Counters.from_state(section.decode(sections["counters"]), count)
+            dense = section.decode(sections["dense"])
+            network, bits = _network(schema, recipe, catalogue, dense, sections), dense["bits"]
         sizes = {part: len(sections[part]) for part in sections}
-        return cls(schema, recipe, numbers, network, catalogue, sizes)
+        return cls(schema, recipe, numbers, network, catalogue, counters, bits, sizes)

@@ -15,11 +15,12 @@ from leanrec.options import TrainOptions
 from leanrec.storage.packed import Bits
 from leanrec.training.recipe import Recipe, backbone_named
 
-_PRIOR_PER_FIELD = 2  # the first L2 to try, times the training rows
+_PRIOR_PER_FIELD, _PRIORS = 3, (10, 40)  # the first L2 to try, times the training rows
 _RATE, _RATE_FIELDS = 0.005, 10  # more fields move the logit further, so they step more gently
 _DENSE_SHARE = 0.2  # of the budget
 _SHAPES = (
-    (32, (64, 32)),  # for events only
+    (32, (128, 64)),  # only for a search that has effort to spare
+    (32, (64, 32)),  # where a model of events starts
     (16, (64, 32)),
     (16, (32, 16)),
     (12, (32,)),
@@ -39,6 +40,12 @@ class Plan:
     recipe: Recipe
     dense_bits: Bits
     budgets: tuple[int, ...] | None
+
+    def settle(self, options: TrainOptions) -> TrainOptions:
+        """The options with the recipe's choices filled in."""
+        chosen = {name: value for name, value in self.recipe if name != "columns"}
+        chosen |= {name: chosen[name] or None for name in ("dim", "hidden")}
+        return options.model_copy(update=chosen | {"counter": options.counter or ()})
 
 
 def _concrete(embedding: str) -> str:
@@ -64,21 +71,27 @@ def _columns(corpus: Corpus, options: TrainOptions) -> dict[str, str]:
     return {names[locate(name, names, "the features")]: _concrete(text) for name, text in given}
 
 
-def _recipes(corpus: Corpus, options: TrainOptions, model: str) -> list[Recipe]:
-    """The backbone's recipes that the options allow, from the largest to the smallest."""
-    rows, fields, backbone = len(corpus.train), len(corpus.schema.fields), backbone_named(model)
-    batch_size = 2 ** round(math.log2(np.clip(2.5 * math.sqrt(rows), 32, 4096)))
-    prior = _PRIOR_PER_FIELD * (fields if backbone.has_vectors else 5)
+def shapes(options: TrainOptions, model: str, first: int = 0) -> list[tuple[int, tuple[int, ...]]]:
+    """The backbone's embedding sizes and hidden layers that the options allow, largest first."""
+    backbone = backbone_named(model)
     fixed = next((method for method in methods(options) if method.dim), None)
     if fixed and (options.columns or options.dim not in (None, fixed.dim)):
         raise OptionError(f"{fixed.name} sets the size of every column's embedding to {fixed.dim}.")
-    shapes = [
+    allowed = (
         (
             ((fixed and fixed.dim) or options.dim or dim) * backbone.has_vectors,
             (options.hidden or hidden) * backbone.has_hidden,
         )
-        for dim, hidden in _SHAPES[corpus.catalogue is None :]
-    ]
+        for dim, hidden in _SHAPES[first:]
+    )
+    return list(dict.fromkeys(allowed))
+
+
+def _recipes(corpus: Corpus, options: TrainOptions, model: str) -> list[Recipe]:
+    """The backbone's recipes that the options allow, from the largest to the smallest."""
+    rows, fields, backbone = corpus.rows, len(corpus.schema.fields), backbone_named(model)
+    batch_size = 2 ** round(math.log2(np.clip(4 * math.sqrt(rows), 32, 4096)))
+    prior = np.clip(_PRIOR_PER_FIELD * fields * backbone.has_vectors, *_PRIORS)
     return [
         Recipe(
             model=model,
@@ -92,7 +105,7 @@ def _recipes(corpus: Corpus, options: TrainOptions, model: str) -> list[Recipe]:
             l2=short(prior / rows) if options.l2 is None else options.l2,
             epochs=options.epochs,
         )
-        for dim, hidden in dict.fromkeys(shapes)
+        for dim, hidden in shapes(options, model, 1 if corpus.catalogue else 2)
     ]
 
 
@@ -112,9 +125,9 @@ def _share(sites: list[tuple[Method, Site]], room: int) -> tuple[int, ...]:
     return tuple((least + max(room - least.sum(), 0) * ids // ids.sum()).tolist())
 
 
-def _plan(corpus: Corpus, options: TrainOptions, model: str) -> Plan:
+def plan(corpus: Corpus, options: TrainOptions) -> Plan:
     """The largest of the backbone's recipes that leaves the embedding most of the budget."""
-    recipes, budget = _recipes(corpus, options, model), options.budget
+    recipes, budget = _recipes(corpus, options, options.model), options.budget
     _check_fit(corpus, recipes[0])
     bits = methods(options)[0].precision(budget is not None)
     if budget is None:
@@ -144,12 +157,20 @@ def models(options: TrainOptions) -> list[str]:
     return list(names[: 1 if options.dim or options.hidden else None])
 
 
-def plans(corpus: Corpus, options: TrainOptions) -> list[Plan]:
-    """One plan for each backbone. Raises BudgetError if none can fit."""
+def starters(corpus: Corpus, options: TrainOptions) -> list[TrainOptions]:
+    """The options with each backbone and method that is worth trying and can fit.
+
+    They come in the order of their promise. Raises BudgetError if there is none.
+    """
+    changes = [{"model": model} for model in models(options)]
+    if corpus.schema.histories and (options.embedding, options.model) == ("auto", "auto"):
+        packed = "residual" if options.budget else "residual:bits=8,tolerance=0.001"
+        changes.insert(0, {"model": "pnn", "embedding": packed})
     found, refusals = [], []
-    for model in models(options):
+    for change in changes:
         try:
-            found.append(_plan(corpus, options, model))
+            plan(corpus, candidate := options.model_copy(update=change))
+            found.append(candidate)
         except BudgetError as refusal:
             refusals.append(refusal)
     if not found:

@@ -1,55 +1,187 @@
-"""The search behind `auto`: which plan, and how much L2, gives the least validation loss."""
+"""The search behind `auto`: change one thing at a time, and keep what lowers the validation loss.
 
-from dataclasses import replace
+A trial is judged as it will be saved, packed into the budget. Most never get that far: a fit ends
+once its learning curve shows that it cannot catch up, and is packed only if it is still ahead.
+"""
 
-import torch
+import logging
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from leanrec.budget.plan import Plan, short
+import numpy as np
+
+from leanrec.budget import variants
+from leanrec.budget.optimism import optimism
+from leanrec.budget.plan import Plan, plan, shapes, short, starters
+from leanrec.budget.proposals import Proposals
 from leanrec.data.corpus import Corpus
+from leanrec.data.memory import Allowance
+from leanrec.errors import BudgetError
 from leanrec.options import TrainOptions
-from leanrec.training.fit import Fit
+from leanrec.training.fit import Fit, Run
 
-_L2_STEP = 3
-_MOST_L2_STEPS = 4
-_TIE, _OUT_OF_REACH = 0.0005, 0.04  # of the loss
+_TIE = 0.0005  # of the loss
+_WITHIN_REACH = 0.03  # of the loss: what tuning another backbone may gain
+_TIGHT = 0.008  # of the loss: if packing costs more, a model with less to pack may do better
+_L2_STEP, _RATE_STEP = 3, 2.5
 
-
-def _start(corpus: Corpus, plan: Plan, device: torch.device, seed: int) -> Fit:
-    """The plan's fit, after its first stage."""
-    fit = Fit(corpus, plan.recipe, plan.budgets, device, seed)
-    fit.advance()
-    return fit
+_log = logging.getLogger(__name__)
 
 
-def _tune(best: Fit, plan: Plan, options: TrainOptions, device: torch.device) -> Fit:
-    """Raise L2 while that helps, or else lower it while that helps."""
-    for factor in (_L2_STEP, 1 / _L2_STEP) if options.l2 is None else ():
-        for _ in range(_MOST_L2_STEPS):
-            recipe = best.recipe.model_copy(update={"l2": short(best.recipe.l2 * factor)})
-            trial = _start(best.corpus, replace(plan, recipe=recipe), device, options.seed)
-            if trial.loss > best.loss * (1 - _TIE):
-                break
-            best = trial
-        if best.recipe != plan.recipe:
-            break
-    return best
+class _Effort(NamedTuple):
+    steps: int
+    """The most steps in one direction."""
+    rows: int
+    """On a log over twice as long, the search uses this many rows."""
+    thorough: bool
 
 
-def search(
-    corpus: Corpus, plans: list[Plan], options: TrainOptions, device: torch.device
-) -> tuple[Plan, Fit]:
-    """The best plan and its finished fit. A tie goes to the later plan, which is the faster."""
-    best: tuple[Plan, Fit] | None = None
-    for plan in plans:
-        fit = _start(corpus, plan, device, options.seed)
-        if best and fit.loss > best[1].loss * (1 + _OUT_OF_REACH):
-            continue
-        fit = _tune(fit, plan, options, device)
-        if best and fit.loss > best[1].loss * (1 + _TIE):
-            continue  # its later stages only make it smaller
-        while fit.advance():
+_EFFORTS = {
+    "low": _Effort(0, 1_000_000, False),
+    "normal": _Effort(3, 8_000_000, False),
+    "high": _Effort(5, 32_000_000, True),
+}
+
+
+@dataclass
+class Trial:
+    """`options` leave nothing open, and `fit` has run as far as was worth it."""
+
+    options: TrainOptions
+    plan: Plan
+    fit: Fit
+    unpacked: float
+    number: int
+
+    @property
+    def loss(self) -> float:
+        return self.fit.loss
+
+    @property
+    def tight(self) -> bool:
+        return self.options.budget is not None and self.loss > self.unpacked * (1 + _TIGHT)
+
+
+class Search:
+    """Trials on one corpus. What `given` fixes is never changed."""
+
+    def __init__(self, corpus: Corpus, given: TrainOptions, run: Run) -> None:
+        self._corpus, self._given, self._run = corpus, given, run
+        self._effort = _EFFORTS[given.effort]
+        self.logits: list[np.ndarray] = []
+        """Each trial's, on the validation rows."""
+
+    def trial(self, options: TrainOptions, bar: float = math.inf) -> Trial:
+        """Fit the options, unless and until that shows no hope of a loss below `bar`."""
+        corpus = variants.variant(self._corpus, options, variants.counts(self._corpus, options))
+        found = plan(corpus, options)
+        fit = Fit(corpus, found.recipe, found.budgets, self._run)
+        fit.advance(bar)
+        unpacked = fit.loss
+        while fit.loss < bar and fit.advance():
             pass
-        if not best or fit.loss <= best[1].loss * (1 + _TIE):
-            best = plan, fit
-    assert best
+        self.logits.append(fit.valid_logits())
+        return Trial(found.settle(options), found, fit, unpacked, len(self.logits) - 1)
+
+    def _better(self, best: Trial, cheaper: bool = False, **changes: Any) -> Trial:
+        """`best` with the changes if that wins, and a `cheaper` model wins a tie."""
+        bar = best.loss * (1 + _TIE if cheaper else 1 - _TIE)
+        try:
+            rival = self.trial(best.options.model_copy(update=changes), bar)
+        except BudgetError:
+            return best
+        return rival if rival.loss < bar else best
+
+    def _climb(self, best: Trial, name: str, *factors: float) -> Trial:
+        """Multiply an option by the first factor that helps, for as long as it helps."""
+        start = best.number
+        for factor in factors if getattr(self._given, name) is None else ():
+            for _ in range(self._effort.steps):
+                before = best.number
+                best = self._better(best, **{name: short(getattr(best.options, name) * factor)})
+                if best.number == before:
+                    break
+            if best.number != start:
+                break
+        return best
+
+    def _reshape(self, best: Trial) -> Trial:
+        """Narrow a model that packs badly. Otherwise, with effort to spare, widen it."""
+        step = 1 if best.tight else -1
+        for _ in range(self._effort.steps if best.tight or self._effort.thorough else 0):
+            ladder, before = shapes(self._given, best.options.model), best.number
+            at = ladder.index((best.plan.recipe.dim, best.plan.recipe.hidden)) + step
+            if not 0 <= at < len(ladder):
+                break
+            dim, hidden = ladder[at]
+            if len(self._corpus.dictionary.keys) <= Allowance.of(self._given.memory).ids(dim + 1):
+                best = self._better(best, step > 0, dim=dim or None, hidden=hidden or None)
+            if best.number == before:
+                break
+        return best
+
+    def _change_features(self, best: Trial) -> Trial:
+        given, schema = self._given, self._corpus.schema
+        if (given.embedding, given.model) != ("auto", "auto") or self._corpus.catalogue:
+            return best
+        proposals = Proposals(self._corpus)
+        if given.counter is None and (counters := proposals.counters(self.logits[best.number])):
+            _log.info("Trying counters of %s.", ", ".join(map(":".join, counters)))
+            best = self._better(best, counter=counters)
+            if given.budget and best.options.counter and len(counters) > 1:
+                best = self._better(best, True, counter=counters[:1])
+        groups = (*schema.crosses, *schema.histories, *(best.options.counter or ()))
+        kept = [*given.named(), *given.columns, *(name for group in groups for name in group)]
+        if best.tight and not given.drop and (redundant := proposals.redundant(kept)):
+            _log.info("Trying without %s.", ", ".join(redundant))
+            best = self._better(best, True, drop=redundant)
+        return best
+
+    def _tune(self, best: Trial) -> Trial:
+        best = self._climb(best, "l2", _L2_STEP, *[1 / _L2_STEP][: not best.tight])
+        if self._given.l2 is not None:
+            return best
+        if best.plan.recipe.dim:
+            best = self._reshape(best)
+        return (
+            self._climb(best, "lr", _RATE_STEP, 1 / _RATE_STEP) if self._effort.thorough else best
+        )
+
+    def finalists(self) -> list[Trial]:
+        """The best trial of each backbone that came near the best, the fastest last."""
+        first, *others = starters(variants.variant(self._corpus, self._given, {}), self._given)
+        found = [self._tune(self._change_features(self.trial(first)))]
+        features = {name: getattr(found[0].options, name) for name in ("counter", "drop")}
+        for options in others:
+            bar = min(trial.loss for trial in found) * (1 + _WITHIN_REACH)
+            with suppress(BudgetError):
+                if (trial := self.trial(options.model_copy(update=features), bar)).loss < bar:
+                    found.append(self._tune(trial))
+        return found
+
+
+def search(corpus: Corpus, options: TrainOptions, run: Run) -> Trial:
+    """The best trial, with its optimism among its options. A tie goes to the faster backbone."""
+    rows = _EFFORTS[options.effort].rows
+    open_ended = options.model == "auto" or options.l2 is None
+    sample = corpus.sample(rows) if open_ended and corpus.rows > 2 * rows else corpus
+    searching = Search(sample, options, run)
+    finalists = searching.finalists()
+    if sample.rows < corpus.rows:
+        _log.info("That was on %s rows. Now training on all of them.", f"{sample.rows:,}")
+        # The penalty on the summed loss stays as it was.
+        factor = 1 if options.l2 is not None else sample.rows / corpus.rows
+        chosen = [trial.options for trial in finalists]
+        searching, finalists = Search(corpus, options, run), []
+        for one in chosen:
+            bar = min((trial.loss for trial in finalists), default=math.inf) * (1 + _TIE)
+            l2 = short((one.l2 or 0) * factor) if factor < 1 else one.l2
+            finalists.append(searching.trial(one.model_copy(update={"l2": l2}), bar))
+    least = min(trial.loss for trial in finalists)
+    best = [trial for trial in finalists if trial.loss <= least * (1 + _TIE)][-1]
+    if len(searching.logits) > 1:
+        found = optimism(corpus.valid, searching.logits, best.number)
+        best.options = best.options.model_copy(update={"optimism": found})
     return best

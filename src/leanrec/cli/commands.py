@@ -8,8 +8,9 @@ import typer
 
 import leanrec
 from leanrec.cli.flags import with_flags
-from leanrec.errors import OptionError
-from leanrec.options import FileOptions, TrainOptions, comma_separated
+from leanrec.errors import OptionError, extra
+from leanrec.options import UPDATE_OPTIONS, FileOptions, TrainOptions, comma_separated
+from leanrec.sizes import parse_size
 
 app = typer.Typer(
     add_completion=False,
@@ -29,6 +30,13 @@ Device = Annotated[str | None, typer.Option(help=TrainOptions.model_fields["devi
 
 def _column(purpose: str) -> Any:
     return typer.Option(metavar="COL", help=purpose)
+
+
+def _whole(path: Path, device: str | None = "cpu") -> "leanrec.Model":
+    model = leanrec.load(path, device)
+    if not isinstance(model, leanrec.Model):
+        raise OptionError(f"{path} is an export, which only scores. Use the model file.")
+    return model
 
 
 def _version(wanted: bool) -> None:
@@ -61,7 +69,7 @@ def demo(
 
 
 @app.command()
-@with_flags(TrainOptions)
+@with_flags(TrainOptions.model_fields)
 def train(
     data: Data,
     config: Annotated[
@@ -72,13 +80,67 @@ def train(
     """Train the most accurate model that fits the budget."""
     if (out := TrainOptions.parse(config, **given).out) is None:
         raise OptionError("Name the model file to write with --out.")
-    from leanrec.cli import show
+    _report(leanrec.train(data, config=config, **given, distributed=True), out)
 
-    show.trained(leanrec.train(data, config=config, **given).inspect(), out)
+
+def _report(model: "leanrec.Model", out: Path) -> None:
+    from leanrec.cli import show
+    from leanrec.team import launched
+
+    if not launched().rank:
+        show.trained(model.inspect(), out)
 
 
 @app.command()
-@with_flags(FileOptions)
+@with_flags(UPDATE_OPTIONS)
+def update(
+    checkpoint: Annotated[
+        Path,
+        typer.Argument(metavar="CHECKPOINT", help="The folder of a finished `train --checkpoint`."),
+    ],
+    data: Data,
+    **given: Any,
+) -> None:
+    """Learn from new rows with the recipe already chosen. The checkpoint moves on too."""
+    if given["out"] is None:
+        raise OptionError("Name the model file to write with --out.")
+    _report(leanrec.update(checkpoint, data, **given, distributed=True), given["out"])
+
+
+@app.command()
+@with_flags(
+    TrainOptions.model_fields.keys()
+    - {"out", "budget", "embedding", "checkpoint", "user", "item", "items", "negatives"}
+)
+def compare(
+    data: Data,
+    budgets: Annotated[str, typer.Option(metavar="SIZES", help="Such as 20KB,40KB.")],
+    out: Annotated[
+        Path, typer.Option(metavar="FILE", help="The HTML page. The JSON is written beside it.")
+    ],
+    embeddings: Annotated[
+        str | None, typer.Option(metavar="NAMES", help="The methods: by default auto,table,hash.")
+    ] = None,
+    test: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DATA", help="Rows to measure on, and not half of the validation rows."
+        ),
+    ] = None,
+    as_json: AsJson = False,
+    **given: Any,
+) -> None:
+    """Train several methods at several budgets, and report on them."""
+    from leanrec.cli import show
+
+    result = leanrec.compare(
+        data, budgets=budgets, embeddings=embeddings, test=test, out=out, **given
+    )
+    print(json.dumps(result, indent=2)) if as_json else show.comparison(result, out)
+
+
+@app.command()
+@with_flags(FileOptions.model_fields)
 def predict(
     model: ModelPath,
     data: Data,
@@ -105,7 +167,7 @@ def predict(
 
 
 @app.command()
-@with_flags(FileOptions)
+@with_flags(FileOptions.model_fields)
 def evaluate(
     model: ModelPath,
     data: Data,
@@ -123,14 +185,18 @@ def evaluate(
     from leanrec.training.progress import notes
 
     with notes(True):
-        result = leanrec.load(model, device).evaluate(
-            data, group, label=label, weight=weight, exclude=exclude, k=k, **given
+        loaded = (
+            leanrec.load(model, device) if exclude is None and k == 10 else _whole(model, device)
         )
+        events: dict[str, Any] = (
+            {"exclude": exclude, "k": k} if hasattr(loaded, "recommend") else {}
+        )
+        result = loaded.evaluate(data, group, label=label, weight=weight, **events, **given)
     print(json.dumps(result, indent=2)) if as_json else show.evaluation(result)
 
 
 @app.command()
-@with_flags(FileOptions)
+@with_flags(FileOptions.model_fields)
 def recommend(
     model: ModelPath,
     user: Annotated[list[str], typer.Option(metavar="ID", help="A user. Repeat it for more.")],
@@ -150,7 +216,7 @@ def recommend(
     from leanrec.cli import show
 
     lists = {"candidates": comma_separated(candidates), "history": comma_separated(history)}
-    result = leanrec.load(model, device).recommend(user, k, exclude=exclude, **lists, **given)
+    result = _whole(model, device).recommend(user, k, exclude=exclude, **lists, **given)
     print(json.dumps(result, indent=2)) if as_json else show.recommendations(result)
 
 
@@ -159,5 +225,43 @@ def inspect(model: ModelPath, as_json: AsJson = False) -> None:
     """Show what a model is and where its bytes went."""
     from leanrec.cli import show
 
-    result = leanrec.load(model, "cpu").inspect()
+    result = _whole(model).inspect()
     print(json.dumps(result, indent=2)) if as_json else show.inspection(result)
+
+
+@app.command()
+def export(
+    model: ModelPath,
+    onnx: Annotated[Path, typer.Option(metavar="FILE", help="The ONNX file to write.")],
+) -> None:
+    """Write a model as ONNX, with its key look-up and packed weights inside the graph."""
+    from leanrec.data.sources import check_output
+
+    loaded = _whole(model)
+    check_output(onnx, model)
+    loaded.export(onnx)
+    print(f"Saved {onnx}.")
+
+
+@app.command()
+def serve(
+    model: ModelPath,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="With 0, any free port.")] = 8000,
+    workers: Annotated[int, typer.Option(min=1, help="Processes that answer requests.")] = 1,
+    token: Annotated[
+        str | None,
+        typer.Option(envvar="LEANREC_TOKEN", help="The bearer token that requests must carry."),
+    ] = None,
+    no_token: Annotated[
+        bool, typer.Option("--no-token", help="Serve other machines without a token.")
+    ] = False,
+    max_rows: Annotated[int, typer.Option(min=1, help="The most rows in a request.")] = 10_000,
+    max_body: Annotated[str, typer.Option(metavar="SIZE", help="The largest request.")] = "10MB",
+) -> None:
+    """Score rows over HTTP. A replaced model file is picked up without a pause."""
+    with extra("serve"):
+        from leanrec.serving.server import Settings, run_server
+
+    limits = {"max_rows": max_rows, "max_body": parse_size(max_body)}
+    run_server(Settings(model=model, token=token, **limits), host, port, workers, no_token)

@@ -1,21 +1,25 @@
 """Turning an options class into a command's flags."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Annotated, Any
 
 import typer
-from pydantic import BaseModel
 
-_REPEATED = ("categorical", "numeric", "list", "ignore", "history", "cross")
+from leanrec.options import TrainOptions
+
+_NOT_FLAGS = ("columns", "drop", "optimism", "distributed")
+_REPEATED = ("categorical", "numeric", "list", "ignore", "history", "cross", "counter")
 _METAVARS = {
     "COL": "label weight group time user item",
-    "COLS": "categorical numeric list ignore",
-    "A:B": "history cross",
+    "COLS": "categorical numeric list ignore names",
+    "A:B": "history cross counter",
     "DATA": "valid items",
     "MODEL": "out",
-    "SIZE": "budget",
+    "SIZE": "budget memory",
+    "DIR": "checkpoint",
+    "LEVEL": "effort",
     "NAME": "embedding model",
     "N": "dim batch_size min_count epochs seed threads negatives",
     "N,N": "hidden",
@@ -23,8 +27,9 @@ _METAVARS = {
 }
 _PANELS = {
     "Result": "label user item out budget valid",
-    "Model": "embedding model dim hidden batch_size min_count lr l2 epochs negatives negative_rate",
-    "Run": "seed threads device quiet",
+    "Model": "effort embedding model dim hidden batch_size min_count lr l2 epochs counter "
+    "negatives negative_rate",
+    "Run": "checkpoint memory seed threads device quiet",
 }
 
 
@@ -32,8 +37,8 @@ def _among(groups: dict[str, str], name: str, otherwise: str) -> str:
     return next((key for key, names in groups.items() if name in names.split()), otherwise)
 
 
-def with_flags(options: type[BaseModel]) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command a flag for each field of `options`. Those that are used reach `**given`.
+def with_flags(names: Iterable[str]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command a flag for each of these options. Those that are used reach `**given`.
 
     Values stay text: the options class converts and checks them.
     """
@@ -42,9 +47,9 @@ def with_flags(options: type[BaseModel]) -> Callable[[Callable[..., None]], Call
         own = list(inspect.signature(command).parameters.values())[:-1]
         flags = []
         order = " ".join(_PANELS.values()).split()
-        for name in sorted(options.model_fields, key=lambda n: [*order, n].index(n)):
-            field = options.model_fields[name]
-            if field.description is None or name == "columns":
+        for name in sorted(names, key=[*order, *TrainOptions.model_fields].index):
+            field = TrainOptions.model_fields[name]
+            if field.description is None or name in _NOT_FLAGS:
                 continue
             flag = typer.Option(
                 f"--{name.replace('_', '-')}",

@@ -79,8 +79,9 @@ def evaluation(result: dict[str, Any]) -> None:
     if "users" in result:
         _line("Users", f"{result['users']:,}, of whom {result['unknown_users']:,} are unknown")
         return
-    print()
-    table(["Column", "IDs with no row"], ((k, f"{v:.1%}") for k, v in result["unseen"].items()))
+    if shares := result["unseen"].items():
+        print()
+        table(["Column", "IDs with no row"], ((name, f"{share:.1%}") for name, share in shares))
 
 
 def recommendations(rows: list[dict[str, Any]]) -> None:
@@ -118,3 +119,26 @@ def inspection(model: dict[str, Any]) -> None:
         ),
         words=2,
     )
+
+
+def comparison(result: dict[str, Any], page: Path) -> None:
+    """What `compare` found."""
+    table(
+        ["Method", "Budget", "Bytes", "AUC", "95% interval", "Seconds"],
+        (
+            (
+                one["embedding"],
+                format_size(one["budget"]),
+                f"{one['bytes']:,}",
+                f"{one['auc']:.4f}",
+                "{:.4f} to {:.4f}".format(*one["auc_interval"]),
+                f"{one['seconds']:.1f}",
+            )
+            for one in result["models"]
+        ),
+    )
+    print()
+    for one in result["skipped"]:
+        _line("Skipped", f"{one['embedding']} at {format_size(one['budget'])}: {one['reason']}")
+    _line("Best", result["command"])
+    _line("Saved", f"{page} and {page.with_suffix('.json')}")

@@ -61,17 +61,21 @@ def text(cells: pa.Array) -> pa.Array:
         raise DataError(f"its values, of type {cells.type}, cannot be read as text") from None
 
 
+def buffers(words: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """The UTF-8 bytes of large strings, and where each string starts and the last ends."""
+    _, offsets, data = words.buffers()
+    bounds = np.frombuffer(memoryview(offsets).toreadonly(), np.int64)[words.offset :]
+    return np.frombuffer(memoryview(data or b"").toreadonly(), np.uint8), bounds[: len(words) + 1]
+
+
 def keys(cells: pa.Array, whole: bool = False) -> np.ndarray:
     """The int64 key of each cell. With `whole`, `7.0` is the ID `7`."""
     if pa.types.is_integer(cells.type) and cells.type != pa.uint64():
         values = cells.cast(pa.int64()).fill_null(MISSING).to_numpy()
         if np.count_nonzero(values <= MISSING) == cells.null_count:
             return np.require(values, requirements="W")
-    cells = text(cells)
-    _, offsets, data = cells.buffers()
-    bounds = np.frombuffer(memoryview(offsets).toreadonly(), np.int64)[cells.offset :]
     out = np.empty(len(cells), np.int64)
-    text_keys(np.frombuffer(memoryview(data or b"").toreadonly(), np.uint8), bounds, whole, out)
+    text_keys(*buffers(text(cells)), whole, out)
     return out
 
 
@@ -154,11 +158,19 @@ def numbers(cells: pa.Array, decimal: Decimal | None = None) -> np.ndarray:
     return plain.cast(pa.float64()).to_numpy(zero_copy_only=False)
 
 
-def as_weights(values: np.ndarray) -> np.ndarray:
-    """Row weights, checked and scaled to a mean of 1."""
-    if not (np.isfinite(values).all() and values.min() >= 0 and values.max() > 0):
-        raise DataError("every row needs a weight of 0 or more, and some more than 0")
-    return (values / values.mean()).astype(np.float32)
+def weights(cells: pa.Array, decimal: Decimal | None = None) -> np.ndarray:
+    """The cells as row weights."""
+    values = numbers(cells, decimal)
+    if not ((values >= 0) & (values < 1e30)).all():
+        raise DataError("every row needs a finite weight of 0 or more")
+    return values
+
+
+def mean_weight(values: np.ndarray) -> float:
+    """The mean of row weights, by which they are divided."""
+    if not values.any():
+        raise DataError("some rows need a weight of more than 0")
+    return float(values.mean())
 
 
 def _unescape(match: re.Match[str]) -> str:
@@ -212,10 +224,11 @@ def list_separator(cells: pa.Array, declared: bool) -> str | None:
     """How the cells' items are separated, or None if the cells are not lists."""
     if is_list(cells):
         return "|"
-    if not (declared or pa.types.is_string(cells.type) or cells.type == _TEXT):
+    kind = cells.type.value_type if pa.types.is_dictionary(cells.type) else cells.type
+    if not (declared or kind in (pa.string(), pa.string_view(), _TEXT)):
         return None
-    words = text(cells[:4096])
-    words = words.filter(pc.not_equal(words, ""))
+    words = text(cells)
+    words = words.filter(pc.not_equal(words, ""))[:4096]
 
     def share(pattern: str) -> float:
         return pc.mean(pc.match_substring_regex(words, pattern)).as_py() or 0

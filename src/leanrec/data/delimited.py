@@ -4,12 +4,10 @@ Each block of text is checked before Arrow parses it. Arrow alone lets an unclos
 the rows after it, and DuckDB 2.0.1 can drop a malformed row and its successors without a word.
 """
 
-import csv
 import gzip
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -17,27 +15,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from leanrec.data.names import plain
+from leanrec.data.header import TITLE_LINES, Header
 from leanrec.errors import DataError
 from leanrec.kernels.records import BAD_QUOTE, WELL_FORMED, check_records
 
 MAX_LINE_BYTES = 2_000_000
 _BLOCK = 12_000_000
 _STAND_IN = "\x1f"  # for a separator of several bytes
-_SEPARATORS = ",\t;|"
-_TITLE_LINES = 30
-
-
-@dataclass(frozen=True)
-class Header:
-    """A delimited file's column names, separator, and the number of the line that names them."""
-
-    names: list[str]
-    separator: str
-    line: int
-    titled: bool
-    spaced: bool
-    """Whether a space follows every separator, as in `a, b, c`."""
 
 
 def is_gzip(path: Path) -> bool:
@@ -51,58 +35,17 @@ def open_text(path: Path, encoding: str | None) -> TextIO:
     return opener(path, "rt", encoding=encoding or "utf-8", newline="")
 
 
-def _split(line: str, separator: str) -> list[str]:
-    line = line.lstrip("\ufeff").rstrip("\r\n")
-    try:
-        cells = next(
-            csv.reader([line.replace(separator, "\0")], delimiter="\0", skipinitialspace=True), []
-        )
-    except csv.Error:
-        return []
-    return [cell.replace("\0", separator).strip() for cell in cells]
-
-
-def find_header(
-    path: Path, wanted: Sequence[str], separator: str | None, encoding: str | None
-) -> Header:
-    """The first line that names the most of the `wanted` columns. Lines above it are a title."""
+def top_lines(path: Path, encoding: str | None) -> list[str]:
+    """The lines among which a header may be."""
     with open_text(path, encoding) as stream:
-        lines = list(
-            itertools.islice(iter(lambda: stream.readline(MAX_LINE_BYTES), ""), _TITLE_LINES)
-        )
-    names = {plain(name) for name in wanted}
-    filled = [(number, line) for number, line in enumerate(lines, 1) if line.strip("\ufeff \t\r\n")]
-    if not filled:
-        raise DataError(f"{path} is empty.")
-    headers = [
-        Header(
-            _split(line, mark),
-            mark,
-            number,
-            number > filled[0][0],
-            line.count(mark) == line.count(mark + " ") > 0,
-        )
-        for number, line in filled
-        for mark in ([separator] if separator else _SEPARATORS)
-    ]
-
-    def fit(header: Header) -> tuple[int, bool, int, int]:
-        named = len(names & {plain(name) for name in header.names})
-        return named, named > 0 and len(header.names) > 1, -header.line, len(header.names)
-
-    header = max(headers, key=fit)
-    if not separator and len(header.names) == 1 and not fit(header)[0]:
-        raise DataError(
-            f"No line at the top of {path} names the column {wanted[0]!r}. The first reads "
-            f"{filled[0][1].strip()[:80]!r}. If its separator is not a comma, tab, semicolon or "
-            "bar, give --sep."
-        )
-    return header
+        lines = iter(lambda: stream.readline(MAX_LINE_BYTES), "")
+        return list(itertools.islice(lines, TITLE_LINES))
 
 
 def _blocks(path: Path, header: Header, mark: str, encoding: str | None) -> Iterator[memoryview]:
     """The rows below the header, as blocks of well-formed records in UTF-8."""
     line, rest, fields = header.line + 1, b"", len(header.names)
+    against = "the header" if header.line else "the first"
     spacing = re.compile(rf'("[^"]*")|{re.escape(header.separator)} +')
     with open_text(path, encoding) as stream:
         for _ in range(header.line):
@@ -110,6 +53,7 @@ def _blocks(path: Path, header: Header, mark: str, encoding: str | None) -> Iter
         text = "start"
         while text:
             text = stream.read(_BLOCK) + stream.readline(MAX_LINE_BYTES)
+            text = text.removeprefix("\ufeff") if line == 1 else text
             if header.spaced:
                 text = spacing.sub(lambda match: match[1] or header.separator, text)
             block = rest + (text.replace(header.separator, mark) or "\n").encode()
@@ -118,7 +62,7 @@ def _blocks(path: Path, header: Header, mark: str, encoding: str | None) -> Iter
             if fault == BAD_QUOTE or (rest and not text and fault == WELL_FORMED):
                 cause = "a quoted value does not end at its closing quote"
             elif fault != WELL_FORMED:
-                cause = f"the row has {fault} fields, and the header has {fields}"
+                cause = f"the row has {fault} fields, and {against} has {fields}"
             elif len(rest) > MAX_LINE_BYTES:
                 cause = f"the row is over {MAX_LINE_BYTES:,} bytes long, or has an unclosed quote"
             else:

@@ -9,6 +9,9 @@ import numpy as np
 
 from leanrec.storage.keyindex import KeyIndex
 
+RARE = 0x6A09E667F3BCC909
+"""The key of the code that stands for all the IDs that a vocabulary had no room for."""
+
 
 @dataclass(frozen=True)
 class Dictionary:
@@ -22,10 +25,24 @@ class Dictionary:
     hashed: Sequence[bool]
     """Whether a vocabulary holds hashed text, and not integers only."""
 
+    @property
+    def sizes(self) -> np.ndarray:
+        """How many codes each vocabulary has."""
+        return np.diff(self.starts)
+
+    def frequent(self, least: int) -> np.ndarray:
+        """A mask of the IDs that occur `least` times or more."""
+        return (self.counts >= least) & (self.keys != RARE)
+
     @cached_property
     def ranking(self) -> np.ndarray:
-        """The codes, most frequent first."""
-        return np.argsort(-self.counts, kind="stable")
+        """The IDs' codes, most frequent first."""
+        return np.argsort(np.where(self.keys == RARE, 1, -self.counts), kind="stable")
+
+    def entries(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The keys and counts of each vocabulary's IDs."""
+        pairs = zip(self.split(self.keys), self.split(self.counts), strict=True)
+        return [(keys[keys != RARE], counts[keys != RARE]) for keys, counts in pairs]
 
     def split(self, values: np.ndarray) -> list[np.ndarray]:
         """One value per code, as an array for each vocabulary."""

@@ -1,6 +1,7 @@
 """From a log of events with no label to examples: each event, and sampled items beside it."""
 
 import logging
+import zlib
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -15,8 +16,10 @@ from leanrec.data.corpus import Corpus
 from leanrec.data.dictionary import Dictionary
 from leanrec.data.examples import Examples, Layout, Ragged
 from leanrec.data.items import Items, read_items
-from leanrec.data.scan import Scanned, scan
+from leanrec.data.labelled import Reading
+from leanrec.data.scan import Chunk, Scanned, scan_whole
 from leanrec.data.schema import Column, Schema
+from leanrec.data.shards import Shards
 from leanrec.data.sources import Source, in_column
 from leanrec.errors import DataError, OptionError
 from leanrec.kernels.tally import Tally
@@ -72,9 +75,7 @@ def _features(table: Items, places: np.ndarray, count: int) -> Ragged:
     return Ragged.of(features.astype(np.int32), np.bincount(items, minlength=count)).last(255)
 
 
-def _order(
-    columns: dict[str, Scanned], time: str | None, rows: int, options: DataOptions
-) -> np.ndarray:
+def _order(columns: Chunk, time: str | None, rows: int, options: DataOptions) -> np.ndarray:
     """A number for each event by which to sort it: its time, or else a random one."""
     if not time:
         return np.random.default_rng(options.seed).random(rows)
@@ -99,17 +100,24 @@ def _names(source: Source, options: DataOptions) -> tuple[str, str, str | None]:
 
 
 def read_events(
-    data: Any, options: DataOptions, advance: Callable[[int], None], with_history: bool
+    data: Any,
+    options: DataOptions,
+    how: Reading,
+    advance: Callable[[int], None],
+    with_history: bool,
 ) -> Corpus:
     """Read a log of events. Without `options.valid`, users' last events are held out."""
     source = Source(data, options.named(), options)
     user, item, time = _names(source, options)
     names = [user, item, *filter(None, [time])]
-    columns, (size,) = scan([source], names, names[:2], (), names, advance)
-    parts = [columns]
+    # An event becomes an example for each negative too, and each has its own copy of the history.
+    copies = (1 + options.negatives) * (HISTORY_LENGTH // 3 if with_history else 1)
+    most = (how.allowance.table + how.allowance.chunk) / copies
+    columns = scan_whole(source, dict.fromkeys(names), names[:2], advance, most)
+    parts, size = [columns], columns.rows
     if options.valid is not None:
-        held_out = Source(options.valid, names[:2], options)
-        parts.append(scan([held_out], names[:2], names[:2], (), names, advance)[0])
+        held_out = Source(options.valid, names[:2], options, None, source.supplied_header)
+        parts.append(scan_whole(held_out, dict.fromkeys(names[:2]), names[:2], advance, most))
     table = None if options.items is None else read_items(options.items, item, options)
     user_column, user_keys, _, user_rows = _number([part[user] for part in parts])
     listed = [*(part[item] for part in parts), *([table.ids] if table else [])]
@@ -145,15 +153,18 @@ def read_events(
 
     history = [Column(name="history", role="list", whole=item_column.whole)] * with_history
     schema = Schema(
-        columns=(user_column, item_column, *history), histories=(("history", item),) * with_history
+        columns=(user_column, item_column, *history),
+        histories=(("history", item),) * with_history,
+        header=source.supplied_header,
     )
 
     def examples(who: np.ndarray, what: np.ndarray, ends: np.ndarray, negatives: int) -> Examples:
         past = _windows(items, bounds[who], ends) if with_history else None
         return _draw(_beside_negatives(schema.layout, who, what, past, negatives), pool, random)
 
-    train = examples(users[events], items[events], events, options.negatives)
     valid = examples(valid_users, valid_items, valid_ends, _VALID_NEGATIVES)
+    mine = events[how.team.rank :: how.team.size]
+    train = examples(users[mine], items[mine], mine, options.negatives)
     pairs = valid.singles.astype(np.int64) @ [len(keys), 1]
     touched = np.isin(
         pairs, np.r_[users.astype(np.int64) * len(keys) + items, pairs[: len(valid_users)]]
@@ -183,6 +194,19 @@ def read_events(
         table.count if table else 0,
     )
     hashed = [not user_column.whole, not item_column.whole]
-    dictionary = Dictionary(keys, counts, np.array([0, len(user_keys), len(keys)]), hashed)
+    dictionary = Dictionary(
+        keys, counts.astype(float), np.array([0, len(user_keys), len(keys)]), hashed
+    )
     valid = replace(valid, weights=weights.astype(np.float32))
-    return Corpus(schema, dictionary, train, valid, catalogue, lambda rng: _draw(train, pool, rng))
+    return Corpus(
+        schema,
+        dictionary,
+        Shards.of(train),
+        valid,
+        len(events) * (1 + options.negatives),
+        1 / (1 + options.negatives),
+        how.team,
+        repr([*(part.checksum() for part in parts), zlib.crc32(catalogue.encoded), how.team.size]),
+        catalogue=catalogue,
+        redraw=lambda random: _draw(train, pool, random),
+    )

@@ -1,13 +1,14 @@
 """Encoded rows, and the batches that a network takes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from leanrec.kernels.batches import take_columns, take_lists, translate
+from leanrec.data.shelf import Shelf
+from leanrec.kernels.batches import count_ids, side_by_side, take_columns, take_lists, translate
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,17 @@ class Ragged(NamedTuple):
         take_lists(self.items, self.offsets, picks, items)
         return self.of(items, lengths)
 
+    def slice(self, first: int, last: int) -> "Ragged":
+        """Consecutive lists."""
+        offsets = self.offsets[first : last + 1]
+        return Ragged(self.items[offsets[0] : offsets[-1]], offsets - offsets[0])
+
+    @classmethod
+    def join(cls, parts: Sequence["Ragged"]) -> Self:
+        """The parts' lists end to end."""
+        lengths = np.concatenate([np.diff(part.offsets) for part in parts])
+        return cls.of(np.concatenate([part.items for part in parts]), lengths)
+
     def last(self, limit: int) -> Self:
         """Each list cut to its last `limit` items."""
         lengths = np.diff(self.offsets)
@@ -126,7 +138,7 @@ class Examples:
         lists = [field for field in fields if isinstance(field, Ragged)]
         singles = [field for field in fields if not isinstance(field, Ragged)]
         if singles:
-            matrix = np.ascontiguousarray(np.array(singles).T)
+            matrix = side_by_side(singles)
         else:
             matrix = np.empty((len(lists[0].offsets) - 1, 0), lists[0].items.dtype)
         continuous = np.stack(numbers, 1, dtype=np.float32) if numbers else None
@@ -141,28 +153,48 @@ class Examples:
             return self.lists[int(np.searchsorted(self.layout.lists, field))]
         return self.singles[:, np.searchsorted(self.layout.singles, field)]
 
+    def _arrays(self) -> dict[str, np.ndarray]:
+        """Those that have an entry for each row."""
+        named = {name: getattr(self, name) for name in ("singles", "labels", "weights", "numbers")}
+        return {name: values for name, values in named.items() if values is not None}
+
+    def _each(self, rows: Callable[[Any], Any], lists: Callable[[Ragged], Ragged]) -> Self:
+        arrays = {name: rows(values) for name, values in self._arrays().items()}
+        return replace(self, lists=list(map(lists, self.lists)), **arrays)
+
     def take(self, picks: np.ndarray) -> Self:
         """The picked examples."""
-        return replace(
-            self,
-            singles=self.singles[picks],
-            lists=[ragged.take(picks) for ragged in self.lists],
-            labels=self.labels[picks],
-            weights=None if self.weights is None else self.weights[picks],
-            numbers=None if self.numbers is None else self.numbers[picks],
-        )
+        return self._each(lambda values: values.take(picks, 0), lambda lists: lists.take(picks))
+
+    def slice(self, first: int, last: int) -> Self:
+        """Consecutive examples, in memory."""
+        return self._each(lambda values: values[first:last], lambda lists: lists.slice(first, last))
+
+    def shelve(self, shelf: Shelf) -> Self:
+        """The same examples on a shelf, where only `len` and `slice` work on them."""
+        return self._each(shelf.put, lambda lists: Ragged._make(map(shelf.put, lists)))
+
+    @staticmethod
+    def join(parts: Sequence["Examples"]) -> "Examples":
+        """The parts' examples end to end."""
+        if len(parts := [part for part in parts if len(part)] or parts[:1]) == 1:
+            return parts[0]
+        arrays: dict[str, Any] = {
+            name: np.concatenate([getattr(part, name) for part in parts])
+            for name in parts[0]._arrays()
+        }
+        lists = map(Ragged.join, zip(*(part.lists for part in parts), strict=True))
+        return replace(parts[0], lists=list(lists), **arrays)
 
     def translate(self, table: np.ndarray) -> Self:
         """The same examples with `table[id]` for each ID."""
         lists = [Ragged(translate(table, ragged.items), ragged.offsets) for ragged in self.lists]
         return replace(self, singles=translate(table, self.singles), lists=lists)
 
-    def count(self, size: int) -> np.ndarray:
-        """How often each of the IDs below `size` occurs."""
-        counts = np.zeros(size, np.int64)
+    def count(self, counts: np.ndarray) -> None:
+        """Add one to `counts[id]` for each ID."""
         for ids in (self.singles, *(ragged.items for ragged in self.lists)):
-            np.add.at(counts, ids.ravel(), 1)
-        return counts
+            count_ids(ids.ravel(), counts)
 
     def batch(self, picks: np.ndarray) -> Batch:
         """The picked examples, laid out for a network."""
@@ -181,11 +213,7 @@ class Examples:
         offsets = [ragged.offsets for ragged in lists]
         return Batch(len(picks), ids, starts, offsets, self.labels[picks], weights, numbers)
 
-    def batches(self, size: int, shuffle: np.random.Generator | None = None) -> Iterator[Batch]:
-        """One pass over the examples: in order, or shuffled and in batches of nearly one size."""
-        if shuffle is None:
-            for start in range(0, len(self), size):
-                yield self.batch(np.arange(start, min(start + size, len(self))))
-        else:
-            for picks in np.array_split(shuffle.permutation(len(self)), -(-len(self) // size)):
-                yield self.batch(picks)
+    def batches(self, size: int) -> Iterator[Batch]:
+        """One pass over the examples, in order."""
+        for start in range(0, len(self), size):
+            yield self.batch(np.arange(start, min(start + size, len(self))))

@@ -14,7 +14,8 @@ from leanrec.errors import DataError
 _SEQUENCES = (list, tuple, np.ndarray)
 
 
-def _text(value: Any) -> str | None:
+def cell_text(value: Any) -> str | None:
+    """A Python object as the text of a cell, or None if it is missing."""
     if isinstance(value, str):
         return value
     if isinstance(value, bytes):
@@ -28,12 +29,15 @@ def _text(value: Any) -> str | None:
 
 def _objects(values: Sequence[Any]) -> pa.Array:
     """Python objects as text. Arrow's own inference would round a long integer beside a float."""
+    with suppress(pa.ArrowException):  # all text, which is usual, needs no Python loop
+        if values and isinstance(values[0], str):
+            return pa.array(values, pa.large_string())
     if not any(isinstance(value, _SEQUENCES) for value in values):
-        return pa.array([_text(value) for value in values], pa.large_string())
+        return pa.array([cell_text(value) for value in values], pa.large_string())
     rows = [
-        [_text(item) for item in value]
+        [cell_text(item) for item in value]
         if isinstance(value, _SEQUENCES)
-        else [single] if (single := _text(value)) else []
+        else [single] if (single := cell_text(value)) else []
         for value in values
     ]  # fmt: skip
     return pa.array(rows, pa.large_list(pa.large_string()))
@@ -46,7 +50,10 @@ def column(values: Any) -> pa.Array | pa.ChunkedArray:
     if getattr(values, "dtype", object) != object:  # noqa: E721 (a dtype, not a type)
         with suppress(pa.ArrowException):  # categories of mixed types
             return pa.array(values, from_pandas=True)
-    return _objects(list(values))
+    try:
+        return _objects(list(values))
+    except UnicodeError:
+        raise DataError("a cell is not valid Unicode text") from None
 
 
 def columns_of(data: Any) -> tuple[list[str], list[Any]]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from leanrec.data import roles
 from leanrec.data.names import plain
-from leanrec.data.scan import Scanned, scan
+from leanrec.data.scan import Scanned, scan_whole, separators
 from leanrec.data.sources import Source, in_column
 from leanrec.errors import DataError
 from leanrec.kernels.hashing import MISSING
@@ -29,7 +29,8 @@ class Items:
 
 def read_items(data: Any, item: str, options: DataOptions) -> Items:
     """Each ID, list item or bucket of a number that at least two items share is a feature."""
-    source = Source(data, [item], options)
+    source = Source(data, [item], options.model_copy(update={"names": ()}))
+    item = source.names[0] if source.supplied_header else item
     item = source.name(item)
     given: dict[str, Any] = {
         plain(name): role
@@ -39,9 +40,11 @@ def read_items(data: Any, item: str, options: DataOptions) -> Items:
     names = [
         n for n in source.names if n == item or (n.strip() and given.get(plain(n)) != "ignore")
     ]
-    lists = {name for name in names if given.get(plain(name)) == "list"}
+    lists = {name for name, kind in source.kinds.items() if kind.endswith("seq")}
+    lists |= {name for name in names if given.get(plain(name)) == "list"}
     singles = {item, *(name for name in names if plain(name) in given)} - lists
-    columns, (size,) = scan([source], names, [item], lists, singles, lambda rows: None)
+    chunk = scan_whole(source, separators(source, names, lists, singles), [item], lambda _: None)
+    columns, size = {name: chunk[name] for name in names}, chunk.rows
     ids = columns.pop(item)
     rows, features, count, used = [], [], 0, []
     for name, column in columns.items():

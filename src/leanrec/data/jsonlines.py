@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import duckdb
 import pyarrow as pa
 
 from leanrec.data.delimited import is_gzip, open_text
@@ -33,6 +32,8 @@ def _explain(error: Exception, path: Path, encoding: str | None) -> DataError:
 
 @contextmanager
 def _query(path: Path, encoding: str | None, sql: str, **parameters: Any) -> Iterator[Any]:
+    import duckdb  # slow to import, and most runs never need it
+
     with ExitStack() as stack:
         source, compression = path.resolve(), "gzip" if is_gzip(path) else "uncompressed"
         if encoding:  # DuckDB reads JSON as UTF-8 only

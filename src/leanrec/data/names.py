@@ -6,9 +6,15 @@ from collections.abc import Sequence
 from leanrec.errors import DataError, choices
 
 
+def typed(name: str) -> tuple[str, str | None]:
+    """`user_id:token`, as RecBole's headers have it, as a name and a type."""
+    bare, _, kind = name.rpartition(":")
+    return (bare, kind) if kind in ("token", "float", "token_seq", "float_seq") else (name, None)
+
+
 def plain(name: str) -> str:
-    """The name without its letter case and spacing."""
-    return re.sub(r"[\s_]+", "", name).casefold()
+    """The name without its letter case, its spacing and any RecBole type."""
+    return re.sub(r"[\s_]+", "", typed(name)[0]).casefold()
 
 
 def locate(name: str, columns: Sequence[str], where: str) -> int:

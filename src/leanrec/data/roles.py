@@ -18,7 +18,7 @@ _ID_WORDS = {"id", "ids", "uid", "code", "zip", "zipcode", "key", "sku", "ip", "
 _ID_WORDS |= {"user", "item", "userid", "itemid", "category"}
 _AMOUNT_WORDS = {"count", "counts", "cnt", "num", "n", "total", "price", "amount", "age", "qty"}
 _AMOUNT_WORDS |= {"quantity", "duration", "days", "seconds", "minutes", "clicks", "views"}
-_TIME_WORDS = {"time", "timestamp", "ts", "date", "datetime", "at"}
+_TIME_WORDS = {"time", "timestamp", "ts", "date", "datetime", "at", "hour", "day", "dt"}
 _SURE = 4.0  # standard errors
 _FEW_VALUES = 24
 
@@ -114,6 +114,21 @@ def _is_quantity(name: str, values: np.ndarray, evidence: Evidence) -> bool:
     return bool(tapers and not rough)
 
 
+def _is_time(column: Scanned, values: np.ndarray) -> bool:
+    """Whether numbers are moments: named so, and either epoch times or compact dates."""
+    if _words(column.name)[-1] not in _TIME_WORDS:
+        return False
+    earliest = np.nanmin(times.from_epoch(values), initial=np.inf)
+    return bool(5e8 < earliest < 5e9 or times.compact_form(column.cells, column.name))
+
+
+def of_header(column: Scanned, kind: str | None) -> Role | None:
+    """The role that a RecBole header's type gives."""
+    if kind == "float" and times.are_numbers(column.cells):
+        return "time" if _is_time(column, reading.numbers(column.cells, ".")) else "numeric"
+    return "categorical" if kind == "token" and column.offsets is None else None
+
+
 def _role(column: Scanned, evidence: Evidence, decimal: reading.Decimal | None) -> Role:
     if column.offsets is not None:
         return "list"
@@ -136,8 +151,7 @@ def _role(column: Scanned, evidence: Evidence, decimal: reading.Decimal | None) 
     finite = values[np.isfinite(values)]
     if not len(finite):
         return "categorical"
-    moments = times.from_epoch(values)
-    if _words(column.name)[-1] in _TIME_WORDS and 5e8 < np.nanmin(moments) < 5e9:
+    if _is_time(column, values):
         return "time"
     if np.any(finite != np.floor(finite)):
         return "categorical" if _words(column.name)[-1] in _ID_WORDS else "numeric"
@@ -169,17 +183,18 @@ def describe(
         return Column(name=name, role=role, whole=whole, separator=column.separator)
     if role == "time":
         shown = times.day_comes_first(cells)
-        edges = bucket_edges(times.seconds(cells, day_first), evidence.counts)
+        compact = times.compact_form(cells, name) if times.are_numbers(cells) else None
+        edges = bucket_edges(times.seconds(cells, day_first, compact), evidence.counts)
         order = day_first if shown is None else shown
-        return Column(name=name, role=role, edges=edges, day_first=order)
+        return Column(name=name, role=role, edges=edges, day_first=order, compact=compact)
     edges = bucket_edges(reading.numbers(cells, decimal), evidence.counts)
     commas = pc.any(pc.match_substring(cells, ",")).as_py()
     mark = (reading.decimal_mark(cells) or decimal) if commas else None
     return Column(name=name, role=role, edges=edges, decimal=mark)
 
 
-def useless(column: Scanned, described: Column, evidence: Evidence) -> str | None:
-    """Why a column whose role was inferred should be left out, if it should."""
+def useless(column: Scanned, described: Column, evidence: Evidence, share: float) -> str | None:
+    """Why a column should be left out, if it should, judging by `share` of its rows."""
     seen = np.count_nonzero(evidence.counts)
     if column.offsets is not None:
         return None if seen else "it is empty"
@@ -190,4 +205,5 @@ def useless(column: Scanned, described: Column, evidence: Evidence) -> str | Non
     if described.role == "categorical":
         return "no value occurs twice"
     keys = column.keys[evidence.counts > 0]
-    return "it numbers the rows" if 0 <= keys.min() <= keys.max() < keys.min() + 3 * seen else None
+    dense = 0 <= keys.min() <= keys.max() < keys.min() + 3 * seen / share
+    return "it numbers the rows" if dense else None

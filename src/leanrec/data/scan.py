@@ -1,11 +1,13 @@
-"""The one pass over a log: each column becomes its distinct cells and a code for every row.
+"""The one pass over a log: in each chunk, a column becomes its distinct cells and a code per row.
 
 Roles, buckets and vocabularies are all settled afterwards from the distinct cells, so they see
 the whole log however it is sorted, and text is parsed once.
 """
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+import math
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -13,9 +15,12 @@ import pyarrow as pa
 from leanrec.data import cells as reading
 from leanrec.data.examples import Ragged
 from leanrec.data.schema import Column
-from leanrec.data.sources import Source, in_column
+from leanrec.data.shelf import Shelf
+from leanrec.data.sources import Cells, Source, in_column
 from leanrec.errors import DataError
 from leanrec.kernels.tally import Tally
+
+_CODE_BYTES, _CELL_BYTES = 16, 100  # with their copies, and a distinct cell's hash slots
 
 
 @dataclass
@@ -30,6 +35,44 @@ class Scanned:
     offsets: np.ndarray | None = None
     separator: str = "|"
 
+    def take(self, rows: np.ndarray, extra: np.ndarray) -> "Scanned":
+        """Some of the rows, with their cells and the `extra` ones."""
+        codes, offsets = (
+            (self.codes[rows], None)
+            if self.offsets is None
+            else Ragged(self.codes, self.offsets).take(rows)
+        )
+        used = np.zeros(len(self.keys), bool)
+        used[codes] = used[extra] = True
+        codes = (np.cumsum(used, dtype=np.int32) - np.int32(1))[codes]
+        cells, keys = self.cells.filter(used), self.keys[used]
+        return replace(self, cells=cells, keys=keys, codes=codes, offsets=offsets)
+
+    @staticmethod
+    def join(parts: Sequence["Scanned"]) -> "Scanned":
+        """The parts' rows end to end."""
+        if len(parts) == 1:
+            return parts[0]
+        scanner = _Scanner(parts[0].name, None if parts[0].offsets is None else parts[0].separator)
+        for part in parts:
+            scanner.number(part.cells, part.keys, part.codes)
+            if part.offsets is not None:
+                scanner.lengths.append(np.diff(part.offsets))
+        return scanner.result()
+
+    def shelve(self, shelf: Shelf) -> Callable[[], "Scanned"]:
+        """Move the column to the shelf. Gives the function that reads it back."""
+        name, separator, text = self.name, self.separator, reading.buffers(self.cells)
+        lists = [] if self.offsets is None else [self.offsets]
+        shelved = [shelf.put(part) for part in (*text, self.keys, self.codes, *lists)]
+
+        def read() -> Scanned:
+            data, bounds, keys, codes, *offsets = (part[:] for part in shelved)
+            cells = pa.LargeStringArray.from_buffers(len(keys), *map(pa.py_buffer, (bounds, data)))
+            return Scanned(name, cells, keys, codes, next(iter(offsets), None), separator)
+
+        return read
+
 
 class _Scanner:
     def __init__(self, name: str, separator: str | None) -> None:
@@ -37,56 +80,121 @@ class _Scanner:
         self._list = Column(name=name, role="list", separator=separator) if separator else None
         self._cells: list[pa.Array] = []
         self._codes: list[np.ndarray] = []
-        self._lengths: list[np.ndarray] = []
+        self.lengths: list[np.ndarray] = []
+        self.cost = 0
 
     def add(self, cells: pa.Array) -> None:
         if self._list:
             cells, lengths = self._list.items(cells)
-            self._lengths.append(lengths)
+            self.lengths.append(lengths)
         elif reading.is_list(cells):
             raise DataError("it holds lists in some rows or files. Name it in --list")
-        if not pa.types.is_integer(cells.type):
-            cells = reading.text(cells)
-        codes, firsts = self._tally.add(reading.keys(cells))
-        self._codes.append(codes)
-        self._cells.append(reading.text(cells.take(firsts)))
+        if pa.types.is_dictionary(cells.type) and len(cells.dictionary) < len(cells):
+            known = pa.concat_arrays([reading.text(cells.dictionary), reading.text(pa.nulls(1))])
+            places = cells.indices.cast(pa.int32()).fill_null(len(known) - 1).to_numpy()
+            used = np.bincount(places, minlength=len(known)) > 0
+            known = known.filter(used)
+            self.number(known, reading.keys(known), (np.cumsum(used) - 1)[places])
+        else:
+            cells = cells if pa.types.is_integer(cells.type) else reading.text(cells)
+            self.number(cells, reading.keys(cells), slice(None))
+
+    def number(self, cells: pa.Array, keys: np.ndarray, places: np.ndarray | slice) -> None:
+        codes, firsts = self._tally.add(keys)
+        self._codes.append(codes[places])
+        self._cells.append(new := reading.text(cells.take(firsts)))
+        self.cost += _CODE_BYTES * len(self._codes[-1]) + _CELL_BYTES * len(new) + 2 * new.nbytes
 
     def result(self) -> Scanned:
         cells, codes = pa.concat_arrays(self._cells), np.concatenate(self._codes)
         column = Scanned(self._name, cells, self._tally.keys(), codes)
         if self._list:
-            column.offsets = Ragged.of(codes, np.concatenate(self._lengths)).offsets
+            column.offsets = Ragged.of(codes, np.concatenate(self.lengths)).offsets
             column.separator = self._list.separator
         return column
 
 
-def scan(
-    sources: Sequence[Source],
-    names: Sequence[str],
-    required: Sequence[str],
-    lists: Collection[str],
-    singles: Collection[str],
-    advance: Callable[[int], None],
-) -> tuple[dict[str, Scanned], list[int]]:
-    """The columns `names` of all the sources end to end, and each source's number of rows.
+@dataclass
+class Chunk:
+    """Consecutive rows of one source. `cost` is the memory that working on them takes."""
+
+    rows: int
+    cost: int
+    readers: dict[str, Callable[[], Scanned]]
+
+    @classmethod
+    def of(cls, rows: int, cost: int, columns: Iterable[Scanned]) -> "Chunk":
+        """A chunk in memory."""
+        return cls(rows, cost, {c.name: lambda c=c: c for c in columns})  # type: ignore[misc]
+
+    def __getitem__(self, name: str) -> Scanned:
+        return self.readers[name]()
+
+    def checksum(self) -> int:
+        """A CRC of all the cells."""
+        value = 0
+        for column in map(self.__getitem__, sorted(self.readers)):
+            for part in (column.keys, column.codes, column.offsets):
+                value = zlib.crc32(b"" if part is None else part.data, value)
+        return value
+
+    def shelve(self, shelf: Shelf) -> None:
+        self.readers = {name: self[name].shelve(shelf) for name in self.readers}
+
+
+def separators(
+    source: Source, names: Sequence[str], lists: Collection[str], singles: Collection[str]
+) -> dict[str, str | None]:
+    """How each column's items are separated, or None for a column of single values.
 
     A column that is neither in `lists` nor in `singles` is a list if its first cells are.
     """
-    scanners: dict[str, _Scanner] = {}
-    sizes = []
-    for source in sources:
-        rows = 0
-        for batch in source.filled_batches(names, required):
-            for name, cells in batch.items():
-                with in_column(name):
-                    if name not in scanners:
-                        single = name in singles
-                        separator = None if single else reading.list_separator(cells, name in lists)
-                        scanners[name] = _Scanner(name, separator)
-                    scanners[name].add(cells)
-            rows += len(cells)
-            advance(len(cells))
-        if not rows:
-            raise DataError(f"There are no rows in {source.where}.")
-        sizes.append(rows)
-    return {name: scanners.pop(name).result() for name in names}, sizes
+    if (first := next(source.batches(names), None)) is None:
+        raise DataError(f"There are no rows in {source.where}.")
+    found = {}
+    for name, cells in first.items():
+        with in_column(name):
+            found[name] = None if name in singles else reading.list_separator(cells, name in lists)
+    return found
+
+
+def scan(
+    batches: Iterable[Cells],
+    columns: dict[str, str | None],
+    advance: Callable[[int], None],
+    most: float = math.inf,
+) -> Iterator[Chunk]:
+    """The rows in chunks that cost about `most`. `columns` is as `separators` gives it."""
+    scanners: list[_Scanner] = []
+    rows = cost = 0
+    for batch in batches:
+        scanners = scanners or [_Scanner(*column) for column in columns.items()]
+        for name, scanner in zip(columns, scanners, strict=True):
+            with in_column(name):
+                scanner.add(batch[name])
+        rows, cost = rows + len(batch[name]), sum(scanner.cost for scanner in scanners)
+        advance(len(batch[name]))
+        if cost >= most:
+            yield Chunk.of(rows, cost, (scanners.pop(0).result() for _ in columns))
+            rows = 0
+    if rows:
+        yield Chunk.of(rows, cost, (scanners.pop(0).result() for _ in columns))
+
+
+def scan_whole(
+    source: Source,
+    columns: dict[str, str | None],
+    required: Sequence[str],
+    advance: Callable[[int], None],
+    most: float = math.inf,
+) -> Chunk:
+    """All the rows as one chunk. They must fill the columns `required`."""
+    chunk = next(scan(source.filled_batches(list(columns), required), columns, advance, most), None)
+    if chunk is None:
+        raise DataError(f"There are no rows in {source.where}.")
+    if chunk.cost >= most:
+        raise DataError(
+            f"A log of events is held in memory, and only {chunk.rows:,} of {source.where} fit. "
+            "Raise --memory, or train on the latest events."
+        )
+    return chunk

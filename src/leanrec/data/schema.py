@@ -1,19 +1,21 @@
 """What a model reads from a raw row, and how each column becomes keys."""
 
-from functools import cached_property
-from typing import Literal, NamedTuple, Self
+from functools import cached_property, reduce
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, StringConstraints, model_validator
 
 from leanrec.data import cells as reading
 from leanrec.data import times
+from leanrec.data.counters import Counters
 from leanrec.data.examples import Examples, Layout, Ragged
 from leanrec.data.labels import Label
 from leanrec.data.sources import Cells, in_column
 from leanrec.errors import DataError
-from leanrec.kernels.hashing import MISSING, crossed
+from leanrec.kernels.buckets import bucket_keys
+from leanrec.kernels.hashing import crossed
 from leanrec.options import FileOptions
 
 Role = Literal["categorical", "numeric", "list", "time"]
@@ -32,10 +34,11 @@ class Column(BaseModel):
     """Every ID seen in training was an integer, so `7.0` is the ID `7`."""
     edges: tuple[float, ...] = ()
     """A number's or a time's key is how many of these it is at least."""
-    separator: str = "|"
+    separator: Annotated[str, StringConstraints(min_length=1, max_length=1)] = "|"
     """What stands between a list's items in text."""
     decimal: reading.Decimal | None = None
     day_first: bool | None = None
+    compact: times.Compact | None = None
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -45,13 +48,12 @@ class Column(BaseModel):
     def values(self, cells: pa.Array) -> np.ndarray:
         """A numeric or time column's cells as float64."""
         if self.role == "time":
-            return times.seconds(cells, self.day_first)
+            return times.seconds(cells, self.day_first, self.compact)
         return reading.numbers(cells, self.decimal)
 
-    def continuous(self, cells: pa.Array) -> np.ndarray:
+    def continuous(self, values: np.ndarray) -> np.ndarray:
         """Each number's place among the edges, from -1 to 1, which no outlier can stretch."""
-        places = np.interp(self.values(cells), self.edges, np.linspace(-1, 1, len(self.edges)))
-        return np.nan_to_num(places)
+        return np.nan_to_num(np.interp(values, self.edges, np.linspace(-1, 1, len(self.edges))))
 
     def items(self, cells: pa.Array) -> tuple[pa.Array, np.ndarray]:
         """A list column's items, and each list's length."""
@@ -63,28 +65,42 @@ class Column(BaseModel):
             )
         return items, lengths
 
+    def _ids(self, cells: pa.Array) -> np.ndarray:
+        keys = reading.keys(cells, self.whole)
+        suspects = cells.filter(np.abs(keys) >= 2**53) if self.whole else None
+        if suspects and (lost := reading.lost_digits(suspects)):
+            raise DataError(
+                f"the ID {lost} is a float that has lost digits. Read the column as text or "
+                "as integers at its source, or if it is no ID, name it in --numeric"
+            )
+        return keys
+
+    def read(self, cells: pa.Array) -> np.ndarray | Ragged:
+        """Raw cells as the model's input: keys, lists of keys, or float64 numbers or seconds."""
+        if self.role == "list":
+            items, lengths = self.items(cells)
+            return Ragged.of(self._ids(items), lengths)
+        return self._ids(cells) if self.role == "categorical" else self.values(cells)
+
+    def buckets(self, values: np.ndarray) -> list[np.ndarray]:
+        """The keys of numbers or seconds, for each of `parts`."""
+        keys = np.empty((len(self.parts), len(values)), np.int64)
+        bucket_keys(np.require(values, requirements=["C", "W"]), np.array(self.edges, float), keys)
+        return list(keys)
+
     def keys(self, cells: pa.Array) -> list[np.ndarray]:
         """The keys of single cells or list items, for each of `parts`."""
         if self.role in ("categorical", "list"):
-            keys = reading.keys(cells, self.whole)
-            suspects = cells.filter((np.abs(keys) >= 2**53) & self.whole) if self.whole else None
-            if suspects and (lost := reading.lost_digits(suspects)):
-                raise DataError(
-                    f"the ID {lost} is a float that has lost digits. Read the column as text or "
-                    "as integers at its source, or if it is no ID, name it in --numeric"
-                )
-            return [keys]
-        values = self.values(cells)
-        missing = np.isnan(values)
-        parts = [np.searchsorted(self.edges, values, side="right")]
-        if self.role == "time":
-            hours = np.where(missing, 0, values).astype(np.int64) // 3600
-            parts += [hours % 24, (hours // 24 + 3) % 7]  # Monday is 0
-        return [np.where(missing, MISSING, part) for part in parts]
+            return [self._ids(cells)]
+        return self.buckets(self.values(cells))
+
+
+Inputs = dict[str, Any]
+"""Each column as `Column.read` gives it."""
 
 
 class Field(NamedTuple):
-    """One input of the network: a part of a column, or a cross of two columns."""
+    """One input of the network: a part of a column, a cross of two columns, or a counter."""
 
     name: str
     columns: tuple[str, ...]
@@ -101,7 +117,11 @@ class Schema(BaseModel):
     crosses: tuple[tuple[str, str], ...] = ()
     histories: tuple[tuple[str, str], ...] = ()
     """Each list column that shares the vocabulary of a target column, and that column."""
+    counters: tuple[tuple[str, ...], ...] = ()
+    """The columns of each counter. Their fields come last."""
     label: Label | None = None
+    header: tuple[str, ...] = ()
+    """The names of the training file's columns, if it had no header."""
     continuous: bool = False
     """Whether numeric columns are also read as continuous features."""
 
@@ -110,7 +130,9 @@ class Schema(BaseModel):
         roles = {column.name: column.role for column in self.columns}
         if (
             not 0 < len(self.columns) == len(roles)
-            or any(roles.get(name, "list") == "list" for pair in self.crosses for name in pair)
+            or any(len(group) < 2 for group in self.counters)
+            or any(roles.get(n, "list") == "list" for g in self.crosses + self.counters for n in g)
+            or any(list(column.edges) != sorted(column.edges) for column in self.columns)
             or any(
                 (roles.get(a), roles.get(b)) != ("list", "categorical") for a, b in self.histories
             )
@@ -118,13 +140,17 @@ class Schema(BaseModel):
             raise ValueError("inconsistent columns")
         return self
 
+    def parts(self) -> dict[str, Any]:
+        """The arguments that make it again."""
+        return {name: getattr(self, name) for name in Schema.model_fields}
+
     def written_as(self, dialect: FileOptions) -> "Schema":
         """The schema for a file whose numbers and dates are written as `dialect` says."""
         given = {"decimal": dialect.decimal, "day_first": dialect.day_first}
         if not (given := {name: value for name, value in given.items() if value is not None}):
             return self
         columns = tuple(column.model_copy(update=given) for column in self.columns)
-        return self.model_copy(update={"columns": columns})
+        return Schema(**dict(self.parts(), columns=columns))
 
     @property
     def names(self) -> list[str]:
@@ -145,11 +171,17 @@ class Schema(BaseModel):
         }
         for history, target in targets.items():
             groups[target, 0].append(Field(history, (history,), is_list=True))
-        return [*groups.values(), *([Field(":".join(pair), pair)] for pair in self.crosses)]
+        crosses = [[Field(":".join(pair), pair)] for pair in self.crosses]
+        counters = [[Field(f"count({':'.join(group)})", group)] for group in self.counters]
+        return [*groups.values(), *crosses, *counters]
 
     @cached_property
     def fields(self) -> list[Field]:
         return [field for group in self.vocabularies for field in group]
+
+    def field_of(self, column: str) -> int:
+        """The number of a column's first field."""
+        return [field.columns for field in self.fields].index((column,))
 
     @property
     def continuous_columns(self) -> list[Column]:
@@ -163,23 +195,23 @@ class Schema(BaseModel):
             owners, tuple(field.is_list for field in self.fields), len(self.continuous_columns)
         )
 
-    def encode(self, cells: Cells) -> Examples:
-        """Raw rows as keys."""
-        parts: dict[str, list[np.ndarray]] = {}
-        lengths = {}
+    def read(self, cells: Cells) -> Inputs:
+        """Raw rows as the model's inputs."""
+        inputs = {}
         for column in self.columns:
             with in_column(column.name):
-                values = cells[column.name]
-                if column.role == "list":
-                    values, lengths[column.name] = column.items(values)
-                parts[column.name] = column.keys(values)
-        fields: list[np.ndarray | Ragged] = []
-        for field in self.fields:
-            keys = [parts[name][field.part] for name in field.columns]
-            if field.is_list:
-                fields.append(Ragged.of(keys[0], lengths[field.name]))
-            else:
-                fields.append(crossed(*keys) if len(keys) == 2 else keys[0])
-        return Examples.of(
-            self.layout, fields, [c.continuous(cells[c.name]) for c in self.continuous_columns]
-        )
+                inputs[column.name] = column.read(cells[column.name])
+        return inputs
+
+    def encode(self, inputs: Inputs, counters: Counters | None) -> Examples:
+        """The inputs as the keys of each field."""
+        parts = {
+            c.name: c.buckets(inputs[c.name]) if c.role in ("numeric", "time") else [inputs[c.name]]
+            for c in self.columns
+        }
+        fields = [reduce(crossed, (parts[n][f.part] for n in f.columns)) for f in self.fields]
+        for counter, field in enumerate(range(-len(self.counters), 0)):
+            assert counters
+            fields[field] = counters.of(counter, fields[field]).astype(np.int64)
+        numbers = [column.continuous(inputs[column.name]) for column in self.continuous_columns]
+        return Examples.of(self.layout, fields, numbers)

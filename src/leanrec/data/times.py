@@ -1,8 +1,8 @@
 """Reading cells as moments in time."""
 
 import functools
+from typing import TYPE_CHECKING, Literal
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,6 +10,10 @@ import pyarrow.compute as pc
 from leanrec.data import cells as reading
 from leanrec.errors import DataError
 
+if TYPE_CHECKING:
+    import duckdb
+
+Compact = Literal["yyyymmdd", "yymmddhh"]
 _DATE = r"^(\d{4}[-/.]\d{1,2}[-/.]\d{1,2}|\d{1,2}[-/.]\d{1,2}[-/.]\d{4})([ t]\d{1,2}:\d\d.*)?$"
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _NAMED = rf"^(\d\d?[ -]{_MONTH}[ -]|{_MONTH} \d\d?,? )\d{{4}}( \d\d?:\d\d(:\d\d)?)?$"
@@ -24,7 +28,9 @@ _YEAR_FIRST = r"^(\d{4})[-/.](\d{1,2})[-/.](\d{1,2})"
 
 
 @functools.cache
-def _database() -> duckdb.DuckDBPyConnection:
+def _database() -> "duckdb.DuckDBPyConnection":
+    import duckdb  # slow to import, and most runs never need it
+
     database = duckdb.connect(config={"autoinstall_known_extensions": False, "threads": 1})
     database.execute("SET GLOBAL TimeZone = 'UTC'")
     return database
@@ -56,13 +62,41 @@ def from_epoch(values: np.ndarray) -> np.ndarray:
     return np.where(np.abs(values) <= 1e11, values, np.nan)
 
 
-def seconds(cells: pa.Array, day_first: bool | None) -> np.ndarray:
+def _from_compact(values: np.ndarray, form: Compact) -> np.ndarray:
+    """UTC seconds, with NaN where the digits are no date."""
+    digits = np.where((values >= 0) & (values < 1e8), values, 0).astype(np.int64)
+    days, hours = (digits // 100 + 20_000_000, digits % 100) if form == "yymmddhh" else (digits, 0)
+    month, day = days // 100 % 100 - 1, days % 100 - 1
+    months = ((days // 10_000 - 1970) * 12 + month).astype("datetime64[M]")
+    dates = months.astype("datetime64[D]") + day
+    real = (digits == values) & (month >= 0) & (month < 12) & (dates.astype(months.dtype) == months)
+    real &= (days >= 19_000_000) & (days < 21_000_000) & (hours < 24)
+    return np.where(real, dates.astype(np.int64) * 86_400.0 + hours * 3600, np.nan)
+
+
+def compact_form(cells: pa.Array, name: str) -> Compact | None:
+    """Whether the numbers are all dates such as 20141021, or hours such as 14102100."""
+    values = reading.numbers(cells, ".")
+    values = values[~np.isnan(values)]
+    forms: list[Compact] = ["yymmddhh", "yyyymmdd"]
+    for form in forms if "hour" in name.lower() else forms[::-1]:
+        if len(values) and values.min() >= 1e7 and not np.isnan(_from_compact(values, form)).any():
+            return form
+    return None
+
+
+def seconds(cells: pa.Array, day_first: bool | None, compact: Compact | None = None) -> np.ndarray:
     """UTC seconds as float64, with NaN for a missing cell. A time without a zone is UTC."""
     if pa.types.is_timestamp(cells.type):
         per_second = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}[cells.type.unit]
         return np.floor(reading.numbers(cells.cast(pa.int64())) / per_second)
     if are_numbers(cells):
         values = reading.numbers(cells, ".")
+        if compact:
+            moments = _from_compact(values, compact)
+            for value in values[np.isnan(moments) & ~np.isnan(values)][:1]:
+                raise DataError(f"{value:.0f} is not a time written as {compact}")
+            return moments
         for value in values[(values > 10_000) & (values < 100_000)][:1]:
             raise DataError(f"{value:g} looks like a spreadsheet's day number. Save it as a date")
         return from_epoch(values)

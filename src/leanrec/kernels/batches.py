@@ -1,5 +1,7 @@
 """Picking a batch's examples out of a data set."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numba import prange, uint64
 
@@ -51,3 +53,30 @@ def translate(table: np.ndarray, ids: np.ndarray) -> np.ndarray:
     out = np.empty(ids.shape, table.dtype)
     _translate(table, ids.ravel(), out.ravel())
     return out
+
+
+@threaded
+def _turn(tasks: int, columns: np.ndarray, out: np.ndarray) -> None:
+    for task in prange(tasks):
+        first, last = share(task, tasks, len(out))
+        for block in range(first, last, 4 * _BLOCK):
+            for column in range(len(columns)):
+                for row in range(uint64(block), uint64(min(block + 4 * _BLOCK, last))):
+                    out[row, column] = columns[column, row]
+
+
+def side_by_side(columns: Sequence[np.ndarray]) -> np.ndarray:
+    """`np.stack(columns, 1)`, without a cache miss for each element."""
+    stacked = np.array(columns)
+    out = np.empty(stacked.shape[::-1], stacked.dtype)
+    _turn(stacked, out)
+    return out
+
+
+@serial
+def count_ids(ids: np.ndarray, counts: np.ndarray) -> None:
+    """Add one to `counts[id]` for each of `ids`."""
+    for at in range(len(ids)):
+        if at + 4 * _BLOCK < len(ids):
+            prefetch(counts, ids[at + 4 * _BLOCK])
+        counts[uint64(ids[at])] += 1

@@ -24,14 +24,20 @@ def family(count: int, seed: int) -> Tensor:
     return torch.from_numpy(np.array([numbers[::2] | 1, numbers[1::2]]))
 
 
-def _top(values: Tensor, bits: int) -> Tensor:
+def top(values: Tensor, bits: int) -> Tensor:
+    """The highest `bits` of each int64, as a number of 0 or more."""
     return (values >> (64 - bits)) & (2**bits - 1)
 
 
+def mix_plain(keys: Tensor) -> Tensor:
+    """`hashing.mix` in PyTorch alone."""
+    keys = (keys ^ top(keys, 31)) * _P2
+    keys = (keys ^ top(keys, 35)) * _P3
+    return keys ^ top(keys, 32)
+
+
 def _hashes_plain(keys: Tensor, hashes: Tensor) -> Tensor:
-    keys = (keys ^ _top(keys, 31)) * _P2
-    keys = (keys ^ _top(keys, 35)) * _P3
-    return (keys ^ _top(keys, 32))[:, None] * hashes[0] + hashes[1]
+    return mix_plain(keys)[:, None] * hashes[0] + hashes[1]
 
 
 @threaded
@@ -47,7 +53,7 @@ def _buckets(tasks: int, keys: np.ndarray, hashes: np.ndarray, size: int, out: n
 
 def buckets_plain(keys: Tensor, hashes: Tensor, size: int) -> Tensor:
     """`buckets` in PyTorch alone."""
-    return (_top(_hashes_plain(keys, hashes), 32) * size) >> 32
+    return (top(_hashes_plain(keys, hashes), 32) * size) >> 32
 
 
 def buckets(keys: Tensor, hashes: Tensor, size: int) -> Tensor:
@@ -75,7 +81,7 @@ def _uniform(tasks: int, keys: np.ndarray, hashes: np.ndarray, out: np.ndarray) 
 
 def uniform_plain(keys: Tensor, hashes: Tensor) -> Tensor:
     """`uniform` in PyTorch alone."""
-    return (_top(_hashes_plain(keys, hashes), _CODE_BITS) + 0.5) * _CODE_STEP - 1
+    return (top(_hashes_plain(keys, hashes), _CODE_BITS) + 0.5) * _CODE_STEP - 1
 
 
 def uniform(keys: Tensor, hashes: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from numba import int64, prange, uint64
 
 from leanrec.kernels.bits import read
 from leanrec.kernels.hashing import MISSING, mix
-from leanrec.kernels.jit import inline, threaded
+from leanrec.kernels.jit import inline, serial, share, threaded
 
 SMALL = 2**48
 """Keys of lesser magnitude are always stored exactly: nearly all of them are integer IDs."""
@@ -42,32 +42,34 @@ def _row(entry: np.void, directory: np.ndarray, words: np.ndarray, value: np.uin
     return -1
 
 
-@threaded
-def find(
-    tasks: int,
-    keys: np.ndarray,
-    bounds: np.ndarray,
-    least: np.ndarray,
-    print_bits: np.ndarray,
-    sets: np.ndarray,
-    directory: np.ndarray,
-    words: np.ndarray,
-    rows: np.ndarray,
+@inline
+def row_of(tables: tuple, owner: int, key: int) -> int:
+    """The row of a key in one vocabulary, which has two of the sets in `KeyIndex.tables`."""
+    least, print_bits, sets, directory, words = tables
+    exact, row = sets[2 * owner], -1
+    if key == MISSING:
+        row = _row(exact, directory, words, uint64(0))
+    elif print_bits[owner] and not -SMALL < key < SMALL:
+        value = mix(uint64(key)) >> uint64(64 - print_bits[owner])
+        row = _row(sets[2 * owner + 1], directory, words, value)
+    elif key >= least[owner]:
+        row = _row(exact, directory, words, uint64(key) - uint64(least[owner]) + uint64(1))
+    return row if row >= 0 else exact["first_row"] - 1
+
+
+@serial
+def _find_some(
+    keys: np.ndarray, bounds: np.ndarray, tables: tuple, first: int, last: int, rows: np.ndarray
 ) -> None:
-    """Fill `rows`. Vocabulary `v` has the keys `bounds[v]:bounds[v + 1]`, and two `sets`."""
+    for owner in range(len(bounds) - 1):
+        for at in range(max(bounds[owner], first), min(bounds[owner + 1], last)):
+            rows[at] = row_of(tables, owner, keys[at])
+
+
+@threaded
+def find(tasks: int, keys: np.ndarray, bounds: np.ndarray, tables: tuple, rows: np.ndarray) -> None:
+    """Fill `rows`. Vocabulary `v` has the keys `bounds[v]:bounds[v + 1]`."""
+    least, print_bits, sets, directory, words = tables  # a parallel loop cannot take the tuple
     for task in prange(tasks):
-        for owner in range(int64(task), len(bounds) - 1, tasks):
-            exact, prints = sets[2 * owner], sets[2 * owner + 1]
-            for at in range(bounds[owner], bounds[owner + 1]):
-                key = keys[at]
-                if key == MISSING:
-                    row = _row(exact, directory, words, uint64(0))
-                elif print_bits[owner] and not -SMALL < key < SMALL:
-                    value = mix(uint64(key)) >> uint64(64 - print_bits[owner])
-                    row = _row(prints, directory, words, value)
-                elif key >= least[owner]:
-                    value = uint64(key) - uint64(least[owner]) + uint64(1)
-                    row = _row(exact, directory, words, value)
-                else:
-                    row = -1
-                rows[at] = row if row >= 0 else exact["first_row"] - 1
+        first, last = share(task, tasks, len(keys))
+        _find_some(keys, bounds, (least, print_bits, sets, directory, words), first, last, rows)

@@ -7,6 +7,7 @@ from leanrec.kernels.jit import inline, serial, share, threaded
 
 PADDING = -(2**63)
 MISSING = PADDING + 1
+ITEM_END, CELL_END = 30, 31
 
 PRIMES = _P1, _P2, _P3, _P4, _P5 = tuple(
     np.uint64(prime)
@@ -118,33 +119,58 @@ def unreserved(key: int) -> int:
     return key + 2 if key <= MISSING else key
 
 
+@inline
+def _key(text: np.ndarray, start: int, stop: int, whole: bool) -> int:
+    key = MISSING if start == stop else _integer(text, start, stop)
+    if key == PADDING and whole:
+        key = _whole_part(text, start, stop)
+    if key != PADDING:
+        return key
+    if _spells(text, start, stop, _TRUE):
+        return int64(_xxh64(_TRUE, 0, 4))
+    if _spells(text, start, stop, _FALSE):
+        return int64(_xxh64(_FALSE, 0, 5))
+    return unreserved(int64(_xxh64(text, start, stop)))
+
+
 @threaded
 def text_keys(
     tasks: int, text: np.ndarray, offsets: np.ndarray, whole: bool, keys: np.ndarray
-) -> int:
-    """Fill `keys` for the strings of an Arrow array, and count those that were hashed.
-
-    With `whole`, `7.0` is read as `7`.
-    """
-    hashed = 0
+) -> None:
+    """Fill `keys` for the strings of an Arrow array. With `whole`, `7.0` is read as `7`."""
     for task in prange(tasks):
         first, last = share(task, tasks, len(keys))
         for row in range(first, last):
-            start, stop = int64(offsets[row]), int64(offsets[row + 1])
-            key = MISSING if start == stop else _integer(text, start, stop)
-            if key == PADDING and whole:
-                key = _whole_part(text, start, stop)
-            if key == PADDING:
-                if _spells(text, start, stop, _TRUE):
-                    digest = _xxh64(_TRUE, 0, 4)
-                elif _spells(text, start, stop, _FALSE):
-                    digest = _xxh64(_FALSE, 0, 5)
-                else:
-                    digest = _xxh64(text, start, stop)
-                key = unreserved(int64(digest))
-                hashed += 1
-            keys[row] = key
-    return hashed
+            keys[row] = _key(text, int64(offsets[row]), int64(offsets[row + 1]), whole)
+
+
+@serial
+def joined_keys(text: np.ndarray, cells: int, kinds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The keys of cells that each end in CELL_END, and where each cell's keys start and end.
+
+    `kinds[column]` says whether it holds lists, whose items end in ITEM_END, and whether it is
+    `whole`. Both results are empty if a cell holds a mark, or may be a float that has lost digits.
+    """
+    keys, ends = np.empty(len(text), np.int64), np.zeros(cells + 1, np.int64)
+    start = count = cell = column = 0
+    decimal = False
+    for at in range(len(text)):
+        byte = text[at]
+        decimal |= byte == 46 or byte == 43
+        if byte != CELL_END and byte != ITEM_END:
+            continue
+        if cell == cells or (byte == ITEM_END and not kinds[column, 0]):
+            return keys[:0], ends[:0]
+        if kinds[column, 0] == (byte == ITEM_END):
+            keys[count] = _key(text, start, at, kinds[column, 1])
+            if decimal and kinds[column, 1] and not -(2**53) < keys[count] < 2**53:
+                return keys[:0], ends[:0]
+            count += 1
+        start, decimal = at + 1, False
+        if byte == CELL_END:
+            cell, column = cell + 1, column + 1 if column + 1 < len(kinds) else 0
+            ends[cell] = count
+    return keys[:count], ends
 
 
 @serial
@@ -156,10 +182,16 @@ def mixed(keys: np.ndarray) -> np.ndarray:
     return out
 
 
+@inline
+def cross(left: int, right: int) -> int:
+    """One key for an ordered pair of keys."""
+    return unreserved(int64(mix(mix(uint64(left) + _P1) + uint64(right))))
+
+
 @serial
 def crossed(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """One key for each ordered pair of keys."""
+    """`cross` of each pair."""
     out = np.empty(len(left), np.int64)
     for at in range(len(left)):
-        out[at] = unreserved(int64(mix(mix(uint64(left[at]) + _P1) + uint64(right[at]))))
+        out[at] = cross(left[at], right[at])
     return out

@@ -50,7 +50,8 @@ if hasattr(os, "register_at_fork"):
 def threaded(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a kernel that uses `prange`. Its first parameter, the thread count, is filled in.
 
-    OpenMP does not survive `fork`, so a child such as a DataLoader worker runs a serial twin.
+    OpenMP does not survive `fork`, so a child such as a DataLoader worker runs a serial twin. So
+    does a call with `few`, for work that is shorter than waking the threads.
     """
     parallel = _compile(function, parallel=True)
     twin = types.FunctionType(function.__code__, function.__globals__, function.__name__)
@@ -58,8 +59,8 @@ def threaded(function: Callable[..., Any]) -> Callable[..., Any]:
     alone = _compile(twin)
 
     @functools.wraps(function)
-    def launch(*arguments: Any) -> Any:
-        if _Launcher.forked:
+    def launch(*arguments: Any, few: bool = False) -> Any:
+        if few or _Launcher.forked:
             return alone(1, *arguments)
         with _Launcher.lock:
             return parallel(numba.get_num_threads(), *arguments)

@@ -4,10 +4,22 @@ import numpy as np
 from numba import int64, uint64
 
 from leanrec.kernels.hashing import PADDING, mix
-from leanrec.kernels.jit import serial
+from leanrec.kernels.jit import inline, serial
 from leanrec.kernels.simd import prefetch
 
 _AHEAD = 16
+
+
+@inline
+def _slot(slots: np.ndarray, keys: np.ndarray, at: int) -> np.uint64:
+    """Where `keys[at]` is, or would go."""
+    mask = uint64(len(slots) - 1)
+    if at + _AHEAD < len(keys):
+        prefetch(slots, 2 * int64(mix(uint64(keys[at + _AHEAD])) & mask))
+    slot = mix(uint64(keys[at])) & mask
+    while slots[slot, 0] != keys[at] and slots[slot, 0] != PADDING:
+        slot = (slot + uint64(1)) & mask
+    return slot
 
 
 @serial
@@ -15,13 +27,9 @@ def _number(
     slots: np.ndarray, size: int, keys: np.ndarray, codes: np.ndarray, firsts: np.ndarray
 ) -> tuple[int, int]:
     """Number keys until the table is half full. Returns how many were done, and were new."""
-    mask, new = uint64(len(slots) - 1), 0
+    new = 0
     for at in range(len(keys)):
-        if at + _AHEAD < len(keys):
-            prefetch(slots, 2 * int64(mix(uint64(keys[at + _AHEAD])) & mask))
-        slot = mix(uint64(keys[at])) & mask
-        while slots[slot, 0] != keys[at] and slots[slot, 0] != PADDING:
-            slot = (slot + uint64(1)) & mask
+        slot = _slot(slots, keys, at)
         if slots[slot, 0] == PADDING:
             if 2 * (size + new) >= len(slots):
                 return at, new
@@ -32,6 +40,20 @@ def _number(
     return len(keys), new
 
 
+@serial
+def _find(slots: np.ndarray, keys: np.ndarray, codes: np.ndarray) -> None:
+    for at in range(len(keys)):
+        slot = _slot(slots, keys, at)
+        codes[at] = -1 if slots[slot, 0] == PADDING else slots[slot, 1]
+
+
+@serial
+def _list(slots: np.ndarray, keys: np.ndarray) -> None:
+    for slot in range(len(slots)):
+        if slots[slot, 0] != PADDING:
+            keys[slots[slot, 1]] = slots[slot, 0]
+
+
 class Tally:
     """Gives keys the codes 0, 1, 2, ... in the order in which they first appear."""
 
@@ -39,11 +61,13 @@ class Tally:
         self._slots = np.full((1024, 2), PADDING, np.int64)  # key, code
         self._size = 0
 
+    def __len__(self) -> int:
+        return self._size
+
     def keys(self) -> np.ndarray:
         """The key of each code."""
-        used = self._slots[self._slots[:, 0] != PADDING]
         keys = np.empty(self._size, np.int64)
-        keys[used[:, 1]] = used[:, 0]
+        _list(self._slots, keys)
         return keys
 
     def add(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -59,7 +83,14 @@ class Tally:
                 return codes, firsts[:found]
             self._grow()
 
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        """The code of each key, or -1 if it has none."""
+        codes = np.empty(len(keys), np.int32)
+        _find(self._slots, np.require(keys, np.int64, ["C", "W"]), codes)
+        return codes
+
     def _grow(self) -> None:
-        known = self.keys()
-        self._slots, self._size = np.full((4 * len(self._slots), 2), PADDING, np.int64), 0
+        known, slots = self.keys(), len(self._slots) * (4 if len(self._slots) < 2**16 else 2)
+        del self._slots
+        self._slots, self._size = np.full((slots, 2), PADDING, np.int64), 0
         self.add(known)

@@ -4,6 +4,7 @@ A code `c` of `b` bits stands for `(c - (2^b - 1) / 2) * step`. A tier is a choi
 for each axis, and every row belongs to one.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -103,6 +104,17 @@ def decode(packed: Tiered, rows: Tensor) -> Tensor:
     out = torch.empty(len(rows), packed.centre.shape[1])
     _decode(*(part.numpy() for part in packed), array(rows), out.numpy())
     return out
+
+
+def decoder(packed: Tiered) -> Callable[[np.ndarray], np.ndarray]:
+    """`decode` for a few rows at a time, as arrays."""
+    parts, width = [part.numpy() for part in packed], packed.centre.shape[1]
+
+    def read(rows: np.ndarray) -> np.ndarray:
+        _decode(*parts, rows, out := np.empty((len(rows), width), np.float32), few=True)
+        return out
+
+    return read
 
 
 @inline

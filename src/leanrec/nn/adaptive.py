@@ -21,10 +21,11 @@ from leanrec.nn.layer import Ids, Layer
 from leanrec.nn.method import Coach, Method, Site, Stage
 from leanrec.nn.rows import Rows
 from leanrec.nn.table import TableEmbedding
-from leanrec.storage import allocation
+from leanrec.storage import allocation, section
 from leanrec.storage.allocation import Share
 from leanrec.storage.keyindex import KeyIndex
 from leanrec.storage.packed import Bits
+from leanrec.storage.section import Tree
 from leanrec.storage.tiered import Group, TieredRows, half_range
 
 
@@ -88,13 +89,14 @@ class _Rounded(Layer):
         return TableEmbedding.of(TieredRows.pack(groups))
 
 
-def _size(index: KeyIndex, groups: list[Group]) -> int:
+def outline(index: KeyIndex, groups: list[Group]) -> Tree:
+    """A state as large as that of an embedder of these groups can be."""
     with torch.device("meta"):
         layer = TableEmbedding(index.rows, groups[0].bits.shape[1])
-    return Embedder(index, layer, 32).size(table=(TieredRows.kind, TieredRows.outline(groups)))
+    return Embedder(index, layer, 32).outline(table=(TieredRows.kind, TieredRows.outline(groups)))
 
 
-def _arrange(tables: list[allocation.Table], shares: list[Share]) -> tuple[KeyIndex, list[Group]]:
+def arrange(tables: list[allocation.Table], shares: list[Share]) -> tuple[KeyIndex, list[Group]]:
     """The index of the kept keys, and the groups with their rows in its order."""
     keys = [table.keys[share.kept[1:] - 1] for table, share in zip(tables, shares, strict=True)]
     index = KeyIndex.build(keys, [table.lossy for table in tables])
@@ -114,6 +116,7 @@ class Adaptive(Method):
     """Trains a full table, and then spends the budget on it."""
 
     name = "adaptive"
+    updatable = True
     last = True  # it must round a network that has finished changing
     bits: Bits | None = 8
     """Bits per weight of the backbone."""
@@ -129,7 +132,7 @@ class Adaptive(Method):
         return True  # it narrows each row as far as it needs to
 
     def smallest(self, site: Site) -> int:
-        return _size(*self._nothing(site))
+        return section.size(outline(*self._nothing(site)))
 
     def build(self, site: Site) -> Embedder:
         index = site.full_index()
@@ -146,11 +149,11 @@ class Adaptive(Method):
         tolerance = self.tolerance or (0.001 if site.budget is None else 0.0002)
         shares = allocation.allocate(
             tables,
-            lambda shares: _size(*_arrange(tables, shares)),
+            lambda shares: section.size(outline(*arrange(tables, shares))),
             site.budget or math.inf,
             tolerance * coach.total_loss,
         )
-        embedder.index, groups = _arrange(tables, shares) if shares else self._nothing(site)
+        embedder.index, groups = arrange(tables, shares) if shares else self._nothing(site)
         embedder.layer = _Rounded(groups)
         yield Stage("Rounding", "polish")
 

@@ -1,5 +1,7 @@
 """How much each row of a trained table matters to the loss, and in which directions."""
 
+from itertools import pairwise
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,6 +11,28 @@ from leanrec.nn.method import Coach, Site
 from leanrec.storage.allocation import Table
 
 _LEANING = 8  # occurrences' worth of trust in what a row's count suggests
+
+
+def table(
+    values: np.ndarray,
+    measured: np.ndarray,
+    counts: np.ndarray,
+    share: float,
+    products: np.ndarray,
+    keys: np.ndarray,
+    lossy: bool,
+) -> Table:
+    """Rows with their curvature, from slopes taken on a `share` of their `counts`.
+
+    `measured` sums each row's mean squared slopes, and `products` all the slopes' outer products.
+    """
+    seen, width = np.maximum(counts, 1), values.shape[1]
+    # A rare row's few slopes say little.
+    usual = measured.sum() / (share * seen.sum())
+    weights = (measured + _LEANING * usual) * seen / (share * seen + _LEANING) + 1e-12
+    metric = products + np.eye(width) * (1e-3 * products.trace() / width + 1e-30)
+    metric *= width / metric.trace()
+    return Table(values, weights.astype(np.float32), metric.astype(np.float32), keys, lossy)
 
 
 def measure(embedder: Embedder, site: Site, coach: Coach) -> tuple[list[Table], Tensor | None]:
@@ -30,18 +54,17 @@ def measure(embedder: Embedder, site: Site, coach: Coach) -> tuple[list[Table], 
         if side is not None and ids.side is not None:
             side[rows] = ids.side.detach().cpu()
             side[starts[:-1]] = 0
-    keys = site.keys_by_row(index)
+    keys, share = site.keys_by_row(index), coach.measured_share
     counts = np.bincount(dictionary.rows(index), dictionary.counts, index.rows)
     values = embedder.layer.get_parameter("table.weight").detach().cpu().numpy()
-    tables = []
-    for start, stop, metric, hashed in zip(
-        index.starts, index.starts[1:], metrics.numpy(), dictionary.hashed, strict=False
-    ):
-        measured, seen = weights.numpy()[start:stop], np.maximum(counts[start:stop], 1)
-        # A rare row's few slopes say little.
-        smoothed = (measured + _LEANING * measured.sum() / seen.sum()) * seen / (seen + _LEANING)
-        metric = metric + np.eye(site.width) * (1e-3 * metric.trace() / site.width + 1e-30)
-        metric = (metric * site.width / metric.trace()).astype(np.float32)
-        smoothed = (smoothed + 1e-12).astype(np.float32)
-        tables.append(Table(values[start:stop], smoothed, metric, keys[start + 1 : stop], hashed))
+    measured, products = coach.team.total(weights.numpy()), coach.team.total(metrics.numpy())
+    tables = [
+        table(values[a:b], measured[a:b], counts[a:b], share, product, keys[a + 1 : b], hashed)
+        for (a, b), product, hashed in zip(
+            pairwise(index.starts), products, dictionary.hashed, strict=True
+        )
+    ]
+    if side is not None and coach.team.size > 1:
+        every = torch.stack(coach.team.gather(side))
+        side = every.gather(0, every.abs().argmax(0, keepdim=True))[0]
     return tables, side

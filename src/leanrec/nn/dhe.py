@@ -136,6 +136,7 @@ class DeepHash(Method):
     """One network serves every column, each with its own salt. A list is the mean of its items."""
 
     name = "dhe"
+    updatable = True
     models = ("deepfm",)
     hashes: int | None = Field(None, ge=1, le=MAX_HASHES)
     """The length of the code: four times the width, up to 1,024."""

@@ -16,7 +16,7 @@ from leanrec.storage.packed import Bits, PackedRows, UniformRows
 from leanrec.storage.section import Tree
 from leanrec.storage.weights import load_weights, outline_weights, pack_weights
 
-_SALT = 0x2545F4914F6CDD1D  # equal keys of two vocabularies must hash apart
+SALT = 0x2545F4914F6CDD1D  # equal keys of two vocabularies must hash apart
 
 
 def _tables(layer: Layer) -> dict[str, Rows | PackedRows]:
@@ -83,7 +83,7 @@ class Embedder(nn.Module):
             parts = (
                 found,
                 found != np.repeat(self.index.starts[:-1], sizes),
-                np.repeat(np.arange(len(sizes)) * _SALT, sizes),
+                np.repeat(np.arange(len(sizes)) * SALT, sizes),
             )
             rows, known, salts = (torch.from_numpy(part).to(ids.device) for part in parts)
             ids = ids + salts

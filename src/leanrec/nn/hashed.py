@@ -59,16 +59,13 @@ class Hash(Method):
     """All columns share one table, each with its own salt."""
 
     name = "hash"
+    updatable = True
     rows: int | None = Field(None, ge=1, lt=2**31)
     """Rows in the table: as many as fit the budget, or without one a quarter as many as IDs."""
 
     def sizes(self, site: Site) -> tuple[int, int, int]:
-        ids = site.ids
-        return (
-            (self.rows,) * 3
-            if self.rows
-            else (1, max(ids // 4, 256), min(64 * ids + 256, 2**31 - 1))
-        )
+        ids, rows = site.ids, self.rows or site.earlier
+        return (rows,) * 3 if rows else (1, max(ids // 4, 256), min(64 * ids + 256, 2**31 - 1))
 
     def create(self, site: Site, size: int) -> Embedder:
         return Embedder(

@@ -38,6 +38,8 @@ class HeadAndTail(Layer):
         if self.head is None:
             return self.tail(ids)
         own = (ids.rows >= 0) & (ids.rows < self.head.shape[0]) if ids.known is None else ids.known
+        if torch.compiler.is_exporting():  # shapes cannot depend on the IDs
+            return torch.where(own[:, None], self.head(ids.rows * own), self.tail(ids))
         heads, tails = own.nonzero().squeeze(1), (~own).nonzero().squeeze(1)
         first = self.head(ids.rows[heads])
         rest = self.tail(Ids(*(None if part is None else part[tails] for part in ids)))  # type: ignore[arg-type]

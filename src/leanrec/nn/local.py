@@ -56,7 +56,8 @@ class Local(Table):
         )
 
     def stages(self, embedder: Embedder, site: Site, coach: Coach) -> Iterator[Stage]:
-        yield Stage("Logistic regression", "linear")
-        assert isinstance(embedder.layer, LocalEmbedding)
-        embedder.layer.warm_start(embedder.layer.get_parameter("table.weight")[:, -1])
+        if not site.earlier:
+            yield Stage("Logistic regression", "linear")
+            assert isinstance(embedder.layer, LocalEmbedding)
+            embedder.layer.warm_start(embedder.layer.get_parameter("table.weight")[:, -1])
         yield Stage("Training")

@@ -1,7 +1,7 @@
 """The contract of an embedding method: how a layer is sized to a budget, trained and frozen."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Protocol
 
 import numpy as np
@@ -16,6 +16,7 @@ from leanrec.nn.embedder import Embedder
 from leanrec.nn.layer import Ids
 from leanrec.storage.keyindex import KeyIndex
 from leanrec.storage.packed import Bits
+from leanrec.team import Team
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Site:
     """The training rows' histories, as codes."""
     side_dim: int = 0
     """How many side features come with each ID."""
+    earlier: int = 0
+    """In an update, how many rows the table had. Its weights will replace the initial ones."""
 
     @property
     def budgeted(self) -> bool:
@@ -40,20 +43,20 @@ class Site:
     @property
     def ids(self) -> int:
         """How many IDs occur often enough for a row of their own."""
-        return int(np.sum(self.dictionary.counts >= self.min_count))
+        return int(np.sum(self.dictionary.frequent(self.min_count)))
 
     def index(self, count: int) -> KeyIndex:
         """An index of the `count` most frequent of those, to be saved."""
         mask = np.zeros(len(self.dictionary.keys), bool)
         if count >= self.ids:
-            mask = self.dictionary.counts >= self.min_count
+            mask = self.dictionary.frequent(self.min_count)
         elif count:
             mask[self.dictionary.ranking[:count]] = True
         return self.dictionary.index(mask, fingerprints=self.budgeted)
 
     def full_index(self) -> KeyIndex:
         """An exact index of them all, for a table that will be cut down after training."""
-        return self.dictionary.index(self.dictionary.counts >= self.min_count, fingerprints=False)
+        return self.dictionary.index(self.dictionary.frequent(self.min_count), fingerprints=False)
 
     def keys_by_row(self, index: KeyIndex) -> np.ndarray:
         """The key of each row of an exact index. An unseen row's is of no meaning."""
@@ -75,10 +78,18 @@ class Stage:
     """Called now and then during a `search`, with the share of it that is done."""
     steps: int = 600
     """The most steps of a `polish`."""
+    notes: dict[str, float] = field(default_factory=dict)
+    """What `steer` remembers between calls. A checkpoint keeps it."""
 
 
 class Coach(Protocol):
     """The trainer, as a method sees it between two stages."""
+
+    team: Team
+
+    @property
+    def measured_share(self) -> float:
+        """The share of the training examples that `slopes` passes over, on all the ranks."""
 
     @property
     def total_loss(self) -> float:
@@ -94,7 +105,7 @@ class Coach(Protocol):
         """From now on, train towards the network's present predictions and not the labels."""
 
     def slopes(self, embedder: Embedder) -> Iterator[tuple[Ids, Tensor]]:
-        """One pass over the training examples, as `(ids, slopes)` for each batch.
+        """One pass over this rank's examples, or a sample of many, as `(ids, slopes)` for each batch.
 
         The outer products of a row's slopes add up to an estimate of the loss's curvature there.
         """
@@ -121,6 +132,8 @@ class Method(BaseModel):
     """Whether its stages must follow those of other columns' methods."""
     continuous: ClassVar[bool] = False
     """Whether numeric columns also reach the dense layers as numbers."""
+    updatable: ClassVar[bool] = False
+    """Whether an update can go on from its first fit, which trains one table called `table`."""
 
     bits: Bits | None = None
     """Bits per weight: 32 without a budget, and 8 with one."""

@@ -108,18 +108,19 @@ class Pep(Pruning):
         return Embedder(index, layer, self.precision(site.budgeted))
 
     def stages(self, embedder: Embedder, site: Site, coach: Coach) -> Iterator[Stage]:
-        layer, targets = embedder.layer, {}
+        layer, targets = embedder.layer, dict[str, float]()
         assert isinstance(layer, PrunedEmbedding)
 
         def steer(done: float) -> None:
             along = min((done - _PRUNE_FROM) / (_PRUNE_UNTIL - _PRUNE_FROM), 1)
             if along > 0:
                 # What a weight costs depends on how the mask has gathered, so ask more than once.
-                if (third := int(3 * along)) not in targets:
-                    targets[third] = self.select(embedder, site)[2].sum() / layer.mask.numel()
+                if (third := str(int(3 * along))) not in targets:
+                    kept = int(self.select(embedder, site)[2].sum())
+                    targets[third] = kept / layer.mask.numel()
                 layer.steer(max(targets[third], 1e-6) ** (1 - (1 - along) ** 2))
 
-        yield Stage("Searching", "search", steer)
+        yield Stage("Searching", "search", steer, notes=targets)
         self.cut(embedder, site, layer.initial)
         coach.restart()
         yield Stage("Retraining")

@@ -127,7 +127,7 @@ class ResidualEmbedding(Layer):
 
 
 class Residual(Adaptive):
-    """Under a budget, the folded table is packed as `adaptive` packs one."""
+    """Under a budget or a `tolerance`, the folded table is packed as `adaptive` packs one."""
 
     name = "residual"
     models = ("pnn",)
@@ -152,6 +152,10 @@ class Residual(Adaptive):
 
     def build(self, site: Site) -> Embedder:
         index = site.full_index()
+        if site.earlier:  # the folded table goes on learning
+            return Embedder(
+                index, TableEmbedding(index.rows, site.width), self.precision(site.budgeted)
+            )
         rows, lists = site.dictionary.rows(index), site.histories
         items = np.concatenate([rows[history.items] for history in lists])
         histories = Ragged.of(
@@ -169,7 +173,7 @@ class Residual(Adaptive):
 
     def stages(self, embedder: Embedder, site: Site, coach: Coach) -> Iterator[Stage]:
         yield Stage("Training")
-        assert isinstance(embedder.layer, ResidualEmbedding)
-        embedder.layer = embedder.layer.folded()
-        if site.budgeted:
+        if isinstance(embedder.layer, ResidualEmbedding):
+            embedder.layer = embedder.layer.folded()
+        if site.budgeted or self.tolerance:
             yield from self.rounding(embedder, site, coach)

@@ -37,6 +37,7 @@ class Table(Method):
     """Under a budget, the most frequent IDs keep their rows and the rest share the unseen row."""
 
     name = "table"
+    updatable = True
 
     def sizes(self, site: Site) -> tuple[int, int, int]:
         return 0, site.ids, site.ids

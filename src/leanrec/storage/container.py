@@ -3,7 +3,9 @@
 import hashlib
 import json
 import struct
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import numpy as np
 import safetensors.numpy
@@ -16,6 +18,10 @@ _VERSION_KEY = "leanrec_format_version"
 _CHECKSUM = "checksum"
 _CHECKSUM_BYTES = 8
 _MAX_HEADER_BYTES = 4096
+_MALFORMED = (
+    *(ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError),
+    *(struct.error, zlib.error),
+)
 
 
 def _checksum(sections: Mapping[str, bytes | memoryview]) -> bytes:
@@ -60,3 +66,30 @@ def unwrap(data: bytes, name: str) -> dict[str, memoryview]:
     if version < 1 or sections.pop(_CHECKSUM, None) != _checksum(sections):
         raise ModelFileError(f"{damaged}: its checksum does not match. Copy or train it again.")
     return sections
+
+
+def seal(data: bytes) -> bytes:
+    """One section alone, between a byte for the version and a checksum."""
+    return bytes([VERSION]) + data + _checksum({"": data})
+
+
+def unseal(data: bytes, name: str) -> memoryview:
+    """The section that `seal` was given."""
+    body = memoryview(data)[1:-_CHECKSUM_BYTES]
+    if data[-_CHECKSUM_BYTES:] != _checksum({"": body}):
+        raise ModelFileError(f"{name} is damaged: its checksum does not match.")
+    if data[0] > VERSION:
+        raise ModelFileError(f"{name} is from a newer leanrec. Upgrade leanrec.")
+    return body
+
+
+@contextmanager
+def checked(name: str) -> Iterator[None]:
+    """Around the reading of sections whose checksum has passed: any fault is the file's."""
+    try:
+        yield
+    except ModelFileError:
+        raise
+    except _MALFORMED as error:
+        cause = str(error).partition("\n")[0]
+        raise ModelFileError(f"{name} is damaged: its parts do not agree ({cause}).") from None

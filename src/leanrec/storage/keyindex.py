@@ -93,14 +93,23 @@ class KeyIndex:
         """How many rows the table needs."""
         return int(self.starts[-1])
 
+    @property
+    def tables(self) -> tuple[np.ndarray, ...]:
+        """What the kernels search."""
+        return self._least, self._print_bits, self._sets, self._directory, self._words
+
     def find(self, keys: np.ndarray, bounds: np.ndarray) -> np.ndarray:
         """The row of each key. Vocabulary `v` is asked for `keys[bounds[v]:bounds[v + 1]]`."""
         rows = np.empty(len(keys), np.int64)
-        tables = self._least, self._print_bits, self._sets, self._directory, self._words
-        find(keys, bounds, *tables, rows)
+        find(np.require(keys, np.int64, ["C", "W"]), bounds, self.tables, rows)
         return rows
 
-    def _values(self) -> list[np.ndarray]:
+    def find_in(self, owner: int, keys: np.ndarray) -> np.ndarray:
+        """The rows of keys that all belong to one vocabulary."""
+        return self.find(keys, np.where(np.arange(len(self.starts)) > owner, len(keys), 0))
+
+    def values(self) -> list[np.ndarray]:
+        """Each vocabulary's exact set and then its fingerprints, as sorted uint64."""
         directories = np.split(self._directory, self._sets["directory_at"][1:])
         counts = [int(directory[-1]) for directory in directories]
         widths = np.repeat(self._sets["low_bits"].astype(np.uint8), counts)
@@ -124,12 +133,12 @@ class KeyIndex:
         return {
             "least": self._least.tolist(),
             "print": self._print_bits.tolist(),
-            **self._elias_fano(self._values()),
+            **self._elias_fano(self.values()),
         }
 
     def bytes_by_vocabulary(self) -> np.ndarray:
         """What each vocabulary's keys would take if they were stored alone."""
-        sets = self._values()
+        sets = self.values()
         alone = [self._elias_fano(sets[at : at + 2]) for at in range(0, len(sets), 2)]
         empty = 2 * array_size(np.empty(0, np.uint8))
         return np.array([array_size(one["low"]) + array_size(one["high"]) - empty for one in alone])
@@ -142,6 +151,7 @@ class KeyIndex:
         gaps = np.diff(np.flatnonzero(unary), prepend=-1) - 1
         if (
             sum(state["n"]) != len(gaps)
+            or counts.min() < 0
             or not 0 <= widths.min() <= widths.max() < 64
             or not 0 <= min(state["print"]) <= max(state["print"]) <= 64
         ):

@@ -1,5 +1,6 @@
 """Tables in their stored form. They are looked up as they are and never expanded."""
 
+from collections.abc import Callable
 from typing import ClassVar, Literal, Self
 
 import numpy as np
@@ -29,6 +30,10 @@ class PackedRows(nn.Module):
     def row_bits(self) -> np.ndarray:
         """How many bits each row's values take."""
         raise NotImplementedError
+
+    def reader(self) -> Callable[[np.ndarray], np.ndarray]:
+        """The look-up for a few rows at a time, as arrays."""
+        return lambda rows: self(torch.from_numpy(rows)).numpy()
 
 
 class UniformRows(PackedRows, kind="uniform"):
@@ -65,6 +70,10 @@ class UniformRows(PackedRows, kind="uniform"):
     def forward(self, rows: Tensor) -> Tensor:
         values = self.values.index_select(0, rows).float()
         return values if self.scale is None else values * self.scale
+
+    def reader(self) -> Callable[[np.ndarray], np.ndarray]:
+        values, scale = self.values.numpy(), self.state().get("scale", np.float32(1))
+        return lambda rows: values.take(rows, 0) * scale
 
     def state(self) -> Tree:
         return {name: buffer.cpu().numpy() for name, buffer in self.named_buffers()}

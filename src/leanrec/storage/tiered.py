@@ -1,5 +1,6 @@
 """The packed table of the adaptive method: each row has as many bits as it is worth."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from leanrec.kernels import bits as packing
-from leanrec.kernels.tiers import BLOCK, Tiered, decode
+from leanrec.kernels.tiers import BLOCK, Tiered, decode, decoder
 from leanrec.storage.packed import PackedRows
 from leanrec.storage.section import Tree, blank, expect
 
@@ -112,7 +113,7 @@ class TieredRows(PackedRows, kind="tiered"):
             centre,
         )
         for name, part in zip(Tiered._fields, parts, strict=True):
-            self.register_buffer(name, torch.from_numpy(np.ascontiguousarray(part)))
+            self.register_buffer(name, torch.from_numpy(np.ascontiguousarray(part)), False)
         self._small = {"groups": groups, "tiers": tiers, "bits": bits, "steps": steps}
         self._frames, self._code_bytes = frames, len(codes)
 
@@ -141,6 +142,9 @@ class TieredRows(PackedRows, kind="tiered"):
 
     def forward(self, rows: Tensor) -> Tensor:
         return decode(self.tiered, rows)
+
+    def reader(self) -> Callable[[np.ndarray], np.ndarray]:
+        return decoder(self.tiered)
 
     def state(self) -> Tree:
         codes = self.tiered.words.cpu().numpy().view(np.uint8)[: self._code_bytes]

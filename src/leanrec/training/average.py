@@ -49,6 +49,17 @@ class Average:
         finally:
             self._swap()
 
+    def state(self) -> dict[str, Tensor]:
+        lists = {"mean": self._mean, "best": self._best}
+        named = {f"{k}{at}": one for k, part in lists.items() for at, one in enumerate(part)}
+        return named | {"count": torch.tensor(self._count)}
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        for at, mean in enumerate(self._mean):
+            mean.copy_(state[f"mean{at}"])
+            self._best += [state[f"best{at}"].to(mean.device)] if "best0" in state else []
+        self._count = int(state["count"])
+
     def keep(self) -> None:
         """Remember the present average as the best."""
         self._best.clear()

@@ -1,14 +1,15 @@
 """A corpus in the terms of one embedder, as endless shuffled batches."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from leanrec.backbones import Network
 from leanrec.data.corpus import Corpus
-from leanrec.data.examples import Batch
-from leanrec.kernels.batches import translate
+from leanrec.data.dictionary import RARE
+from leanrec.data.examples import Batch, Examples
 from leanrec.nn import Embedder
 
 _UNSEEN_EXAMPLES = 200  # per pass, for an unseen row to count as trained
@@ -17,57 +18,78 @@ _UNSEEN_EXAMPLES = 200  # per pass, for an unseen row to count as trained
 class Feed:
     """Where too few IDs are rare to train the unseen row, a few others are made to read it.
 
-    `targets` stand in for the training labels, and may be probabilities.
+    The order of the rows follows from `seed` alone, so batches can start at any step. `noise`
+    picks the IDs to hide. `targets`, an array for each shard, stand in for the training labels.
     """
 
     def __init__(
         self,
         corpus: Corpus,
         network: Network,
-        targets: np.ndarray | None,
-        random: np.random.Generator,
+        seed: Sequence[int],
+        noise: np.random.Generator,
+        targets: Sequence[np.ndarray] | None = None,
     ) -> None:
-        dictionary, embedder, self._random = corpus.dictionary, network.embedder, random
+        dictionary, embedder = corpus.dictionary, network.embedder
+        self.corpus, self._seed, self._noise, self._targets = corpus, seed, noise, targets
         starts, owners = dictionary.starts, np.array(corpus.schema.layout.owners)
         if isinstance(embedder, Embedder) and not network.keyed:
             rows, unseen = dictionary.rows(embedder.index), embedder.index.starts
-            self._ids, own = rows.astype(np.int32), rows != np.repeat(unseen[:-1], np.diff(starts))
+            self._ids, own = rows.astype(np.int32), rows != np.repeat(unseen[:-1], dictionary.sizes)
         else:
-            self._ids, unseen = dictionary.keys, random.integers(2**62, size=len(starts))
+            self._ids = dictionary.keys
+            unseen = np.random.default_rng(seed).integers(2**62, size=len(starts))
             own = embedder.has_row(dictionary.keys, starts)
+        self._strangers = network.keyed and dictionary.counts[dictionary.keys == RARE].any()
         pairs = zip(dictionary.split(dictionary.counts), dictionary.split(own), strict=True)
         untrained = np.array(
             [has.any() and counts[~has].sum() < _UNSEEN_EXAMPLES for counts, has in pairs]
         )
         self._unseen, self._untrained = unseen[owners], untrained[owners]
-        self._share = untrained.any() * np.clip(_UNSEEN_EXAMPLES / len(corpus.train), 0.0005, 0.02)
-        self.train, self.valid = (
-            corpus.train.translate(self._ids),
-            corpus.valid.translate(self._ids),
-        )
-        self._redraw = corpus.redraw if targets is None else None
-        if targets is not None:
-            self.train = replace(self.train, labels=targets)
+        self._share = untrained.any() * np.clip(_UNSEEN_EXAMPLES / corpus.rows, 0.0005, 0.02)
+        self._shards = max(corpus.team.gather(len(corpus.train.sizes)))
+        self.train, self.valid = corpus.train.map(self._translated), self._translated(corpus.valid)
 
-    def _hide_some(self, batch: Batch) -> Batch:
-        if self._share and (count := self._random.poisson(self._share * len(batch.ids))):
-            places = self._random.integers(len(batch.ids), size=count)
+    def _translated(self, examples: Examples) -> Examples:
+        return examples.translate(self._ids)
+
+    def _batch(self, examples: Examples, picks: np.ndarray) -> Batch:
+        if not len(picks):  # every rank must take every step
+            return self.valid.batch(np.arange(1))._replace(weights=np.zeros(1, np.float32))
+        batch = examples.batch(picks)
+        if self._strangers:  # IDs whose keys were not kept hash anywhere, as their keys would
+            places = np.flatnonzero(batch.ids == RARE)
+            batch.ids[places] = self._noise.integers(2**62, size=len(places))
+        if self._share and (count := self._noise.poisson(self._share * len(batch.ids))):
+            places = self._noise.integers(len(batch.ids), size=count)
             fields = np.searchsorted(batch.starts, places, side="right") - 1
             chosen = self._untrained[fields]
             batch.ids[places[chosen]] = self._unseen[fields[chosen]]
         return batch
 
     def steps_per_pass(self, size: int) -> int:
-        return -(-len(self.train) // size)
+        """With `size` rows in a step, of all the ranks together."""
+        return max(-(-self.corpus.rows // size), self._shards)
 
-    def batches(self, size: int, steps: int) -> Iterator[Batch]:
-        """`steps` training batches, in as many passes as that takes."""
-        while steps > 0:
-            train = self.train
-            if self._redraw:
-                train = replace(
-                    train, singles=translate(self._ids, self._redraw(self._random).singles)
-                )
-            batches = zip(range(steps), train.batches(size, self._random), strict=False)
-            yield from (self._hide_some(batch) for _, batch in batches)
-            steps -= self.steps_per_pass(size)
+    def _shard(self, shard: int, random: np.random.Generator) -> Examples:
+        if self._targets is not None:
+            return replace(self.train.load(shard), labels=self._targets[shard])
+        redraw = self.corpus.redraw
+        return self._translated(redraw(random)) if redraw else self.train.load(shard)
+
+    def batches(self, size: int, steps: int, start: int = 0) -> Iterator[Batch]:
+        """The batches from step `start` up to `steps`. A rank with fewer rows has smaller ones."""
+        per_pass, count = self.steps_per_pass(size), len(self.train.sizes)
+        for turn in itertools.count(start // per_pass):
+            seed = [*self._seed, self.corpus.team.rank, turn]
+            for place, shard in enumerate(np.random.default_rng(seed).permutation(count).tolist()):
+                first, last = (per_pass * (turn * count + at) // count for at in (place, place + 1))
+                if max(first, start) >= steps:
+                    return
+                if last > start:
+                    random = np.random.default_rng([*seed, shard + 1])
+                    examples = self._shard(shard, random)
+                    parts = np.array_split(random.permutation(len(examples)), last - first)
+                    for picks in parts[max(start - first, 0) : steps - first]:
+                        yield self._batch(examples, picks)
+                    del examples, parts

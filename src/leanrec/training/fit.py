@@ -1,10 +1,12 @@
-"""One fit of one recipe: the loop that runs a method's stages."""
+"""One fit of one recipe: a method's stages, one after another."""
 
 import copy
 import logging
 import math
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -14,55 +16,62 @@ from leanrec.backbones import Network, Shape
 from leanrec.backbones.lr import LogisticRegression
 from leanrec.backbones.network import Head
 from leanrec.data.corpus import Corpus
-from leanrec.data.examples import Examples
 from leanrec.errors import OptionError
 from leanrec.nn import Embedder, Ids, Stage
 from leanrec.nn.mixed import Mixed
 from leanrec.nn.side import Side
 from leanrec.training import metrics
-from leanrec.training.average import Average
-from leanrec.training.calibration import calibrated_loss
+from leanrec.training.carry import Anchored, Carried
 from leanrec.training.feed import Feed
+from leanrec.training.journal import Journal, State, under, within
+from leanrec.training.loop import Loop, valid_logits
 from leanrec.training.progress import progress
 from leanrec.training.recipe import Recipe
-from leanrec.training.trainer import Trainer
 
-# Validation follows each round: a pass, a few passes of a small log, or part of a large one.
-_ROUND_STEPS, _ROUND_ROWS = 60, 2_000_000
-_MOST_ROUNDS = 60
-_PATIENCE = 2
-_LEAST_GAIN = 0.0015  # of the loss, over `_PATIENCE` rounds
-_WARM_UP_STEPS = 20
-_SNAPSHOTS = 8  # per round
-_NORM_STEPS = 30
-_SEARCH_PASSES, _SEARCH_ROWS, _SEARCH_STEPS, _STEERINGS = 12, 10_000_000, 400, 60
-_POLISH_PACE = 0.1
+_MEASURED_ROWS = 2_500_000  # as many as a polish can use
 
 _log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Run:
+    """What all the fits of one run share."""
+
+    device: torch.device
+    seed: int = 0
+    journal: Journal = field(default_factory=Journal)
+    earlier: Carried | None = None
+    """For an update: where to start."""
+    carry: bool = False
+    """Whether to keep what a later update needs."""
+
+
 class Fit:
-    """A network in training. `budgets` are the bytes that each of its embedders may take."""
+    """A network in training. `budgets` are the bytes that each of its embedders may take.
+
+    It follows from its arguments alone, so a stage that the journal holds is read and not run.
+    """
 
     def __init__(
-        self,
-        corpus: Corpus,
-        recipe: Recipe,
-        budgets: Sequence[int] | None,
-        device: torch.device,
-        seed: int,
+        self, corpus: Corpus, recipe: Recipe, budgets: Sequence[int] | None, run: Run
     ) -> None:
-        self.corpus, self.recipe, self.loss = corpus, recipe, math.inf
-        self._device, self._random = device, np.random.default_rng(seed)
-        self._targets: np.ndarray | None = None
-        sites, self._choices = recipe.sites(corpus, budgets), recipe.methods(corpus.schema)[1]
+        self.corpus, self.recipe, self.loss, self.team = corpus, recipe, math.inf, corpus.team
+        self.carried: Carried | None = None
+        self._run, self._budgets, self._stage, self._fitted = run, budgets, 0, False
+        self._random = np.random.default_rng(0)
+        self._taught: tuple[Corpus, list[np.ndarray]] | None = None
+        earlier = len(run.earlier.vectors) if run.earlier else 0
+        sites = [(m, replace(site, earlier=earlier)) for m, site in recipe.sites(corpus, budgets)]
+        self._choices = recipe.methods(corpus.schema)[1]
         with self._seeded():
             self._parts = [(method, site, method.build(site)) for method, site in sites]
             head, side = recipe.head(corpus.schema.layout), None
             if corpus.catalogue and corpus.catalogue.features:
                 side = Side(corpus.catalogue, recipe.width, self._random)
-        rate = np.average(corpus.train.labels, weights=corpus.train.weights).clip(1e-6, 1 - 1e-6)
+        rate = min(max(corpus.rate, 1e-6), 1 - 1e-6)
         head.rescale(1, math.log(rate / (1 - rate)))
+        if run.earlier:
+            head.load_state_dict(run.earlier.head)
         self._initial_head = copy.deepcopy(head)
         self.network = Network(
             Mixed.of([part[2] for part in self._parts], self._choices), head, side
@@ -79,22 +88,32 @@ class Fit:
                 yield first
             yield from stages
 
+    def _reseed(self, *moment: int) -> None:
+        """Randomness follows from where the fit is, so none has to be saved."""
+        seed = [self._run.seed, self._stage, *moment]
+        self._random.bit_generator.state = np.random.PCG64(seed).state
+        torch.default_generator.manual_seed(int(self._random.integers(2**62)))
+
     @contextmanager
-    def _seeded(self) -> Iterator[None]:
-        """PyTorch's global generator follows the fit's seed, and is then put back."""
+    def _seeded(self, *moment: int) -> Iterator[None]:
+        """PyTorch's global generator is put back afterwards."""
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(int(self._random.integers(2**62)))
+            self._reseed(*moment)
             yield
 
-    @property
-    def total_loss(self) -> float:
-        return self.loss * len(self.corpus.train)
+    def advance(self, bar: float = math.inf) -> bool:
+        """Run the stages up to the next whole fit or polish, if there is one.
 
-    def advance(self) -> bool:
-        """Run the stages up to the next whole fit or polish, if there is one."""
-        with self._seeded():
+        A fit that has no hope of a loss below `bar` ends early.
+        """
+        with self._seeded(1):
             for stage in self._stages:
-                (self._run_linear if stage.kind == "linear" else self._run)(stage)
+                self._stage += 1
+                if stage.kind == "linear":
+                    self._run_linear(stage)
+                else:
+                    self._run_stage(stage, bar)
+                self._reseed(2)
                 if stage.kind in ("fit", "polish"):
                     return True
         return False
@@ -104,22 +123,79 @@ class Fit:
         network.head = Head(LogisticRegression(Shape(network.layout, 0, ())))
         network.head.rescale(1, head.bias.item())
         network.dim = self.recipe.width - 1
-        self._run(stage)
+        self._run_stage(stage, math.inf)
         network.head, network.dim = head, self.recipe.dim
 
-    def _run(self, stage: Stage) -> None:
-        self.network.to(self._device).train()
-        self._feed = Feed(self.corpus, self.network, self._targets, self._random)
-        self._per_pass = self._feed.steps_per_pass(self.recipe.batch_size)
-        rows_per_step = len(self.corpus.train) / self._per_pass
-        trainer = Trainer(self.network, self.recipe.lr, self.recipe.l2 * rows_per_step)
-        run = {"search": self._search, "polish": self._polish}.get(stage.kind, self._fit)
-        try:
-            run(stage, trainer)
-        finally:
-            trainer.release()
+    def _key(self, stage: Stage) -> str:
+        """All that the stage's result depends on. A first fit serves any budget that it suits."""
+        shared = self._stage == 1 and stage.kind != "search"
+        sizes = [weight.shape for weight in self.network.parameters()] if shared else self._budgets
+        corpus = self.corpus
+        counters = corpus.counters and len(corpus.counters.encoded)
+        return repr(
+            (
+                self.recipe,
+                self._run.seed,
+                self._stage,
+                sizes,
+                corpus.schema.fields,
+                corpus.rows,
+                counters,
+            )
+        )
+
+    def _run_stage(self, stage: Stage, bar: float) -> None:
+        method, site, embedder = self._parts[0]
+        first = stage.kind == "fit" and not self._fitted
+        self._fitted |= first
+        if first and self._run.earlier:
+            self._run.earlier.anchor(embedder, site, self.recipe.l2 * self.corpus.rows)
+        network, key = self.network.to(self._run.device).train(), self._key(stage)
+        if self.team.size > 1:  # a graph of items comes from one rank's histories
+            network.load_state_dict(self.team.first(network.state_dict()))
+        corpus, targets = self._taught or (self.corpus, None)
+        self._feed = Feed(corpus, network, [self._run.seed, self._stage], self._random, targets)
+        state = self.team.first(self._run.journal.load(key))
+        if state and state["notes"].get("gave_up_at", math.inf) < bar:
+            state = None
+        if state:
+            network.load_state_dict(within("network", state))
+        if not state or "loss" not in state["notes"]:
+            state = self._loop(stage, bar, key, state)
+        self.loss = state["notes"]["loss"]
         if math.isinf(self.loss):
             raise OptionError(f"Training diverged with --lr {self.recipe.lr:g}. Give a lower one.")
+        evidence = torch.as_tensor(state["evidence"])
+        if isinstance(table := getattr(embedder.layer, "table", None), Anchored):
+            embedder.layer.table, evidence = table.folded(evidence)
+        tabled = not embedder.costly  # DHE can be told to train no table
+        if self._run.carry and first and method.updatable and tabled:
+            self.carried = Carried.of(network.head, embedder, site, evidence)
+
+    def _loop(self, stage: Stage, bar: float, key: str, start: State | None) -> State:
+        """Run the stage from `start`, and give its result as the journal now has it."""
+        journal, network = self._run.journal, self.network
+
+        def pause(loop: Loop) -> None:
+            if journal.due:
+                journal.save(key, under("network", network.state_dict()) | loop.state())
+            self._reseed(3, self.team.rank, loop.done)
+
+        loop = Loop(stage, network, self._feed, self.recipe, bar, pause)
+        if start:
+            loop.restore(start)
+            start.clear()
+            _log.info("Resuming after %.3g passes.", loop.passes)
+        began = time.perf_counter()
+        notes = {"loss": loop.run(), "seconds": time.perf_counter() - began}
+        notes |= {"gave_up_at": bar} if loop.gave_up else {}
+        state = {"evidence": loop.trainer.squares / max(loop.passes, 1), "notes": notes}
+        journal.save(key, under("network", network.state_dict()) | state)
+        return state
+
+    def valid_logits(self) -> np.ndarray:
+        """The logits of the validation rows, after the last stage that was run."""
+        return valid_logits(self.network, self._feed)
 
     def finish(self) -> Network:
         """Run the remaining stages, and give the network in the form that is saved."""
@@ -129,91 +205,9 @@ class Fit:
         frozen = [method.freeze(embedder) for method, _, embedder in self._parts]
         return Network(Mixed.of(frozen, self._choices), network.head, network.side).eval()
 
-    def _logits(self, examples: Examples) -> np.ndarray:
-        logits = self.network.eval().logits(examples)
-        self.network.train()
-        return logits
-
-    def _validate(self) -> float:
-        valid = self._feed.valid
-        return calibrated_loss(valid.labels, self._logits(valid), valid.weights)
-
-    def _renormalise(self) -> None:
-        """Averaged weights have batch statistics of their own: measure them."""
-        if any(isinstance(module, torch.nn.BatchNorm1d) for module in self.network.modules()):
-            with torch.no_grad():
-                for batch in self._feed.batches(self.recipe.batch_size, _NORM_STEPS):
-                    self.network.fields(batch)
-
-    def _schedule(self) -> tuple[int, int, int]:
-        """The most steps to take, and the steps between validations and between snapshots."""
-        per_pass, recipe = self._per_pass, self.recipe
-        parts = -(-len(self.corpus.train) // _ROUND_ROWS)
-        per_round = -(-per_pass // parts) if parts > 1 else -(-_ROUND_STEPS // per_pass) * per_pass
-        total = (recipe.epochs or 0) * per_pass or max(_MOST_ROUNDS * per_round, 3 * per_pass)
-        # A snapshot reads every weight, so a large table gets fewer of them.
-        floats = sum(weight.numel() for weight in self.network.parameters())
-        per_step = recipe.batch_size * len(self.network.layout.owners) * max(recipe.width, 8)
-        between = max(min(per_round, total) // _SNAPSHOTS, min(8 * floats // per_step, total // 4))
-        return total, total if recipe.epochs else per_round, max(between, 1)
-
-    def _fit(self, stage: Stage, trainer: Trainer) -> None:
-        total, per_round, between = self._schedule()
-        average, losses = Average(self.network), []
-        rows = self.recipe.epochs and self.recipe.epochs * len(self.corpus.train)
-        with progress(stage.name, rows) as advance:
-            for done, batch in enumerate(self._feed.batches(self.recipe.batch_size, total), 1):
-                trainer.step(batch, min(done / _WARM_UP_STEPS, 1))
-                advance(batch.size)
-                check = done % per_round == 0 or done == total
-                if check or done % between == 0:
-                    trainer.settle()
-                    average.add()
-                if not check:
-                    continue
-                with average.in_use():
-                    self._renormalise()
-                    losses.append(self._validate())
-                if losses[-1] == min(losses):
-                    average.keep()
-                before = min(losses[:-_PATIENCE], default=math.inf)
-                if done >= self._per_pass and not min(losses) < before * (1 - _LEAST_GAIN):
-                    break
-        average.finish()
-        self.loss = min(losses)
-        _log.info(
-            "%s (%s): validation log loss %.4f after %.3g passes.",
-            *(stage.name, self.recipe, self.loss, done / self._per_pass),
-        )
-
-    def _search(self, stage: Stage, trainer: Trainer) -> None:
-        passes = min(_SEARCH_PASSES, max(_SEARCH_ROWS // len(self.corpus.train), 1))
-        total = (self.recipe.epochs or 0) * self._per_pass or max(
-            passes * self._per_pass, _SEARCH_STEPS
-        )
-        with progress(stage.name) as advance:
-            for done, batch in enumerate(self._feed.batches(self.recipe.batch_size, total), 1):
-                trainer.step(batch, min(done / _WARM_UP_STEPS, 1))
-                advance(batch.size)
-                if stage.steer and done * _STEERINGS % total < _STEERINGS:
-                    trainer.settle()
-                    stage.steer(done / total)
-        self.loss = self._validate()
-        _log.info("%s (%s): validation log loss %.4f.", stage.name, self.recipe, self.loss)
-
-    def _polish(self, stage: Stage, trainer: Trainer) -> None:
-        start = self._validate()
-        saved = {name: value.clone() for name, value in self.network.state_dict().items()}
-        total = min(stage.steps, 3 * self._per_pass)
-        with progress(stage.name) as advance:
-            for done, batch in enumerate(self._feed.batches(self.recipe.batch_size, total)):
-                trainer.step(batch, _POLISH_PACE * (1 - done / total))
-                advance(batch.size)
-        trainer.settle()
-        self.loss = min(self._validate(), start)
-        if self.loss == start:
-            self.network.load_state_dict(saved)
-        _log.info("%s: validation log loss %.4f, polished to %.4f.", stage.name, start, self.loss)
+    @property
+    def total_loss(self) -> float:
+        return self.loss * self.corpus.rows
 
     def counted(self, title: str, steps: int) -> Iterator[int]:
         with progress(title, steps, "steps") as advance:
@@ -224,21 +218,31 @@ class Fit:
     def restart(self) -> None:
         self.network.head = copy.deepcopy(self._initial_head)
 
+    def _sample(self) -> Feed:
+        corpus, seed = self.corpus.sample(_MEASURED_ROWS), [self._run.seed, self._stage, 1]
+        return Feed(corpus, self.network.eval(), seed, self._random)
+
     def hold_predictions(self) -> None:
-        self._targets = metrics.probabilities(self._logits(self._feed.train)).astype(np.float32)
+        feed = self._sample()
+        chances = (metrics.probabilities(self.network.logits(part)) for part in feed.train)
+        self._taught = feed.corpus, [part.astype(np.float32) for part in chances]
+
+    @property
+    def measured_share(self) -> float:
+        return self.corpus.sample(_MEASURED_ROWS).rows / self.corpus.rows
 
     def slopes(self, embedder: Embedder) -> Iterator[tuple[Ids, Tensor]]:
-        network, rows = self.network.eval(), len(self.corpus.train)
-        size = int(np.clip(rows // 200, 16, 4096))
-        with progress("Measuring", rows) as advance:
-            for batch in self._feed.batches(size, self._feed.steps_per_pass(size)):
+        feed = self._sample()
+        size = int(np.clip(feed.corpus.rows // 200, 16, 4096))
+        with progress("Measuring", len(feed.train)) as advance:
+            for batch in feed.batches(size, feed.steps_per_pass(size)):
                 embedder.tap = []
-                logits = network(batch)
+                logits = self.network(batch)
                 ((ids, vectors),), embedder.tap = embedder.tap, None
                 # With a random sign for each example, the cross terms of a row's slope cancel.
                 signs = self._random.choice(np.array([-1, 1], np.float32), batch.size)
                 signs *= 1 if batch.weights is None else np.sqrt(batch.weights)
                 chance = logits.detach().sigmoid()
-                push = (chance * (1 - chance)).sqrt() * torch.from_numpy(signs).to(self._device)
+                push = (chance * (1 - chance)).sqrt() * torch.from_numpy(signs).to(logits.device)
                 yield ids, torch.autograd.grad(logits, vectors, push)[0]
                 advance(batch.size)

@@ -21,7 +21,7 @@ def log_loss(labels: np.ndarray, logits: np.ndarray, weights: _Weights = None) -
     return float(np.average(losses(labels, logits), weights=weights))
 
 
-def _aucs(
+def group_aucs(
     labels: np.ndarray, logits: np.ndarray, weights: _Weights, groups: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The AUC and the weight of each group that holds both classes. A tie counts as half."""
@@ -39,17 +39,10 @@ def _aucs(
     return wins[both] / (goods * bads)[both], (goods + bads)[both]
 
 
-def grouped_auc(
-    labels: np.ndarray, logits: np.ndarray, groups: np.ndarray, weights: _Weights = None
-) -> float | None:
-    """The mean AUC within groups, weighted by their size. None if none has both classes."""
-    values, sizes = _aucs(labels, logits, weights, groups)
-    return float(np.average(values, weights=sizes)) if len(values) else None
-
-
 def auc(labels: np.ndarray, logits: np.ndarray, weights: _Weights = None) -> float | None:
     """The area under the ROC curve. None if there is only one class."""
-    return grouped_auc(labels, logits, np.zeros(len(labels), np.int8), weights)
+    values = group_aucs(labels, logits, weights, np.zeros(len(labels), np.int8))[0]
+    return float(values[0]) if len(values) else None
 
 
 def summary(

@@ -30,8 +30,12 @@ class RowAdagrad:
         self._records[:, :width] = table.weight.detach()
         self._records[:, width:] = self._records.new_tensor([FIRST_SQUARES, 0])
         table.weight.data, table.reader = self._records[:, :width], self._reader
-        self._clock = 0.0
+        self._time = np.zeros(())
         self._read: tuple[Tensor, Tensor] | None = None
+
+    @property
+    def _clock(self) -> float:
+        return float(self._time)
 
     def _reader(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
         if not torch.is_grad_enabled():
@@ -46,19 +50,38 @@ class RowAdagrad:
         self._read = rows, values
         return values, inverse
 
-    def step(self, pace: float) -> None:
-        """Apply the gradient of the rows last read, at `pace` times the learning rate."""
-        if self._read is not None and (slope := self._read[1].grad) is not None:
-            rows, values = self._read
+    def touched(self) -> tuple[Tensor, Tensor]:
+        """The distinct rows last read, and their gradient."""
+        if self._read is None or (slope := self._read[1].grad) is None:
+            return self._records[:0, 0].long(), self._records[:0, 2:]
+        return self._read[0], slope
+
+    def step(self, pace: float, touched: tuple[Tensor, Tensor] | None = None) -> None:
+        """Apply the gradient of the rows last read, or else `touched`, at `pace` times the rate."""
+        rows, slope = touched or self.touched()
+        if len(rows):
+            if touched or not self._read:
+                values = kernels.gather(self._records, rows, self._clock)
+            else:
+                values = self._read[1]
             kernels.update(self._records, rows, self._clock, values, slope, pace * self._rate)
-        self._clock += pace * self._rate * self._l2
+        self._time += pace * self._rate * self._l2
         self._read = None
+
+    @property
+    def squares(self) -> Tensor:
+        """Each row's sum of mean squared gradients."""
+        return self._records[:, -2].cpu() - FIRST_SQUARES
+
+    def state(self) -> list[Tensor]:
+        """Views of all that it holds beside the weights."""
+        return [self._records[:, -2:], torch.from_numpy(self._time)]
 
     def settle(self) -> None:
         """Bring every row's decay up to date, so that the table's weight can be read directly."""
         if self._clock:
             kernels.settle(self._records, self._clock)
-            self._clock = 0.0
+            self._time.fill(0)
 
     def release(self) -> None:
         """Leave the table as an ordinary parameter again."""
@@ -77,6 +100,10 @@ class AdamW:
         self._weights, self._rate, self._decay = list(weights), rate, decay
         self._moments = [[torch.zeros_like(weight) for weight in weights] for _ in range(2)]
         self._count = torch.zeros((), device=weights[0].device)
+
+    def state(self) -> list[Tensor]:
+        """Views of all that it holds beside the weights."""
+        return [*self._moments[0], *self._moments[1], self._count]
 
     def step(self, pace: float) -> None:
         """Apply and clear the gradients, at `pace` times the learning rate."""

@@ -64,7 +64,7 @@ class Recipe(BaseModel):
             histories = []
             for field, _ in layout.histories if method.history else ():
                 if (owner := layout.owners[field]) in owners:
-                    items, offsets = corpus.train.field(field)
+                    items, offsets = corpus.train.load(0).field(field)
                     shift = own.starts[owners.index(owner)] - dictionary.starts[owner]
                     histories.append(Ragged(items + shift, offsets))
             budget = None if budgets is None else budgets[at]

@@ -1,17 +1,25 @@
 """The training step."""
 
+import logging
+from collections.abc import Sequence
+
 import torch
 
 from leanrec.backbones import Network
 from leanrec.data.examples import Batch
 from leanrec.nn import Rows
+from leanrec.sizes import format_size
+from leanrec.team import ALONE, Team
 from leanrec.training import hardware
+from leanrec.training.exchange import Exchange, Touched
 from leanrec.training.optimiser import AdamW, RowAdagrad
 
 TABLE_RATE = 60
 """The tables' learning rate, as a multiple of the dense layers'."""
 
 _DENSE_DECAY = 0.2
+
+_log = logging.getLogger(__name__)
 
 
 class Trainer:
@@ -20,8 +28,9 @@ class Trainer:
     `rate` is the dense layers' learning rate, and `l2` the tables' decay on that summed loss.
     """
 
-    def __init__(self, network: Network, rate: float, l2: float) -> None:
-        self._network, self._device = network, network.device
+    def __init__(self, network: Network, rate: float, l2: float, team: Team = ALONE) -> None:
+        self._network, self._device, self._ranks = network, network.device, team.size
+        self._exchange = Exchange(team) if team.size > 1 else None
         tables = [module for module in network.modules() if isinstance(module, Rows)]
         # Distinct keys need not have distinct rows: unseen ones share theirs.
         self._tables = [
@@ -30,6 +39,7 @@ class Trainer:
         ]
         sparse = {id(table.weight) for table in tables}
         dense = [w for w in network.parameters() if w.requires_grad and id(w) not in sparse]
+        self._weights = dense
         matrices = {id(m.weight) for m in network.modules() if isinstance(m, torch.nn.Linear)}
         self._dense = [
             AdamW(group, rate, _DENSE_DECAY * decays)
@@ -49,11 +59,28 @@ class Trainer:
         if (penalty := self._network.embedder.penalty()) is None:
             logits.backward(slope)
         else:
-            (logits @ slope + penalty * batch.size).backward()
-        for table in self._tables:
-            table.step(pace)
+            (logits @ slope + penalty * (batch.size * self._ranks)).backward()
+        sums: Sequence[Touched | None] = [None] * len(self._tables)
+        if self._exchange:
+            sums = self._exchange.sum(self._weights, [table.touched() for table in self._tables])
+        for table, touched in zip(self._tables, sums, strict=True):
+            table.step(pace, touched)
         for group in self._dense:
             group.step(pace)
+
+    def state(self) -> dict[str, torch.Tensor]:
+        """Views of all that the optimisers hold."""
+        tensors = [one for part in (*self._tables, *self._dense) for one in part.state()]  # type: ignore[attr-defined]
+        return {str(at): tensor for at, tensor in enumerate(tensors)}
+
+    def restore(self, state: dict[str, torch.Tensor]) -> None:
+        for name, tensor in self.state().items():
+            tensor.copy_(state[name])
+
+    @property
+    def squares(self) -> torch.Tensor:
+        """The summed squared gradients of each row of the embedding's last table."""
+        return self._tables[-1].squares if self._tables else torch.empty(0)
 
     def settle(self) -> None:
         """Bring the tables' decay up to date, so that their weights can be read directly."""
@@ -64,3 +91,5 @@ class Trainer:
         """Leave the tables as ordinary parameters again."""
         for table in self._tables:
             table.release()
+        if (exchange := self._exchange) and exchange.steps:
+            _log.info("This rank gave %s a step.", format_size(exchange.sent // exchange.steps))

@@ -1,0 +1,38 @@
+"""How much better the winner of a search looks on validation rows than it is.
+
+The choice is made again on random halves of the rows, and each winner is measured on the other
+half, after Tsamardinos et al., Bootstrapping the out-of-sample predictions for efficient and
+accurate cross-validation, Machine Learning 2018.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from leanrec.data.examples import Examples
+from leanrec.training import metrics
+from leanrec.training.calibration import calibrate
+
+_SPLITS = 10
+
+
+def optimism(valid: Examples, logits: Sequence[np.ndarray], winner: int) -> tuple[float, float]:
+    """What choosing `logits[winner]` has added to its AUC, and taken off its log loss."""
+    labels = valid.labels
+    weights = np.ones(len(labels)) if valid.weights is None else valid.weights
+    fitted = ((one, calibrate(labels, one, valid.weights)) for one in logits)
+    losses = [np.float32(weights * metrics.losses(labels, a * one + b)) for one, (a, b) in fitted]
+    random, gaps = np.random.default_rng(0), np.zeros(2)
+    for _ in range(_SPLITS):
+        half = random.random(len(labels)) < 0.5
+        for choosing, other in ((half, ~half), (~half, half)):
+            chosen = int(np.argmin([np.dot(one, choosing) for one in losses]))
+            if chosen != winner:
+                ours, theirs = (
+                    metrics.auc(labels[other], logits[at][other], weights[other]) or 0
+                    for at in (winner, chosen)
+                )
+                worse = np.dot(losses[chosen] - losses[winner], other)
+                gaps += ours - theirs, worse / max(weights[other].sum(), 1e-9)
+    auc, loss = np.maximum(gaps / (2 * _SPLITS), 0).tolist()
+    return round(auc, 5), round(loss, 5)

@@ -1,0 +1,89 @@
+"""Which counters and which dropped columns are worth a fit, judged without one."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from leanrec.data.corpus import Corpus
+from leanrec.data.counters import LEVELS, levels
+from leanrec.data.counting import combined
+from leanrec.data.counts import Counts
+from leanrec.training import metrics
+from leanrec.training.calibration import calibrate
+
+_ROWS = 1_000_000
+_PAIRED_COLUMNS, _CONTEXT_COLUMNS, _MOST_COUNTERS = 5, 16, 3
+_LEAST_GAIN = 0.01  # of the loss
+_MANY_IDS = 200
+
+
+class Proposals:
+    """It looks at one shard of rank 0, and gives every rank the same answers."""
+
+    def __init__(self, corpus: Corpus) -> None:
+        self._corpus, examples = corpus, corpus.train.load(0)
+        self._rows = examples.take(np.arange(0, len(examples), len(examples) // _ROWS + 1))
+        schema = corpus.schema
+        names = [column.name for column in schema.columns if column.role != "list"]
+        self._codes = {name: self._rows.field(schema.field_of(name)) for name in names}
+        self._sizes = {name: np.count_nonzero(np.bincount(self._codes[name])) for name in names}
+        self._ranked = sorted(names, key=lambda name: -self._sizes[name])
+
+    def _follows(self, name: str, leader: str) -> bool:
+        """Whether the leader's value gives the other column's, as a user gives their age."""
+        codes, leaders = self._codes[name], self._codes[leader]
+        usual = np.zeros(leaders.max(initial=0) + 1, codes.dtype)
+        usual[leaders] = codes
+        repeats = len(codes) - self._sizes[leader]
+        return (
+            repeats > len(codes) / 2 and np.count_nonzero(usual[leaders] != codes) < repeats / 100
+        )
+
+    def redundant(self, kept: Sequence[str]) -> tuple[str, ...]:
+        """The columns of many IDs that say nothing that a larger one does not, `kept` aside."""
+        roles = {column.name: column.role for column in self._corpus.schema.columns}
+        large = [
+            n for n in self._ranked if self._sizes[n] > _MANY_IDS and roles[n] == "categorical"
+        ]
+        found = (
+            name
+            for at, name in enumerate(large)
+            if name not in kept and any(self._follows(name, leader) for leader in large[:at][:8])
+        )
+        return self._corpus.team.first(tuple(found))
+
+    def _combinations(self) -> list[tuple[str, ...]]:
+        """Pairs of the largest columns and, for each of the top two, its whole context."""
+        order, ranked = list(self._codes).index, self._ranked
+        pairs = itertools.combinations(ranked[:_PAIRED_COLUMNS], 2)
+        found = [list(pair) for pair in pairs if not self._follows(pair[1], pair[0])]
+        for leader in ranked[:2] if len(ranked) <= _CONTEXT_COLUMNS else ():
+            found.append([n for n in ranked if n != leader and not self._follows(n, leader)])
+        return list(dict.fromkeys(tuple(sorted(one, key=order)) for one in found if len(one) > 1))
+
+    def _levels(self, columns: tuple[str, ...]) -> np.ndarray:
+        counts, keys = Counts(2), combined(self._corpus, self._rows, columns)
+        counts.add(keys, np.ones(len(keys)), self._rows.labels)
+        return levels(*counts.of(combined(self._corpus, self._corpus.valid, columns)))
+
+    def counters(self, logits: np.ndarray) -> tuple[tuple[str, ...], ...]:
+        """The counters whose levels explain the most of what the validation `logits` miss."""
+        valid = self._corpus.valid
+        scale, shift = calibrate(valid.labels, logits, valid.weights)
+        weights = np.ones(len(valid)) if valid.weights is None else valid.weights
+        found = {columns: self._levels(columns) for columns in self._combinations()}
+        logits, chosen = scale * logits + shift, list[tuple[str, ...]]()
+        least = _LEAST_GAIN * (weights @ metrics.losses(valid.labels, logits)) + LEVELS / 2
+        while found and len(chosen) < _MOST_COUNTERS:
+            chance, steps = metrics.probabilities(logits), {}
+            for columns, level in found.items():
+                slope = np.bincount(level, weights * (valid.labels - chance), LEVELS)
+                curve = np.bincount(level, weights * chance * (1 - chance), LEVELS) + 5
+                steps[columns] = slope @ (slope / curve) / 2, slope / curve
+            best = max(steps, key=lambda columns: steps[columns][0])
+            if steps[best][0] < least:
+                break
+            chosen.append(best)
+            logits = logits + steps[best][1].clip(-2, 2)[found.pop(best)]
+        return self._corpus.team.first(tuple(chosen))

@@ -1,0 +1,62 @@
+"""A corpus with counters added and columns dropped, as the options ask."""
+
+import functools
+import math
+
+import numpy as np
+
+from leanrec.data.corpus import Corpus
+from leanrec.data.counters import Counters
+from leanrec.data.counting import count, with_counters
+from leanrec.data.counts import Counts
+from leanrec.data.examples import Examples
+from leanrec.data.memory import Allowance
+from leanrec.data.names import locate
+from leanrec.data.schema import Schema
+from leanrec.errors import OptionError
+from leanrec.kernels.hashing import crossed
+from leanrec.options import TrainOptions
+
+_COUNTER_SHARE = 0.6  # of the budget, at most
+_COUNT_BYTES = 400  # of memory for each combination, so that the counts take a small part of it
+
+
+def counts(
+    corpus: Corpus, options: TrainOptions, earlier: list[np.ndarray] | None = None
+) -> dict[tuple[str, ...], Counts]:
+    """The counts behind each of the options' counters, on top of `earlier` ones."""
+    singles = [column.name for column in corpus.schema.columns if column.role != "list"]
+    found = {}
+    for at, group in enumerate(options.counter or ()):
+        if corpus.catalogue:
+            raise OptionError("--counter is for labelled rows, and --user and --item for events.")
+        names = tuple(
+            singles[locate(name, singles, "the single-valued features")] for name in group
+        )
+        most = Allowance.of(options.memory).table // _COUNT_BYTES // len(options.counter or ())
+        found[names] = count(corpus, names, most, earlier[at] if earlier else None)
+    return found
+
+
+def variant(
+    corpus: Corpus, options: TrainOptions, counted: dict[tuple[str, ...], Counts]
+) -> Corpus:
+    """The corpus that the options' model trains on. `counted` is as `counts` gives it."""
+    schema = corpus.schema
+    dropped = {schema.names[locate(name, schema.names, "the features")] for name in options.drop}
+    needed = {name for group in (*schema.crosses, *schema.histories, *counted) for name in group}
+    if dropped & needed or len(dropped) == len(schema.names) or (dropped and corpus.catalogue):
+        raise OptionError(f"The model cannot do without {', '.join(sorted(dropped))}.")
+    room = _COUNTER_SHARE * (options.budget or math.inf)
+    return with_counters(corpus.without(dropped), counted, room)
+
+
+def seen_by(schema: Schema, counters: Counters | None, base: Schema, keys: Examples) -> Examples:
+    """Examples of the schema `base`, as keys, for a model of one of its variants."""
+    own = [keys.field(base.fields.index(field)) for field in schema.fields if field in base.fields]
+    for at, columns in enumerate(schema.counters):
+        assert counters
+        parts = (np.ascontiguousarray(keys.field(base.field_of(name))) for name in columns)
+        own.append(counters.of(at, functools.reduce(crossed, parts)).astype(np.int64))
+    places = map(base.continuous_columns.index, schema.continuous_columns)
+    return Examples.of(schema.layout, own, [keys.numbers[:, at] for at in places])  # type: ignore[index]

@@ -1,0 +1,45 @@
+"""How much of a log, and how many IDs, training may hold at once."""
+
+import os
+from dataclasses import dataclass
+from typing import Self
+
+from leanrec.errors import OptionError
+from leanrec.sizes import format_size
+
+LEAST = 1_000_000_000
+_RUNTIME = 800_000_000  # PyTorch, Numba while it compiles, Arrow's buffers and one batch
+_LARGEST_CHUNK = 1_000_000_000  # a larger one shuffles no better, and misses the caches more
+_USUAL = 8_000_000_000
+
+
+def bytes_per_id(width: int) -> int:
+    """A row is held live, averaged, at its best and in a rival fit, and copied to be packed."""
+    return 24 * width + 200
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """`chunk` bytes for rows of the log, and `table` bytes for all that is held about each ID."""
+
+    chunk: int
+    table: int
+
+    @classmethod
+    def of(cls, memory: int | None) -> Self:
+        """The shares of `--memory`, which by default is half of the machine's."""
+        if memory is None:
+            pages = os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 0
+            memory = max(pages * os.sysconf("SC_PAGE_SIZE") // 2, LEAST) if pages else _USUAL
+        if memory < LEAST:
+            raise OptionError(
+                f"--memory must be at least {format_size(LEAST)}: PyTorch and the compiler take "
+                "most of that."
+            )
+        spare = memory - _RUNTIME
+        chunk = min(spare // 4, _LARGEST_CHUNK)
+        return cls(chunk, spare - 2 * chunk)
+
+    def ids(self, width: int) -> int:
+        """How many IDs can be trained with `width` floats each."""
+        return self.table // bytes_per_id(width)

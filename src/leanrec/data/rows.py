@@ -1,0 +1,99 @@
+"""Plain Python rows as a model's inputs, without the fixed cost of Arrow.
+
+It takes the usual cells only, and makes their keys with the kernel that files use. It hands any
+other rows back, for `Schema.read` to read or to refuse.
+"""
+
+import math
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from leanrec.data.examples import Ragged
+from leanrec.data.frames import cell_text
+from leanrec.data.schema import MAX_LIST_LENGTH, Column, Inputs, Schema
+from leanrec.errors import DataError
+from leanrec.kernels.hashing import CELL_END, ITEM_END, joined_keys
+
+_CELL, _ITEM = chr(CELL_END), chr(ITEM_END)
+_PLAIN_NUMBER = re.compile(r"-?\d+(\.\d+)?", re.ASCII)
+
+
+class PlainRows(NamedTuple):
+    """Cell `c` of the ID and list columns, row after row, has `keys[ends[c]:ends[c + 1]]`."""
+
+    keys: np.ndarray
+    ends: np.ndarray
+    numbers: np.ndarray
+    """float64: the cells of the other columns, row after row."""
+    size: int
+
+
+def _number(cell: Any, column: Column) -> float:
+    if cell is None or cell == "":
+        return math.nan
+    if type(cell) not in (float, int) and not _PLAIN_NUMBER.fullmatch(cell):
+        raise ValueError
+    value = float(cell)
+    if column.role == "time" and (column.compact or not 1e8 < value < 1e11):
+        raise ValueError
+    return value
+
+
+def _items(cell: Any) -> str:
+    if cell is None:
+        return ""
+    if type(cell) is not list or len(cell) > MAX_LIST_LENGTH:
+        raise ValueError
+    text = "".join(
+        [(item if type(item) is str else cell_text(item) or "") + _ITEM for item in cell]
+    )
+    if text.count(_ITEM) != len(cell):
+        raise ValueError
+    return text
+
+
+class RowReader:
+    """Reads lists of dicts for one schema."""
+
+    def __init__(self, schema: Schema) -> None:
+        self.ids = [c for c in schema.columns if c.role in ("categorical", "list")]
+        self.numeric = [c for c in schema.columns if c.role in ("numeric", "time")]
+        self._plan = [(column.name, column.role == "list") for column in self.ids]
+        self._kinds = np.array([(c.role == "list", c.whole) for c in self.ids], bool).reshape(-1, 2)
+
+    def read(self, rows: Any) -> PlainRows | None:
+        """The rows, or None unless they are a list of dicts that have only the usual cells."""
+        if type(rows) is not list or not rows:
+            return None
+        texts, numbers = [], []
+        try:
+            for row in rows:
+                if type(row) is not dict:
+                    return None
+                for name, many in self._plan:
+                    cell = row[name]
+                    if many:
+                        cell = _items(cell)
+                    elif type(cell) is not str:
+                        cell = str(cell) if type(cell) is int else cell_text(cell) or ""
+                    texts.append(cell)
+                numbers += [_number(row[column.name], column) for column in self.numeric]
+            texts.append("")
+            text = _CELL.join(texts).encode()
+        except (KeyError, TypeError, ValueError, OverflowError, DataError):
+            return None
+        keys, ends = joined_keys(np.frombuffer(text, np.uint8), len(texts) - 1, self._kinds)
+        return PlainRows(keys, ends, np.array(numbers, float), len(rows)) if len(ends) else None
+
+    def inputs(self, rows: PlainRows) -> Inputs:
+        """The same as `Schema.read` gives."""
+        step, numbers = len(self.ids), rows.numbers.reshape(rows.size, -1).T.copy()
+        inputs: Inputs = {
+            column.name: own for column, own in zip(self.numeric, numbers, strict=True)
+        }
+        for at, (name, many) in enumerate(self._plan):
+            firsts, ends = rows.ends[at:-1:step], rows.ends[at + 1 :: step]
+            inputs[name] = Ragged.of_slices(rows.keys, firsts, ends) if many else rows.keys[firsts]
+        return inputs

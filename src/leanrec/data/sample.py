@@ -1,0 +1,56 @@
+"""A sample of a whole log, from which the columns' roles are settled."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow.compute as pc
+
+from leanrec.data import cells as reading
+from leanrec.data import times
+from leanrec.data.scan import Chunk, Scanned
+from leanrec.team import Team
+
+_SPELLINGS = 64
+
+
+class Sample(NamedTuple):
+    """`share` of the log's rows, of which those in the mask `given` came as `--valid`."""
+
+    columns: dict[str, Scanned]
+    given: np.ndarray
+    share: float
+
+
+def _witnesses(column: Scanned) -> np.ndarray:
+    """One cell of each spelling, such as `1`, `1.0`, `01` or `x1`.
+
+    One odd cell can change a column's role, and a sample would miss it.
+    """
+    head = column.cells[:200]
+    if len(head) == 200 and reading.number_share(head) < 0.5 and not times.look_like_dates(head):
+        return np.arange(_SPELLINGS)
+    shapes = pc.replace_substring_regex(column.cells, r"[1-9]\d{0,17}", "1").dictionary_encode()
+    odd = np.unique(shapes.indices.to_numpy(), return_index=True)[1][:_SPELLINGS]
+    return np.r_[odd, np.arange(min(len(column.keys), _SPELLINGS))]
+
+
+def draw(
+    train: Sequence[Chunk], valid: Sequence[Chunk], label: str, most: int, team: Team
+) -> Sample:
+    """The same sample on every rank, at a cost of about `most`. A small log is taken whole."""
+    chunks, random = [*train, *valid], np.random.default_rng(team.rank)
+    share = min(most / sum(team.gather(sum(chunk.cost for chunk in chunks))), 1)
+    parts = []
+    for at, chunk in enumerate(chunks):
+        rows, whole = np.arange(chunk.rows), share == 1
+        if not whole:
+            # Each class is in the sample, however rare.
+            firsts = np.unique(chunk[label].codes, return_index=True)[1][:_SPELLINGS]
+            rows = np.union1d(firsts, np.flatnonzero(random.random(chunk.rows) < share))
+        columns = (chunk[name] for name in chunk.readers)
+        taken = [column if whole else column.take(rows, _witnesses(column)) for column in columns]
+        parts.append((taken, np.full(len(rows), at >= len(train))))
+    everyone, given = zip(*(part for own in team.gather(parts) for part in own), strict=True)
+    joined = map(Scanned.join, zip(*everyone, strict=True))
+    return Sample({column.name: column for column in joined}, np.concatenate(given), share)

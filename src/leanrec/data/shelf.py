@@ -1,0 +1,60 @@
+"""A temporary file of arrays, for a log that does not fit in memory.
+
+The file has no name, so it goes when its process does, even a killed one, and no later run can
+read it by mistake.
+"""
+
+import tempfile
+import weakref
+from dataclasses import dataclass
+from functools import cached_property
+from typing import IO
+
+import numpy as np
+
+
+class Shelf:
+    """Takes arrays, and gives back handles that read slices of them."""
+
+    def __init__(self) -> None:
+        self._size = 0
+
+    @cached_property
+    def file(self) -> IO[bytes]:
+        file = tempfile.TemporaryFile(prefix="leanrec-")  # noqa: SIM115 (it lives as the shelf does)
+        weakref.finalize(self, file.close)
+        return file
+
+    def put(self, values: np.ndarray) -> "Shelved":
+        shelved = Shelved(self, self._size, values.dtype, values.shape)
+        try:
+            self.file.seek(self._size)
+            self.file.write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+            self.file.flush()
+        except OSError as error:
+            raise OSError(
+                f"Cannot write a temporary cache in {tempfile.gettempdir()}: {error.strerror}. "
+                "Make room there, or set TMPDIR to another folder."
+            ) from None
+        self._size += values.nbytes
+        return shelved
+
+
+@dataclass(frozen=True)
+class Shelved:
+    """An array on a shelf. `shelved[first:last]` reads those rows into memory."""
+
+    shelf: Shelf
+    start: int
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        first, last, _ = rows.indices(len(self))
+        out = np.empty((last - first, *self.shape[1:]), self.dtype)
+        self.shelf.file.seek(self.start + first * out[:1].nbytes)
+        self.shelf.file.readinto(out.reshape(-1).view(np.uint8))  # type: ignore[attr-defined]
+        return out

@@ -1,0 +1,1 @@
+"""ONNX: writing a model as one graph, and scoring raw rows with such a file."""

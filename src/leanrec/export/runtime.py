@@ -1,0 +1,72 @@
+"""Scoring raw rows with an exported file, through ONNX Runtime and without PyTorch."""
+
+import base64
+import zlib
+
+import numpy as np
+import onnxruntime
+
+from leanrec.data.examples import Ragged
+from leanrec.data.schema import Inputs, Schema
+from leanrec.errors import ModelFileError
+from leanrec.export import metadata
+from leanrec.kernels.hashing import MISSING, PADDING
+from leanrec.scoring import Scorer
+from leanrec.sizes import format_size
+from leanrec.storage import container
+
+_KEYS = 32_768  # in one run, whose tensors then stay small
+
+
+def _padded(lists: Ragged) -> np.ndarray:
+    lengths = np.diff(lists.offsets)
+    out = np.full((len(lengths), lengths.max(initial=1)), PADDING)
+    out[np.arange(out.shape[1]) < lengths[:, None]] = lists.items
+    return out
+
+
+class ExportedModel(Scorer):
+    """It has `predict`, `score_batches` and `evaluate`, and does not count unseen IDs."""
+
+    def __init__(self, data: bytes, name: str = "The model") -> None:
+        if not metadata.intact(data):
+            raise ModelFileError(
+                f"{name} is damaged: its checksum does not match. Export it again."
+            )
+        settings = onnxruntime.SessionOptions()
+        settings.log_severity_level = 3
+        settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        try:
+            self._session = onnxruntime.InferenceSession(data, settings, ["CPUExecutionProvider"])
+        except Exception as error:  # its errors share no other base
+            raise ModelFileError(f"ONNX Runtime cannot load {name}: {error}") from None
+        with container.checked(name):
+            notes = self._session.get_modelmeta().custom_metadata_map
+            if int(notes[metadata.VERSION]) > container.VERSION:
+                raise ModelFileError(f"{name} is from a newer leanrec. Upgrade leanrec.")
+            described = zlib.decompress(base64.b64decode(notes[metadata.SCHEMA]))
+            super().__init__(data, Schema.model_validate_json(described))
+
+    def __repr__(self) -> str:
+        return f"<leanrec ONNX model, {format_size(self.nbytes)}>"
+
+    def _logits(self, inputs: Inputs, unseen: np.ndarray | None) -> np.ndarray:
+        for column in self._schema.columns:
+            if column.role == "time":
+                seconds = np.floor(inputs[column.name])
+                whole = np.nan_to_num(seconds).astype(np.int64)
+                inputs = inputs | {column.name: np.where(np.isnan(seconds), MISSING, whole)}
+        lengths = [np.diff(one.offsets) for one in inputs.values() if isinstance(one, Ragged)]
+        rows = len(lengths[0] if lengths else next(iter(inputs.values())))
+        step, parts = _KEYS // (len(inputs) + sum(int(one.max()) for one in lengths)) + 1, []
+        for first in range(0, rows, step):
+            last = min(first + step, rows)
+            feed = {
+                name: _padded(one.slice(first, last))
+                if isinstance(one, Ragged)
+                else one[first:last]
+                for name, one in inputs.items()
+            }
+            parts.append(self._session.run(None, feed)[0])
+        chances = np.concatenate(parts).astype(np.float64).clip(1e-12, 1 - 1e-12)
+        return np.log(chances / (1 - chances))

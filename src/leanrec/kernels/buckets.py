@@ -1,0 +1,25 @@
+"""The keys of a number or a time."""
+
+import numpy as np
+
+from leanrec.kernels.hashing import MISSING
+from leanrec.kernels.jit import inline, serial
+
+
+@inline
+def bucket_key(value: float, edges: np.ndarray, part: int) -> int:
+    """Part 0 is how many `edges` the value is at least. Of seconds, 1 is the hour and 2 the day."""
+    if np.isnan(value):
+        return MISSING
+    if part == 0:
+        return np.searchsorted(edges, value, side="right")  # type: ignore[return-value]
+    hours = np.int64(value) // 3600
+    return hours % 24 if part == 1 else (hours // 24 + 3) % 7  # type: ignore[return-value]
+
+
+@serial
+def bucket_keys(values: np.ndarray, edges: np.ndarray, keys: np.ndarray) -> None:
+    """Fill `keys[part, row]`."""
+    for part in range(len(keys)):
+        for row in range(len(values)):
+            keys[part, row] = bucket_key(values[row], edges, part)

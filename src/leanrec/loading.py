@@ -1,0 +1,31 @@
+"""`load`: a model file or an exported one, told apart by their first bytes."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from leanrec.errors import ModelFileError, extra
+
+if TYPE_CHECKING:
+    from leanrec.export.runtime import ExportedModel
+    from leanrec.model import Model
+
+_PRODUCER = b"\x12\x07leanrec"  # it follows the two bytes of an ONNX file's version
+
+
+def load(path: str | os.PathLike[str], device: str | None = None) -> "Model | ExportedModel":
+    """The model in a file. It scores on a GPU if there is one, unless `device` says otherwise.
+
+    A file that `export` wrote is run by ONNX Runtime on the processor, without PyTorch.
+    """
+    try:
+        data = Path(path).expanduser().read_bytes()
+    except OSError as error:
+        raise ModelFileError(f"Cannot read the model {path}: {error.strerror}.") from None
+    if data.startswith(_PRODUCER, 2):
+        with extra("onnxruntime"):
+            from leanrec.export.runtime import ExportedModel
+        return ExportedModel(data, str(path))
+    from leanrec.model import Model
+
+    return Model(data, str(path), device)

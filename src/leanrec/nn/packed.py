@@ -1,0 +1,139 @@
+"""Drop-in stand-ins for `nn.Embedding` and `nn.EmbeddingBag`, as `leanrec.compress` makes them."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from leanrec.errors import ModelFileError, OptionError
+from leanrec.kernels.stack import take
+from leanrec.nn.embedder import Embedder
+from leanrec.storage import container, section
+
+Table = nn.Embedding | nn.EmbeddingBag
+
+
+class _Weight:
+    """Has a table's `dtype`, `device` and `shape`, and refuses any use of its values."""
+
+    def __init__(self, name: str, like: Tensor, shape: tuple[int, int]) -> None:
+        self._name, self.dtype, self.device = name, like.dtype, like.device
+        self.shape, self.requires_grad = torch.Size(shape), False
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise OptionError(
+            f"The model reads {self._name}.weight directly, and a packed table has none. Look its "
+            f"rows up by calling it, or leave it as it is with exclude=[{self._name!r}]."
+        )
+
+    __getattr__ = __getitem__ = __len__ = __neg__ = __pow__ = __truediv__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __matmul__ = _refuse
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        leaves = torch.utils._pytree.tree_leaves([args, kwargs])
+        next(leaf for leaf in leaves if isinstance(leaf, cls))._refuse()
+
+
+class StandIn(nn.Module):
+    """Is called as `table` was. `source` gives the float32 vectors of distinct row numbers."""
+
+    like: Tensor
+
+    def __init__(self, name: str, table: Table, source: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.name, self.source, self.training = name, source, table.training
+        self.num_embeddings, self.embedding_dim = table.num_embeddings, table.embedding_dim
+        self.padding_idx = table.padding_idx
+        self.mode: str | None = getattr(table, "mode", None)
+        self.include_last_offset: bool = getattr(table, "include_last_offset", False)
+        device = "cpu" if table.weight.is_meta else table.weight.device
+        self.register_buffer("like", torch.empty(0, dtype=table.weight.dtype, device=device), False)
+        self._forward_hooks, self._forward_pre_hooks = (
+            table._forward_hooks,
+            table._forward_pre_hooks,
+        )
+
+    @property
+    def weight(self) -> _Weight:
+        return _Weight(self.name, self.like, (self.num_embeddings, self.embedding_dim))
+
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        rows, places = input.long().unique(return_inverse=True)
+        if len(rows) and not 0 <= rows[0] <= rows[-1] < self.num_embeddings:
+            raise IndexError(f"{self.name} has no row {rows[0] if rows[0] < 0 else rows[-1]}")
+        vectors = self.source(rows)
+        if self.mode is None:
+            found = take(vectors, places.flatten()).view(*input.shape, self.embedding_dim)
+            return found.to(self.like.dtype)
+        padding = None if self.padding_idx is None else input == self.padding_idx
+        return nn.functional.embedding_bag(
+            places + 1 if padding is None else (places + 1).masked_fill(padding, 0),
+            nn.functional.pad(vectors, (0, 0, 1, 0)).to(self.like.dtype),
+            None if offsets is None else offsets.long(),
+            mode=self.mode,
+            per_sample_weights=per_sample_weights,
+            include_last_offset=self.include_last_offset,
+            padding_idx=None if padding is None else 0,
+        )
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}, mode={self.mode}"
+
+
+class PackedTable(nn.Module):
+    """Row numbers to vectors. Its whole state is one uint8 tensor, `packed`, with a checksum.
+
+    Rows for padding are kept exactly.
+    """
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__()
+        self._read(data)
+
+    @staticmethod
+    def encode(state: section.Tree, exact: dict[int, np.ndarray]) -> bytes:
+        """The stored form of an embedder's `state`, with the `exact` vectors of some rows."""
+        tree = {"table": state, "rows": list(exact), "vectors": list(exact.values())}
+        return container.seal(section.encode(tree))
+
+    @staticmethod
+    def size(outline: section.Tree, exact: dict[int, np.ndarray]) -> int:
+        """The most bytes that `encode` gives for a state of this outline."""
+        tree = {"table": outline, "rows": list(exact), "vectors": list(exact.values())}
+        return section.size(tree) + len(container.seal(b""))
+
+    def _read(self, data: bytes) -> None:
+        with container.checked("A packed table"):
+            tree = section.decode(container.unseal(data, "A packed table"))
+            embedder = Embedder.from_state(tree["table"])
+            if embedder.shape[0] != 1:
+                raise ModelFileError("A packed table is damaged.")
+            self.embedder, self._exact = (
+                embedder,
+                dict(zip(tree["rows"], tree["vectors"], strict=True)),
+            )
+
+    def forward(self, rows: Tensor) -> Tensor:
+        vectors = self.embedder(rows, np.array([0, len(rows)]))
+        for row, vector in self._exact.items():
+            vectors[rows == row] = torch.from_numpy(vector).to(vectors.device)
+        return vectors
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        data = bytearray(self.encode(self.embedder.state(), self._exact))
+        destination[prefix + "packed"] = torch.frombuffer(data, dtype=torch.uint8)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        if prefix + "packed" not in state:
+            rest[2].append(prefix + "packed")  # the list of missing keys
+            return
+        device = next(self.buffers()).device
+        self._read(state[prefix + "packed"].cpu().numpy().tobytes())
+        self.to(device)

@@ -1,0 +1,189 @@
+"""Training each method at each budget, and measuring it on rows that none of its choices saw."""
+
+import json
+import logging
+import os
+import re
+import shlex
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from leanrec.budget import config
+from leanrec.budget.accounts import accounts
+from leanrec.budget.build import fit_corpus, read
+from leanrec.budget.modelfile import ModelFile
+from leanrec.budget.plan import methods
+from leanrec.budget.variants import seen_by
+from leanrec.data.cells import weights
+from leanrec.data.corpus import Corpus
+from leanrec.data.examples import Examples
+from leanrec.data.schema import Schema
+from leanrec.data.sources import Source, check_output, in_column, patterns
+from leanrec.data.survey import check_classes
+from leanrec.errors import BudgetError, DataError, OptionError, extra
+from leanrec.kernels.tensors import threads
+from leanrec.options import TrainOptions, comma_separated
+from leanrec.report.measures import familiarity, measure
+from leanrec.sizes import format_size, parse_size
+from leanrec.storage.atomic import replacing
+from leanrec.training.fit import Run
+from leanrec.training.hardware import choose_device
+from leanrec.training.journal import Journal
+from leanrec.training.progress import notes
+
+_EMBEDDINGS = ("auto", "table", "hash")
+
+_log = logging.getLogger(__name__)
+
+
+def _names(embeddings: str | Sequence[str] | None) -> list[str]:
+    """A comma starts another method, unless an option follows it, as in `dhe:depth=3,width=8`."""
+    if isinstance(embeddings, str):
+        embeddings = re.split(r",(?![^,:]*=)", embeddings)
+    return list(dict.fromkeys(name.strip() for name in embeddings or _EMBEDDINGS if name.strip()))
+
+
+def _halves(corpus: Corpus, seed: int) -> tuple[Corpus, Examples]:
+    """The corpus with half of its validation rows, and the other half as keys."""
+    labels, random = corpus.valid.labels, np.random.default_rng(seed)
+    if min(labels.sum(), (1 - labels).sum()) < 2:
+        raise DataError("The validation rows need two of each class. Give more rows, or --test.")
+    order = np.lexsort((random.random(len(labels)), labels))
+    choosing, measuring = (corpus.valid.take(np.sort(order[at::2])) for at in (0, 1))
+    return replace(corpus, valid=choosing), measuring.translate(corpus.dictionary.keys)
+
+
+def _read(test: Any, schema: Schema, options: TrainOptions) -> Examples:
+    """The test rows, as keys."""
+    label = schema.label
+    assert label
+    names, parts = [*schema.names, label.name, *filter(None, [options.weight])], []
+    source = Source(test, names, options, label.name, schema.header)
+    for cells in source.filled_batches(names, [label.name]):
+        with in_column(label.name):
+            labels = label.read(cells[label.name])
+        with in_column(str(options.weight)):
+            own = weights(cells[options.weight], options.decimal) if options.weight else None
+        parts.append(replace(schema.encode(schema.read(cells), None), labels=labels, weights=own))
+    positives = sum(part.labels.sum() for part in parts)
+    check_classes(positives, sum(map(len, parts)), "test", "Give other rows as --test.")
+    return Examples.join(parts)
+
+
+def command(data: Any, options: TrainOptions) -> str:
+    """The `leanrec train` line for these options, quoted for a shell."""
+    given = config.settings(options) | config.paths(options)
+    given["ignore"] = [*options.ignore, *options.drop]
+    words = ["leanrec", "train", *(map(os.fspath, patterns(data)) if patterns(data) else ["DATA"])]
+    for name, value in given.items():
+        if isinstance(value, list):
+            value = ",".join(":".join(one) if isinstance(one, list) else str(one) for one in value)
+        if value != "" and name not in ("drop", "optimism", "columns"):
+            words += [f"--{name.replace('_', '-')}", str(value)]
+    return shlex.join([*words, "--out", "model.leanrec"])
+
+
+def _one(
+    corpus: Corpus, base: Schema, test: Examples, options: TrainOptions, run: Run, data: Any
+) -> dict[str, Any]:
+    _log.info("Training %s at %s.", options.embedding, format_size(options.budget or 0))
+    start, read_before = time.perf_counter(), run.journal.spared
+    built = fit_corpus(corpus, options, run)
+    seconds = time.perf_counter() - start + run.journal.spared - read_before
+    model = ModelFile.read(built.data, "The new model")
+    logits = model.network.logits(seen_by(model.schema, model.counters, base, test))
+    return {
+        "embedding": options.embedding,
+        "budget": options.budget,
+        "bytes": len(built.data),
+        "seconds": seconds,
+        **measure(test, logits - np.log(options.negative_rate), familiarity(corpus, test)),
+        **accounts(model, len(built.data)),
+        "recipe": model.recipe.model_dump(mode="json"),
+        "command": command(data, built.options),
+    }
+
+
+def compare(
+    data: Any,
+    label: str | None = None,
+    *,
+    budgets: str | Sequence[str | int],
+    embeddings: str | Sequence[str] | None = None,
+    test: Any = None,
+    out: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Train each of `embeddings` at each of `budgets`, with the options of `train`.
+
+    Models are measured on `test`, or else on half of the validation rows, which no choice then
+    sees. With `out`, the result is also written as that HTML page, and as JSON beside it.
+    """
+    given = TrainOptions.parse(label=label, **options)
+    if given.user or given.item or given.checkpoint:
+        raise OptionError("`compare` takes labelled rows, and keeps no checkpoint.")
+    if not (sizes := sorted(set(map(parse_size, comma_separated(budgets))))):
+        raise OptionError("Give --budgets, such as 20KB,40KB.")
+    each = [given.model_copy(update={"embedding": name}) for name in _names(embeddings)]
+    continuous = [methods(one)[0].continuous for one in each]
+    if page := out and Path(out):
+        with extra("report"):
+            from leanrec.report.page import render
+        if page.suffix.lower() == ".json":
+            raise OptionError("--out names the HTML page. The JSON is written beside it.")
+        for path in (page, page.with_suffix(".json")):
+            check_output(path, data, given.valid, test)
+
+    models, skipped = [], []
+    with notes(not given.quiet), threads(given.threads), tempfile.TemporaryDirectory() as folder:
+        corpus = read(data, given, continuous=any(continuous))
+        corpus, rows = (
+            _halves(corpus, given.seed)
+            if test is None
+            else (corpus, _read(test, corpus.schema, given))
+        )
+        # The journal lets one teacher serve every budget.
+        run = Run(choose_device(given.device), given.seed, Journal(Path(folder), midway=False))
+        for one, numbers in zip(each, continuous, strict=True):
+            own = corpus if numbers else corpus.without_numbers()
+            for budget in sizes:
+                try:
+                    models.append(
+                        _one(
+                            own,
+                            corpus.schema,
+                            rows,
+                            one.model_copy(update={"budget": budget}),
+                            run,
+                            data,
+                        )
+                    )
+                except (BudgetError, OptionError) as error:
+                    skipped.append(
+                        {"embedding": one.embedding, "budget": budget, "reason": str(error)}
+                    )
+    if not models:
+        raise OptionError(f"No model could be trained. {skipped[-1]['reason']}")
+    best = max(models, key=lambda model: (round(model["auc"], 4), -model["bytes"]))
+    result = {
+        "label": given.label,
+        "training_rows": corpus.rows,
+        "measured_rows": len(rows),
+        "measured_on": "half of the validation rows" if test is None else "the test rows",
+        "models": models,
+        "skipped": skipped,
+        "best": models.index(best),
+        "command": best["command"],
+    }
+    if page:
+        texts = {page: render(result), page.with_suffix(".json"): json.dumps(result, indent=2)}
+        for path, text in texts.items():
+            with replacing(path) as stream:
+                stream.write(text.encode())
+    return result

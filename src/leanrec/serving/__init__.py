@@ -1,0 +1,1 @@
+"""`leanrec serve`: a model behind HTTP."""

@@ -1,0 +1,60 @@
+"""The bodies of requests and answers."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr
+
+Id = StrictStr | StrictInt
+Ids = Annotated[list[Id], Field(max_length=100_000)]
+
+
+class PredictRequest(BaseModel):
+    """Raw rows. A cell is text, a number, a boolean, null, or for a list column a list of those."""
+
+    rows: list[dict[str, Any]]
+
+
+class Scores(BaseModel):
+    """The probability of the positive class for each row, in order."""
+
+    scores: list[float]
+
+
+class RecommendRequest(BaseModel):
+    """One user's best items. `history` is their latest items, oldest first."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    user: Id
+    k: int = Field(10, ge=1, le=10_000)
+    candidates: Ids | None = None
+    history: Ids | None = None
+    exclude: Ids | None = None
+
+
+class Recommendation(BaseModel):
+    """A score ranks one user's items, and is not a probability."""
+
+    item: Id
+    rank: int
+    score: float
+
+
+class Recommendations(BaseModel):
+    """The best first."""
+
+    items: list[Recommendation]
+
+
+class Health(BaseModel):
+    """`loads` counts the model files that this worker has loaded."""
+
+    status: str
+    model_bytes: int
+    loads: int
+
+
+class Refusal(BaseModel):
+    """What was wrong with the request."""
+
+    detail: str

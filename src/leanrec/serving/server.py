@@ -1,0 +1,67 @@
+"""Starting uvicorn."""
+
+import ipaddress
+import logging
+import os
+import tempfile
+
+import uvicorn
+from fastapi import FastAPI
+
+import leanrec
+from leanrec.errors import OptionError
+from leanrec.serving import meters
+from leanrec.serving.app import Settings, create_app
+
+_SETTINGS = "LEANREC_SERVING"
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _create(settings: Settings) -> FastAPI:
+    logger = logging.getLogger("leanrec.serving")
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    return create_app(settings)
+
+
+def worker() -> FastAPI:
+    """The application of one of several workers, which are given their settings by the parent."""
+    return _create(Settings.model_validate_json(os.environ[_SETTINGS]))
+
+
+def run_server(settings: Settings, host: str, port: int, workers: int, open_to_all: bool) -> None:
+    """Serve until interrupted."""
+    if not (settings.token or open_to_all or _is_loopback(host)):
+        raise OptionError(
+            f"Other machines can reach {host or 'every address'}. Set LEANREC_TOKEN or give --token, "
+            "so that requests need a bearer token, or give --no-token to let anyone score."
+        )
+    with tempfile.TemporaryDirectory(prefix="leanrec-") as folder:
+        app: FastAPI | str = f"{__name__}:worker"
+        if workers == 1:
+            app = _create(settings)
+        else:
+            leanrec.load(settings.model, "cpu")  # a bad file is one error, not one for each worker
+            threads = str(max((os.cpu_count() or 1) // workers, 1))
+            os.environ |= {_SETTINGS: settings.model_dump_json(), meters.FOLDER: folder}
+            for name in ("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"):
+                os.environ.setdefault(name, threads)
+        try:
+            uvicorn.run(
+                app,
+                host=host,
+                port=port,
+                workers=workers,
+                factory=workers > 1,
+                access_log=False,
+                timeout_worker_healthcheck=300,  # a first start compiles the kernels
+            )
+        except SystemExit as stop:
+            if stop.code:
+                raise OptionError(f"Cannot serve on {host}:{port}. Try another --port.") from None

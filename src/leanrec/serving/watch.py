@@ -1,0 +1,67 @@
+"""Keeping the latest good model of a path loaded."""
+
+import logging
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import leanrec
+from leanrec.errors import LeanRecError
+from leanrec.scoring import Scorer
+from leanrec.serving import meters
+
+_SECONDS = 0.25  # between two looks at the file
+
+_log = logging.getLogger(__name__)
+
+
+def _warm(path: Path) -> Scorer:
+    """The model, after every kernel that a request can reach has run once."""
+    model = leanrec.load(path, "cpu")
+    for cell in (None, "1"):
+        row = {name: cell if role != "time" else None for name, role in model.roles.items()}
+        model.predict([row])
+        model.predict([row] * 600)
+        model.predict([row], sep=",")  # an option takes the general path
+    if recommend := getattr(model, "recommend", None):
+        with suppress(LeanRecError):
+            recommend("", 1, history=["1"])
+    return model
+
+
+class Watch:
+    """`model` is replaced whole, so a request that has read it keeps one model to its end."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._stopping = path, threading.Event()
+        self._seen = self._stamp()
+        self.model, self.loads = _warm(path), 1
+        self._thread = threading.Thread(target=self._run, name="leanrec-watch", daemon=True)
+
+    def _stamp(self) -> tuple[int, ...] | None:
+        try:
+            status = self._path.stat()
+        except OSError:
+            return None
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    def _run(self) -> None:
+        while not self._stopping.wait(_SECONDS):
+            if (stamp := self._stamp()) == self._seen:
+                continue
+            self._seen = stamp
+            try:
+                self.model, self.loads = _warm(self._path), self.loads + 1
+            except Exception as error:  # whatever it is, the old model must go on serving
+                meters.RELOADS.labels("failed").inc()
+                _log.warning("The old model is still serving. %s", error)
+            else:
+                meters.RELOADS.labels("loaded").inc()
+                _log.info("Loaded the new %s.", self._path)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._thread.join()

@@ -1,0 +1,109 @@
+"""`LeanRecClassifier`: leanrec as a scikit-learn estimator."""
+
+from typing import Any, Self
+
+import numpy as np
+
+import leanrec
+from leanrec.data import frames
+from leanrec.errors import DataError, extra
+from leanrec.options import comma_separated
+
+with extra("sklearn"):
+    from sklearn.base import BaseEstimator, ClassifierMixin
+    from sklearn.utils import Tags
+    from sklearn.utils.multiclass import check_classification_targets, type_of_target
+    from sklearn.utils.validation import (
+        _check_sample_weight,
+        check_array,
+        check_consistent_length,
+        check_is_fitted,
+        column_or_1d,
+        validate_data,
+    )
+
+_LABEL, _WEIGHT = "(label)", "(weight)"
+_ROLES = ("categorical", "numeric", "list", "ignore")
+
+
+class LeanRecClassifier(ClassifierMixin, BaseEstimator):
+    """A two-class model of raw columns, within `budget` bytes.
+
+    The parameters are those of `leanrec.train`, and `options` takes any of its others. `X` is a
+    data frame, or an array whose columns are called `x0`, `x1` and so on. Columns of floats in an
+    array are numeric. The trained `leanrec.Model` is `model_`.
+    """
+
+    def __init__(
+        self,
+        budget: str | int | None = None,
+        *,
+        embedding: str = "auto",
+        model: str = "auto",
+        effort: str = "normal",
+        dim: int | None = None,
+        hidden: Any = None,
+        lr: float | None = None,
+        l2: float | None = None,
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        min_count: int | None = None,
+        categorical: Any = None,
+        numeric: Any = None,
+        ignore: Any = None,
+        random_state: int | None = 0,
+        options: dict[str, Any] | None = None,
+    ) -> None:
+        self.budget, self.embedding, self.model, self.effort = budget, embedding, model, effort
+        self.dim, self.hidden, self.lr, self.l2, self.epochs = dim, hidden, lr, l2, epochs
+        self.batch_size, self.min_count = batch_size, min_count
+        self.categorical, self.numeric, self.ignore = categorical, numeric, ignore
+        self.random_state, self.options = random_state, options
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_class = False
+        tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.categorical = True
+        return tags
+
+    def _columns(self, X: Any, fitting: bool) -> dict[str, Any]:
+        """A frame keeps each column's own type, so that no ID passes through a float."""
+        if hasattr(X, "columns"):
+            columns = frames.columns_of(X)[1]
+        else:
+            X = check_array(X, dtype=None, ensure_all_finite=False, ensure_min_samples=1 + fitting)
+            columns = list(X.T)
+        validate_data(self, X, reset=fitting, skip_check_array=True)
+        names = getattr(self, "feature_names_in_", [f"x{at}" for at in range(len(columns))])
+        return dict(zip(names, columns, strict=True))
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train on `X` and the labels `y`. Some of the rows are held out for validation."""
+        columns, y = self._columns(X, fitting=True), column_or_1d(y, warn=True)
+        check_consistent_length(X, y)
+        check_classification_targets(y)
+        if (kind := type_of_target(y, input_name="y")) != "binary":
+            raise DataError(f"Only binary classification is supported. The target is {kind}.")
+        self.classes_, labels = np.unique(y, return_inverse=True)
+        given = self.get_params(deep=False)
+        options = {"quiet": True, "seed": given.pop("random_state")} | (given.pop("options") or {})
+        options = given | options
+        if not hasattr(X, "columns"):
+            named = {name for role in _ROLES for name in comma_separated(options.get(role) or ())}
+            floats = [n for n, own in columns.items() if own.dtype.kind == "f" and n not in named]
+            options["numeric"] = [*comma_separated(options["numeric"] or ()), *floats]
+        if sample_weight is not None:
+            columns[_WEIGHT], options["weight"] = _check_sample_weight(sample_weight, y), _WEIGHT
+        self.model_ = leanrec.train(columns | {_LABEL: labels}, _LABEL, **options)
+        return self
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """`[rows, 2]`: the probability of each of `classes_`."""
+        check_is_fitted(self)
+        scores = self.model_.predict(self._columns(X, fitting=False))
+        return np.c_[1 - scores, scores]
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The likelier class of each row."""
+        likelier = self.predict_proba(X).argmax(1)
+        return self.classes_[likelier]

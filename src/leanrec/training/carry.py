@@ -1,0 +1,90 @@
+"""Carrying what one fit has learned into the next, on new rows.
+
+Each row of the new table is `old + scale * change`, and L2 decay pulls only the change to zero.
+With `scale = sqrt(prior / (prior + evidence))` that is Bayesian updating in a Laplace
+approximation: a row that was well known moves little, and one that is absent keeps its value.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from leanrec.nn import Embedder, Ids, Rows, Site
+from leanrec.storage.keyindex import KeyIndex
+
+_FADE = 0.7  # of the evidence, at each update, because the world drifts
+
+
+class Anchored(Rows):
+    """Its weight is the change from `old`."""
+
+    old: Tensor
+    scale: Tensor
+
+    def __init__(self, old: Tensor, evidence: Tensor, prior: float, distinct: bool) -> None:
+        super().__init__(*old.shape, spread=0, distinct=distinct)
+        self.evidence = evidence
+        self.register_buffer("old", old, persistent=False)
+        self.register_buffer("scale", (1 + evidence / max(prior, 1)).rsqrt(), persistent=False)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        scale = self.scale.index_select(0, rows)[:, None]
+        return torch.addcmul(self.old.index_select(0, rows), scale, super().forward(rows))
+
+    def folded(self, gained: Tensor) -> tuple[Rows, Tensor]:
+        """A plain table, and the evidence about its rows, given that `gained` about the changes."""
+        values = torch.addcmul(self.old, self.scale[:, None], self.weight.detach())
+        return Rows.of(
+            values, distinct=self.distinct
+        ), self.evidence + gained / self.scale.cpu() ** 2
+
+
+@dataclass(frozen=True)
+class Carried:
+    """A network after its first whole fit, before anything was pruned or rounded."""
+
+    head: dict[str, Tensor]
+    vectors: Tensor
+    evidence: Tensor
+    """For each row, the curvature of the summed loss there."""
+    keys: np.ndarray
+    """Each row's key, if the table has a row for each ID."""
+    starts: np.ndarray
+
+    @classmethod
+    @torch.no_grad()
+    def of(
+        cls, head: torch.nn.Module, embedder: Embedder, site: Site, evidence: Tensor
+    ) -> "Carried":
+        if embedder.keyed:
+            vectors = embedder.layer.get_parameter("table.weight").clone()
+        else:
+            rows = torch.arange(embedder.index.rows, device=next(embedder.parameters()).device)
+            vectors = torch.cat([embedder.layer.lookup(Ids(p, p)) for p in rows.split(65_536)])
+        weights = {name: value.cpu().clone() for name, value in head.state_dict().items()}
+        keys = site.keys_by_row(embedder.index)
+        return cls(weights, vectors.cpu(), evidence, keys, embedder.index.starts)
+
+    def _sources(self, keys: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        """The old row of each new one, which for a new ID is its vocabulary's unseen row."""
+        rows = np.setdiff1d(np.arange(len(self.keys)), self.starts)
+        bounds = np.searchsorted(rows, self.starts)
+        index = KeyIndex.build(np.split(self.keys[rows], bounds[1:-1]), [False] * (len(bounds) - 1))
+        by_row = np.repeat(self.starts[:-1], np.diff(index.starts))
+        by_row[index.find(self.keys[rows], np.asarray(bounds))] = rows
+        sources = by_row[index.find(keys, starts)]
+        sources[starts[:-1]] = self.starts[:-1]
+        return sources
+
+    def anchor(self, embedder: Embedder, site: Site, prior: float) -> None:
+        """Give the embedder a table that starts from this one."""
+        vectors, evidence, starts = self.vectors, _FADE * self.evidence, embedder.index.starts
+        if not embedder.keyed:
+            sources = self._sources(site.keys_by_row(embedder.index), starts)
+            new = np.isin(sources, self.starts)
+            new[starts[:-1]] = False
+            vectors, evidence = vectors[sources], evidence[sources] * torch.from_numpy(~new)
+        table = embedder.layer.get_submodule("table")
+        embedder.layer.table = Anchored(vectors, evidence, prior, bool(table.distinct))

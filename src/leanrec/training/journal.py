@@ -1,0 +1,92 @@
+"""A folder that keeps the state of each stage of training, so that no stage is run twice."""
+
+import hashlib
+import json
+import math
+import time
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from leanrec.errors import ModelFileError
+from leanrec.storage.atomic import replacing
+
+State = dict[str, Any]
+"""Arrays by name and, under `notes`, anything that JSON can hold."""
+
+_LEAST_SECONDS = 1
+_SAVING_SHARE = 0.05  # of the time
+
+
+def write_state(path: Path, state: State) -> None:
+    """Write all or nothing, as a zip of `.npy` arrays, each with its CRC."""
+    arrays: dict[str, Any] = {
+        name: value.detach().cpu().numpy() if isinstance(value, torch.Tensor) else value
+        for name, value in state.items()
+    }
+    arrays["notes"] = np.frombuffer(json.dumps(state["notes"]).encode(), np.uint8)
+    with replacing(path) as stream:
+        np.savez(stream, **arrays)
+
+
+def read_state(path: Path) -> State | None:
+    """What `write_state` wrote, with NumPy arrays, or None if there is no such file."""
+    if not path.exists():
+        return None
+    try:
+        with path.open("rb") as stream, np.load(stream) as arrays:
+            return {**arrays, "notes": json.loads(arrays["notes"].tobytes())}
+    except (ValueError, KeyError, EOFError, NotImplementedError, zipfile.BadZipFile):
+        raise ModelFileError(
+            f"{path} is damaged. Restore it, or delete it and train again."
+        ) from None
+
+
+def under(prefix: str, state: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries, with `prefix/` before each name."""
+    return {f"{prefix}/{name}": value for name, value in state.items()}
+
+
+def within(prefix: str, state: State) -> dict[str, torch.Tensor]:
+    """The arrays that `under` named, as tensors."""
+    names = (name for name in state if name.startswith(prefix + "/"))
+    return {name[len(prefix) + 1 :]: torch.as_tensor(state[name]) for name in names}
+
+
+class Journal:
+    """With no `folder` it keeps nothing. With `midway`, it also takes unfinished stages.
+
+    `data` names the rows that are trained on.
+    """
+
+    def __init__(self, folder: Path | None = None, data: str = "", midway: bool = True) -> None:
+        self._folder, self._data = folder, data
+        self.spared = 0.0
+        """The seconds that the stages which were read, and not run, once took."""
+        self._next = time.monotonic() + _LEAST_SECONDS if folder and midway else math.inf
+
+    def _path(self, key: str) -> Path:
+        assert self._folder
+        digest = hashlib.sha256((self._data + key).encode()).hexdigest()
+        return self._folder / f"stage-{digest[:20]}.npz"
+
+    @property
+    def due(self) -> bool:
+        """Whether it is time to save an unfinished stage."""
+        return time.monotonic() >= self._next
+
+    def load(self, key: str) -> State | None:
+        state = read_state(self._path(key)) if self._folder else None
+        self.spared += state["notes"].get("seconds", 0) if state else 0
+        return state
+
+    def save(self, key: str, state: State) -> None:
+        if self._folder:
+            start = time.monotonic()
+            write_state(self._path(key), state)
+            if self._next < math.inf:
+                self._next = start + max((time.monotonic() - start) / _SAVING_SHARE, _LEAST_SECONDS)

@@ -1,0 +1,196 @@
+"""The steps of one stage of training, which can stop and go on at any sixteenth step."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+
+from leanrec.backbones import Network
+from leanrec.nn import Stage
+from leanrec.training.average import Average
+from leanrec.training.calibration import calibrated_loss
+from leanrec.training.feed import Feed
+from leanrec.training.journal import State, under, within
+from leanrec.training.progress import progress
+from leanrec.training.recipe import Recipe
+from leanrec.training.trainer import Trainer
+
+# Validation follows each round: a pass, a few passes of a small log, or part of a large one.
+_ROUND_STEPS, _ROUND_ROWS = 60, 2_000_000
+_MOST_ROUNDS = 60
+_PATIENCE = 2
+_LEAST_GAIN = 0.0015  # of the loss, over `_PATIENCE` rounds
+_HOPE = 4  # times the last gain, that a fit may still make
+_WARM_UP_STEPS = 20
+_SNAPSHOTS = 8  # per round
+_NORM_STEPS = 30
+_SEARCH_PASSES, _SEARCH_ROWS, _SEARCH_STEPS, _STEERINGS = 12, 10_000_000, 400, 60
+_POLISH_PACE = 0.1
+_PAUSES = 16
+
+_log = logging.getLogger(__name__)
+
+
+def valid_logits(network: Network, feed: Feed) -> np.ndarray:
+    """The logits of the validation rows, of which each rank scores a part."""
+    team, rows, training = feed.corpus.team, len(feed.valid), network.training
+    part = feed.valid.slice(rows * team.rank // team.size, rows * (team.rank + 1) // team.size)
+    logits = network.eval().logits(part)
+    network.train(training)
+    return np.concatenate(team.gather(logits))
+
+
+class Loop:
+    """`pause` is called with the number of steps done, wherever `state` is whole.
+
+    A whole fit gives up once it has no hope of a loss below `bar`.
+    """
+
+    def __init__(
+        self,
+        stage: Stage,
+        network: Network,
+        feed: Feed,
+        recipe: Recipe,
+        bar: float,
+        pause: Callable[["Loop"], None],
+    ) -> None:
+        self._stage, self._network, self._feed, self._recipe = stage, network, feed, recipe
+        self._bar, self._pause, self._rows = bar, pause, feed.corpus.rows
+        self._per_pass = feed.steps_per_pass(recipe.batch_size)
+        decay = recipe.l2 * self._rows / self._per_pass
+        self.trainer = Trainer(network, recipe.lr, decay, feed.corpus.team)
+        self._average = None if stage.kind == "search" else Average(network)
+        self._losses: list[float] = []
+        self.done, self.gave_up = 0, False
+
+    @property
+    def passes(self) -> float:
+        return self.done / self._per_pass
+
+    def state(self) -> State:
+        """All that going on needs, beside the network's weights."""
+        average = under("average", self._average.state()) if self._average else {}
+        notes = {"done": self.done, "losses": self._losses, "stage": self._stage.notes}
+        return {**under("trainer", self.trainer.state()), **average, "notes": notes}
+
+    def restore(self, state: State) -> None:
+        self.trainer.restore(within("trainer", state))
+        if self._average:
+            self._average.restore(within("average", state))
+        self.done, self._losses = state["notes"]["done"], state["notes"]["losses"]
+        self._stage.notes.update(state["notes"]["stage"])
+
+    def run(self) -> float:
+        """Take the steps that are left. Gives the validation loss."""
+        try:
+            kinds = {"search": self._search, "polish": self._polish}
+            return kinds.get(self._stage.kind, self._fit)()
+        finally:
+            self.trainer.release()
+
+    def _steps(self, total: int, pace: Callable[[int], float], known: bool = True) -> Iterator[int]:
+        size = self._rows / self._per_pass
+        with progress(self._stage.name, round(total * size) if known else None) as advance:
+            advance(round(self.done * size))
+            self._pause(self)
+            for batch in self._feed.batches(self._recipe.batch_size, total, self.done):
+                self.trainer.step(batch, pace(self.done))
+                self.done += 1
+                advance(round(size))
+                yield self.done
+                if self.done % _PAUSES == 0 and self.done < total:
+                    self._pause(self)
+
+    def _validate(self) -> float:
+        valid = self._feed.valid
+        return calibrated_loss(valid.labels, valid_logits(self._network, self._feed), valid.weights)
+
+    def _renormalise(self) -> None:
+        """Averaged weights have batch statistics of their own: measure them."""
+        if any(isinstance(module, torch.nn.BatchNorm1d) for module in self._network.modules()):
+            with torch.no_grad():
+                for batch in self._feed.batches(self._recipe.batch_size, _NORM_STEPS):
+                    self._network.fields(batch)
+
+    def _schedule(self) -> tuple[int, int, int]:
+        """The most steps to take, and the steps between validations and between snapshots."""
+        per_pass, recipe = self._per_pass, self._recipe
+        parts = -(-self._rows // _ROUND_ROWS)
+        per_round = -(-per_pass // parts) if parts > 1 else -(-_ROUND_STEPS // per_pass) * per_pass
+        total = (recipe.epochs or 0) * per_pass or max(_MOST_ROUNDS * per_round, 3 * per_pass)
+        # A snapshot reads every weight, so a large table gets fewer of them.
+        floats = sum(weight.numel() for weight in self._network.parameters())
+        per_step = recipe.batch_size * len(self._network.layout.owners) * max(recipe.width, 8)
+        between = max(min(per_round, total) // _SNAPSHOTS, min(8 * floats // per_step, total // 4))
+        return total, total if recipe.epochs else per_round, max(between, 1)
+
+    def _should_stop(self) -> bool:
+        # On a large log a round is a part of a pass, and gains that much less.
+        best, before = min(self._losses), min(self._losses[:-_PATIENCE], default=math.inf)
+        self.gave_up = best - _HOPE * (before - best) > self._bar
+        least = _LEAST_GAIN * min(_ROUND_ROWS / self._rows, 1) ** 0.5
+        return self.gave_up or not best < before * (1 - least)
+
+    def _fit(self) -> float:
+        total, per_round, between = self._schedule()
+        average, losses = self._average, self._losses
+        assert average
+        for done in self._steps(total, _warming, known=bool(self._recipe.epochs)):
+            check = done % per_round == 0 or done == total
+            if check or done % between == 0:
+                self.trainer.settle()
+                average.add()
+            if not check:
+                continue
+            with average.in_use():
+                self._renormalise()
+                losses.append(self._validate())
+            if losses[-1] == min(losses):
+                average.keep()
+            if done >= self._per_pass and self._should_stop():
+                break
+        average.finish()
+        _log.info(
+            "%s (%s): validation log loss %.4f after %.3g passes.",
+            *(self._stage.name, self._recipe, min(losses), self.passes),
+        )
+        return min(losses)
+
+    def _search(self) -> float:
+        stage, passes = self._stage, min(_SEARCH_PASSES, max(_SEARCH_ROWS // self._rows, 1))
+        total = (self._recipe.epochs or 0) * self._per_pass
+        total = total or max(passes * self._per_pass, _SEARCH_STEPS)
+        for done in self._steps(total, _warming):
+            if stage.steer and done * _STEERINGS % total < _STEERINGS:
+                self.trainer.settle()
+                stage.steer(done / total)
+        loss = self._validate()
+        _log.info("%s (%s): validation log loss %.4f.", stage.name, self._recipe, loss)
+        return loss
+
+    def _polish(self) -> float:
+        assert self._average  # it is never added to, and so holds the weights from the start
+        if not self._losses:
+            self._losses.append(self._validate())
+            self._average.keep()
+        total = min(self._stage.steps, 3 * self._per_pass)
+        for _ in self._steps(total, lambda done: _POLISH_PACE * (1 - done / total)):
+            pass
+        self.trainer.settle()
+        start, end = self._losses[0], self._validate()
+        if not end < start:
+            self._average.finish()
+        _log.info(
+            "%s: validation log loss %.4f, polished to %.4f.",
+            self._stage.name,
+            start,
+            min(start, end),
+        )
+        return min(start, end)
+
+
+def _warming(done: int) -> float:
+    return min((done + 1) / _WARM_UP_STEPS, 1)

@@ -1,55 +1,63 @@
-"""Test AUC of the default `leanrec train` at several budgets, through the installed command.
+"""Test AUC of the default `leanrec train` at several budgets, as the mean of three seeds.
 
-    python benchmarks/budgets.py DATA_FOLDER
+    python benchmarks/budgets.py DATA RESULTS [TASK ...]
 
-Exits 1 if a figure misses its target or a file passes its budget.
+Models that are already in the folder RESULTS are not trained again.
 """
 
-import json
-import subprocess
+import statistics
 import sys
-import tempfile
 from pathlib import Path
 
-from study import table
+import pandas as pd
+from command import Targets, auc, table, train
+
+import leanrec
 
 TARGETS = [
-    ("ml1m", None, 0.904),
-    ("ml1m", 100_000, 0.902),
-    ("frappe", None, 0.980),
-    ("frappe", 100_000, 0.978),
+    ("frappe", 24_000, 0.980),
+    ("frappe", 64_000, 0.983),
+    ("frappe", None, 0.986),
+    ("ml1m", 20_000, 0.900),
+    ("ml1m", 40_000, 0.904),
+    ("ml1m", None, 0.9075),
+    ("beauty", 128_000, 0.845),
 ]
 
 
-def command(*arguments):
-    leanrec = Path(sys.executable).with_name("leanrec")
-    return subprocess.run(
-        [leanrec, *map(str, arguments)], stdout=subprocess.PIPE, check=True
-    ).stdout
+def new_pairs(folder, model):
+    """The AUC on the test rows whose user and item were never together in training."""
+    pairs = pd.read_parquet(folder / "train.parquet")[["user", "item"]].drop_duplicates()
+    rows = pd.read_parquet(folder / "test.parquet").merge(pairs, how="left", indicator=True)
+    return leanrec.load(model).evaluate(rows[rows["_merge"] == "left_only"])["auc"]
 
 
-def main(data, model):
-    misses = []
-
-    def rows():
-        for name, budget, target in TARGETS:
-            train, valid, test = (
-                data / name / f"{part}.parquet" for part in ("train", "valid", "test")
-            )
-            limit = ["--budget", budget] if budget else []
-            command("train", train, "--label", "label", "--valid", valid, "--out", model, *limit)
-            size = model.stat().st_size
-            auc = json.loads(command("evaluate", model, test, "--json"))["auc"]
-            plain = json.loads(command("inspect", model, "--json"))["float32_bytes"]
-            misses.append(auc < target or size > (budget or size))
-            sizes = f"{budget:,}" if budget else "none", f"{size:,}", f"{plain:,}"
-            yield name, *sizes, f"{auc:.4f}", f"{target:.3f}"
-
-    headings = ["Data", "Budget", "File", "As float32", "Test AUC", "Target"]
-    table("Sizes are in bytes", headings, rows())
-    sys.exit(any(misses))
+def measure(data, results, tasks, targets):
+    for name, budget, target in TARGETS:
+        if tasks and name not in tasks:
+            continue
+        models = [results / f"{name}-{budget}-{seed}.leanrec" for seed in range(3)]
+        for seed, model in enumerate(models):
+            if not model.exists():
+                train(data / name, model, "--seed", seed, *["--budget", budget] * bool(budget))
+        aucs = [auc(model, data / name / "test.parquet") for model in models]
+        size = max(model.stat().st_size for model in models)
+        targets.at_most(size, budget or size)
+        mean, wanted = targets.at_least(statistics.mean(aucs), target, ".4f")
+        fresh = [new_pairs(data / name, model) for model in models if name == "frappe"]
+        yield (
+            name,
+            f"{budget:,}" if budget else "none",
+            f"{size:,}",
+            f"{mean} ± {statistics.stdev(aucs):.4f}",
+            wanted,
+            f"{statistics.mean(fresh):.4f}" if fresh else "",
+        )
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(sys.argv[1]), Path(scratch) / "model")
+    data, results, targets = *map(Path, sys.argv[1:3]), Targets()
+    results.mkdir(parents=True, exist_ok=True)
+    headings = ["Data", "Budget", "Largest file", "Test AUC", "Target", "On new pairs"]
+    table("Sizes are in bytes", headings, measure(data, results, sys.argv[3:], targets))
+    targets.exit()

@@ -106,8 +106,8 @@ class Study:
             items = {"items": self.data / "events" / "beauty_items.parquet"} if side else {}
             settings = TrainOptions.parse(**task.options, **items, **options)
             corpus = read(task.rows, settings)
-            l2 = short(prior / len(corpus.train))
-            model = Model(fit_corpus(corpus, settings.model_copy(update={"l2": l2})))
+            l2 = short(prior / corpus.rows)
+            model = Model(fit_corpus(corpus, settings.model_copy(update={"l2": l2})).data)
             model.save(path)
             result = {
                 "valid": model.metrics,
@@ -152,10 +152,3 @@ def cell(results, metric="auc"):
     """The mean and standard deviation of a test figure."""
     spread = statistics.stdev(result["test"][metric] for result in results)
     return f"{mean(results, metric):.4f} ± {spread:.4f}"
-
-
-def table(title, headings, rows):
-    """Print a Markdown table, each row as soon as it is known."""
-    print(f"\n{title}\n\n| {' | '.join(headings)} |\n|{'---|' * len(headings)}", flush=True)
-    for row in rows:
-        print(f"| {' | '.join(map(str, row))} |", flush=True)

@@ -1,14 +1,20 @@
 import io
+import os
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from types import SimpleNamespace
 
 import pytest
+import torch
 from hypothesis import settings
 
 import leanrec
 from leanrec.cli import main
 from leanrec.testing import planted_log
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
@@ -50,3 +56,12 @@ def cli(monkeypatch, tmp_path):
         return SimpleNamespace(code=stop.value.code, out=out.getvalue(), err=err.getvalue())
 
     return run
+
+
+def pytest_addoption(parser):
+    parser.addoption("--corruptions", type=int, default=400, help="cases in each corruption test")
+
+
+@pytest.fixture
+def corruptions(request):
+    return request.config.getoption("corruptions")

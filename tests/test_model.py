@@ -49,7 +49,9 @@ def test_missing_unseen_and_padding_are_three_things(quick, embedding):
 
 def test_the_unseen_row_is_trained_when_no_id_is_rare(quick):
     ids = np.random.default_rng(0).integers(10, size=20_000)
-    model = quick({"label": ids < 8, "id": ids}, embedding="table", l2=1e-6, epochs=8)
+    model = quick(
+        {"label": ids < 8, "id": ids}, categorical="id", embedding="table", l2=1e-6, epochs=8
+    )
     assert model.predict([{"id": 99}]) == pytest.approx([0.8], abs=0.1)
     assert model.evaluate({"label": [1, 0, 1, 0], "id": [1, 99, None, 2]})["unseen"] == {
         "id": 1 / 3

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from leanrec import quick
+from leanrec.backbones.fused import FEW_ROWS
 from leanrec.budget import config
 from leanrec.budget.accounts import accounts
 from leanrec.budget.build import Built, build, rebuild
@@ -41,6 +42,7 @@ class Model(Scorer):
         self._file = ModelFile.read(data, name)
         super().__init__(data, self._file.schema)
         self._network = self._file.network.to(choose_device(device))
+        self._network.fuse()
         self._recommender = None
         if catalogue := self._file.catalogue:
             self._recommender = Recommender(self._schema, Ranker(self._network, catalogue))
@@ -76,7 +78,7 @@ class Model(Scorer):
 
     def _plain(self, rows: PlainRows, unseen: np.ndarray | None) -> np.ndarray:
         form, spare = self._quick
-        if form is None or rows.size > quick.MOST_ROWS:
+        if form is None or rows.size > FEW_ROWS:
             return super()._plain(rows, unseen)
         return form(rows, spare if unseen is None else unseen)
 

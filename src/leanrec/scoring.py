@@ -12,9 +12,9 @@ from leanrec.data.rows import PlainRows, RowReader
 from leanrec.data.schema import Inputs, Schema
 from leanrec.data.sources import Cells, Source
 from leanrec.errors import OptionError
+from leanrec.kernels.head import sigmoid
 from leanrec.options import FileOptions, comma_separated
 from leanrec.storage.atomic import replacing
-from leanrec.training import metrics
 from leanrec.training.evaluation import evaluate
 from leanrec.training.progress import progress
 
@@ -57,7 +57,7 @@ class Scorer:
         raise NotImplementedError
 
     def _plain(self, rows: PlainRows, unseen: np.ndarray | None) -> np.ndarray:
-        return metrics.probabilities(self._logits(self._reader.inputs(rows), unseen))
+        return self._logits(self._reader.inputs(rows), unseen)
 
     def _needed(self, source: Source) -> list[str]:
         return self._schema.names
@@ -86,7 +86,7 @@ class Scorer:
         with progress("Scoring") as advance:
             for cells in batches:
                 logits = self._logits(schema.read(self._complete(cells)), unseen)
-                yield cells, metrics.probabilities(logits)
+                yield cells, sigmoid(logits)
                 advance(len(logits))
 
     def score_batches(
@@ -110,7 +110,7 @@ class Scorer:
         if unseen is not None and (unseen.shape, unseen.dtype) != ((2, len(self.fields)), np.int64):
             raise OptionError(f"unseen must be an int64 array of shape (2, {len(self.fields)}).")
         if not file_options and (plain := self._reader.read(rows)):
-            return self._plain(plain, unseen)
+            return sigmoid(self._plain(plain, unseen))
         batches = self._batches(rows, [], FileOptions.parse(**file_options), unseen)
         return np.concatenate([np.empty(0), *(scores for _, scores in batches)])
 

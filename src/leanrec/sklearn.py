@@ -30,8 +30,8 @@ class LeanRecClassifier(ClassifierMixin, BaseEstimator):
     """A two-class model of raw columns, within `budget` bytes.
 
     The parameters are those of `leanrec.train`, and `options` takes any of its others. `X` is a
-    data frame, or an array whose columns are called `x0`, `x1` and so on. Columns of floats in an
-    array are numeric. The trained `leanrec.Model` is `model_`.
+    data frame, or an array whose columns are called `x0`, `x1` and so on. An array of floats is
+    numeric, and any other is categorical. The trained `leanrec.Model` is `model_`.
     """
 
     def __init__(
@@ -90,8 +90,9 @@ class LeanRecClassifier(ClassifierMixin, BaseEstimator):
         options = given | options
         if not hasattr(X, "columns"):
             named = {name for role in _ROLES for name in comma_separated(options.get(role) or ())}
-            floats = [n for n, own in columns.items() if own.dtype.kind == "f" and n not in named]
-            options["numeric"] = [*comma_separated(options["numeric"] or ()), *floats]
+            for name in (name for name in columns if name not in named):
+                role = "numeric" if columns[name].dtype.kind == "f" else "categorical"
+                options[role] = [*comma_separated(options[role] or ()), name]
         if sample_weight is not None:
             columns[_WEIGHT], options["weight"] = _check_sample_weight(sample_weight, y), _WEIGHT
         self.model_ = leanrec.train(columns | {_LABEL: labels}, _LABEL, **options)

@@ -88,7 +88,9 @@ def test_training_and_prediction_make_the_same_keys(log, fresh):
     read = corpus(log, fresh, label="label", history="history:item", cross="user:price")
     trained, raw = (
         read.valid.translate(read.dictionary.keys),
-        read.schema.encode(read.schema.read({n: fresh[n].combine_chunks() for n in fresh.column_names}), None),
+        read.schema.encode(
+            read.schema.read({n: fresh[n].combine_chunks() for n in fresh.column_names}), None
+        ),
     )
     assert np.array_equal(trained.singles, raw.singles)
     assert all(map(np.array_equal, trained.lists[0], raw.lists[0]))

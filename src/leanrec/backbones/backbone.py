@@ -37,8 +37,9 @@ class Backbone(nn.Module):
     has_history: ClassVar[bool] = False
     """Whether it reads a history, which is then built from a log of events."""
 
-    def __init_subclass__(cls, name: str) -> None:
-        cls.name, Backbone.registry[name] = name, cls
+    def __init_subclass__(cls, name: str | None = None) -> None:
+        if name:
+            cls.name, Backbone.registry[name] = name, cls
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()

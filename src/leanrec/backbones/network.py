@@ -6,10 +6,13 @@ from torch import Tensor, nn
 
 from leanrec.backbones.backbone import Backbone
 from leanrec.backbones.fields import Fields
+from leanrec.backbones.fused import Fused, fuse
 from leanrec.data.examples import Batch, Examples
 from leanrec.kernels import bags
 from leanrec.kernels.distinct import distinct
 from leanrec.kernels.hashing import MISSING
+from leanrec.kernels.head import logits as fused_logits
+from leanrec.kernels.tensors import array
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.mixed import Mixed
 from leanrec.nn.side import Side
@@ -40,6 +43,12 @@ class Network(nn.Module):
         self.embedder, self.head, self.side = embedder, head, side
         self.layout, self.dim = head.backbone.shape.layout, head.backbone.shape.dim
         self._owners = np.array(self.layout.owners)
+        self.fused: Fused | None = None
+
+    def fuse(self) -> None:
+        """From now on score through one kernel, if there is one. The head must not change again."""
+        if self.device.type == "cpu":
+            self.fused = fuse(self.head.backbone, self.head.scale.item(), self.head.bias.item())
 
     @property
     def device(self) -> torch.device:
@@ -79,7 +88,12 @@ class Network(nn.Module):
         return Fields(torch.cat(parts), torch.stack(rows), owners, starts, self.dim, lists, numbers)
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.head(self.fields(batch))
+        fields = self.fields(batch)
+        if not (self.fused and self.fused.suits(batch.size)):
+            return self.head(fields)
+        out = torch.empty(batch.size)
+        fused_logits(array(fields.matrix), array(fields.index), *self.fused, out.numpy())
+        return out
 
     def unseen(self, examples: Examples) -> np.ndarray:
         """`[2, fields]`: how many keys have no row of their own, and how many are not missing."""

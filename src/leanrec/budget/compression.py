@@ -58,7 +58,8 @@ class Report:
         ]
         return "\n".join(lines) + (
             f"\nIn all: {format_size(self.bytes_before)} -> {format_size(self.bytes_after)} "
-            f"({self.ratio:.1f} times smaller). Loss {self.loss_before:.4g} -> {self.loss_after:.4g}."
+            f"({self.ratio:.1f} times smaller). "
+            f"Loss {self.loss_before:.4g} -> {self.loss_after:.4g}."
         )
 
 

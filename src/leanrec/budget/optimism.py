@@ -16,12 +16,19 @@ from leanrec.training.calibration import calibrate
 _SPLITS = 10
 
 
-def optimism(valid: Examples, logits: Sequence[np.ndarray], winner: int) -> tuple[float, float]:
+def row_losses(valid: Examples, logits: np.ndarray) -> np.ndarray:
+    """Each validation row's weighted loss, once the logits are calibrated."""
+    scale, shift = calibrate(valid.labels, logits, valid.weights)
+    losses = metrics.losses(valid.labels, scale * logits + shift).astype(np.float32)
+    return losses if valid.weights is None else losses * valid.weights
+
+
+def optimism(
+    valid: Examples, logits: Sequence[np.ndarray], losses: Sequence[np.ndarray], winner: int
+) -> tuple[float, float]:
     """What choosing `logits[winner]` has added to its AUC, and taken off its log loss."""
     labels = valid.labels
     weights = np.ones(len(labels)) if valid.weights is None else valid.weights
-    fitted = ((one, calibrate(labels, one, valid.weights)) for one in logits)
-    losses = [np.float32(weights * metrics.losses(labels, a * one + b)) for one, (a, b) in fitted]
     random, gaps = np.random.default_rng(0), np.zeros(2)
     for _ in range(_SPLITS):
         half = random.random(len(labels)) < 0.5

@@ -16,6 +16,7 @@ from leanrec.storage.packed import Bits
 from leanrec.training.recipe import Recipe, backbone_named
 
 _PRIOR_PER_FIELD, _PRIORS = 3, (10, 40)  # the first L2 to try, times the training rows
+_LINEAR_PRIOR = 5
 _RATE, _RATE_FIELDS = 0.005, 10  # more fields move the logit further, so they step more gently
 _DENSE_SHARE = 0.2  # of the budget
 _SHAPES = (
@@ -91,7 +92,7 @@ def _recipes(corpus: Corpus, options: TrainOptions, model: str) -> list[Recipe]:
     """The backbone's recipes that the options allow, from the largest to the smallest."""
     rows, fields, backbone = corpus.rows, len(corpus.schema.fields), backbone_named(model)
     batch_size = 2 ** round(math.log2(np.clip(4 * math.sqrt(rows), 32, 4096)))
-    prior = np.clip(_PRIOR_PER_FIELD * fields * backbone.has_vectors, *_PRIORS)
+    prior = np.clip(_PRIOR_PER_FIELD * fields, *_PRIORS) if backbone.has_vectors else _LINEAR_PRIOR
     return [
         Recipe(
             model=model,

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from leanrec.budget import variants
-from leanrec.budget.optimism import optimism
+from leanrec.budget.optimism import optimism, row_losses
 from leanrec.budget.plan import Plan, plan, shapes, short, starters
 from leanrec.budget.proposals import Proposals
 from leanrec.data.corpus import Corpus
@@ -22,7 +22,7 @@ from leanrec.errors import BudgetError
 from leanrec.options import TrainOptions
 from leanrec.training.fit import Fit, Run
 
-_TIE = 0.0005  # of the loss
+_TIE, _WIDEST_TIE = 0.0005, 0.005  # of the loss
 _WITHIN_REACH = 0.03  # of the loss: what tuning another backbone may gain
 _TIGHT = 0.008  # of the loss: if packing costs more, a model with less to pack may do better
 _L2_STEP, _RATE_STEP = 3, 2.5
@@ -80,7 +80,7 @@ class Search:
         fit = Fit(corpus, found.recipe, found.budgets, self._run)
         fit.advance(bar)
         unpacked = fit.loss
-        while fit.loss < bar and fit.advance():
+        while unpacked < bar and fit.advance():
             pass
         self.logits.append(fit.valid_logits())
         return Trial(found.settle(options), found, fit, unpacked, len(self.logits) - 1)
@@ -157,7 +157,7 @@ class Search:
         for options in others:
             bar = min(trial.loss for trial in found) * (1 + _WITHIN_REACH)
             with suppress(BudgetError):
-                if (trial := self.trial(options.model_copy(update=features), bar)).loss < bar:
+                if (trial := self.trial(options.model_copy(update=features), bar)).unpacked < bar:
                     found.append(self._tune(trial))
         return found
 
@@ -179,9 +179,20 @@ def search(corpus: Corpus, options: TrainOptions, run: Run) -> Trial:
             bar = min((trial.loss for trial in finalists), default=math.inf) * (1 + _TIE)
             l2 = short((one.l2 or 0) * factor) if factor < 1 else one.l2
             finalists.append(searching.trial(one.model_copy(update={"l2": l2}), bar))
-    least = min(trial.loss for trial in finalists)
-    best = [trial for trial in finalists if trial.loss <= least * (1 + _TIE)][-1]
+    leader = min(finalists, key=lambda trial: trial.loss)
+    rows_lost = [row_losses(corpus.valid, logits) for logits in searching.logits]
+
+    def ties(trial: Trial) -> bool:
+        """Whether the validation rows cannot tell it from the leader, and the gap is small."""
+        noise = (
+            np.std(rows_lost[trial.number] - rows_lost[leader.number]) / len(corpus.valid) ** 0.5
+        )
+        return trial.loss <= leader.loss + np.clip(
+            noise, _TIE * leader.loss, _WIDEST_TIE * leader.loss
+        )
+
+    best = [trial for trial in finalists if ties(trial)][-1]
     if len(searching.logits) > 1:
-        found = optimism(corpus.valid, searching.logits, best.number)
+        found = optimism(corpus.valid, searching.logits, rows_lost, best.number)
         best.options = best.options.model_copy(update={"optimism": found})
     return best

@@ -77,7 +77,7 @@ def columns_of(data: Any) -> tuple[list[str], list[Any]]:
             f"Cannot read rows from this {type(data).__name__}. Pass a path, a pandas, Polars or "
             "Arrow table, or a list of dicts."
         )
-    names = list({name: None for row in rows for name in row})
+    names = list({name: None for row in rows for name in row}) or [""] * bool(rows)
     return [str(name) for name in names], [[row.get(name) for row in rows] for name in names]
 
 

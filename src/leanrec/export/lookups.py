@@ -18,6 +18,8 @@ from leanrec.storage.packed import PackedRows
 from leanrec.storage.sparse import SparseRows
 from leanrec.storage.tiered import TieredRows, step_sizes
 
+_SEARCH_BITS = 3  # settled at each step: a runtime takes longer over a step than over a comparison
+
 
 class Constants(nn.Module):
     """Arrays as attributes."""
@@ -82,14 +84,14 @@ def _below(
 ) -> Tensor:
     """The first place in each run of `sorted_` whose value is not below `wanted`.
 
-    A binary search of fixed length, since ONNX has none. No run is longer than `most`.
+    ONNX has no search, so this is one of fixed length. No run is longer than `most`.
     """
-    places, ends = firsts, firsts + counts
-    for power in reversed(range(most.bit_length())):
-        further = places + 2**power
-        inside = further <= ends
-        less = pick(sorted_, torch.where(inside, further - 1, 0)) < wanted
-        places = torch.where(inside & less, further, places)
+    places, lasts = firsts, (firsts + counts)[..., None]
+    for power in reversed(range(0, most.bit_length(), _SEARCH_BITS)):
+        probes = places[..., None] + torch.arange(1, 2**_SEARCH_BITS) * 2**power
+        inside = probes <= lasts
+        less = pick(sorted_, torch.where(inside, probes - 1, 0)) < wanted[..., None]
+        places = places + (inside & less).sum(-1) * 2**power
     return places
 
 

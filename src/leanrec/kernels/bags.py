@@ -19,9 +19,10 @@ def _weight(weights: np.ndarray, item: int, even: float) -> float:
 
 
 @serial
-def _forward(
+def pool_rows(
     matrix: np.ndarray, index: np.ndarray, offsets: np.ndarray, weights: np.ndarray, out: np.ndarray
 ) -> None:
+    """The forward kernel. With no `weights`, it takes means."""
     batch, width = out.shape
     for bag in range(batch):
         even = np.float32(1 / max(offsets[bag + 1] - offsets[bag], 1))
@@ -65,7 +66,7 @@ class _Pool(torch.autograd.Function):
         given = _NONE if weights is None else array(weights)
         ctx.inputs = array(matrix), array(index), array(offsets), given
         out = torch.empty(len(offsets) - 1, matrix.shape[1])
-        _forward(*ctx.inputs, out.numpy())
+        pool_rows(*ctx.inputs, out.numpy())
         return out
 
     @staticmethod
@@ -111,7 +112,7 @@ class _Dots(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         weights = array(gradients[0]).ravel()
         d_matrix, d_queries = torch.zeros(ctx.bags[0].shape), torch.empty(ctx.queries.shape)
-        _forward(*ctx.bags, weights, d_queries.numpy())
+        pool_rows(*ctx.bags, weights, d_queries.numpy())
         _backward(*ctx.bags, weights, ctx.queries, d_matrix.numpy(), _NONE)
         return d_matrix, None, d_queries
 

@@ -1,15 +1,13 @@
 """Scoring a few rows on the calling thread, where a call into PyTorch costs more than the work."""
 
 import numpy as np
-from numba import float32
 
+from leanrec.kernels.bags import pool_rows
 from leanrec.kernels.buckets import bucket_key
 from leanrec.kernels.find import row_of
 from leanrec.kernels.hashing import MISSING, cross
-from leanrec.kernels.jit import inline, serial
-from leanrec.kernels.simd import LANES, load, splat, store, total
-
-_TILE = 4 * LANES
+from leanrec.kernels.head import some_logits
+from leanrec.kernels.jit import serial
 
 
 @serial
@@ -60,70 +58,20 @@ def table_rows(
     return rows[:done], bounds
 
 
-@inline
-def _layer(weights: np.ndarray, at: int, inputs: int, values: np.ndarray, out: np.ndarray) -> None:
-    """`weights[at:]` holds the bias and then a line for each input, each of `len(out)` floats."""
-    units = len(out)
-    for column in range(0, units, _TILE):
-        line = at + column
-        a, b = load(weights, line, LANES), load(weights, line + LANES, LANES)
-        c, d = load(weights, line + 2 * LANES, LANES), load(weights, line + 3 * LANES, LANES)
-        for source in range(inputs):
-            value, line = splat(values[source]), line + units
-            a, b = (
-                a + value * load(weights, line, LANES),
-                b + value * load(weights, line + LANES, LANES),
-            )
-            c = c + value * load(weights, line + 2 * LANES, LANES)
-            d = d + value * load(weights, line + 3 * LANES, LANES)
-        store(out, column, min(units - column, LANES), a)
-        for tile, sums in ((1, b), (2, c), (3, d)):
-            if column + tile * LANES < units:
-                store(out, column + tile * LANES, units - column - tile * LANES, sums)
-
-
-SLACK = _TILE
-"""Floats that `chances` may read past the last weight."""
-
-
 @serial
-def chances(
+def few_logits(
     vectors: np.ndarray,
     bounds: np.ndarray,
-    fields: int,
+    size: int,
     dim: int,
     terms: np.ndarray,
     widths: np.ndarray,
     weights: np.ndarray,
 ) -> np.ndarray:
-    """The sigmoid of `terms` times 1, the linear sum, the pairwise sum and the tower's output.
-
-    A field is the mean of its `vectors`. The tower has layers of `widths`, with ReLU between them.
-    """
-    width, out = vectors.shape[1], np.empty((len(bounds) - 1) // fields)
-    longest = max(fields * dim, widths.max() if len(widths) else 0)
-    values, spare = np.empty(longest + 1, np.float32), np.empty(longest + 1, np.float32)
-    for example in range(len(out)):
-        linear, pairs = float32(0), splat(0.0)
-        for column in range(0, dim, LANES):
-            summed = splat(0.0)
-            for field in range(fields):
-                first, last = bounds[example * fields + field], bounds[example * fields + field + 1]
-                mean, even = splat(0.0), splat(1 / max(last - first, 1))
-                for item in range(first, last):
-                    mean = mean + even * load(vectors, item * width + column, dim - column)
-                store(values, field * dim + column, dim - column, mean)
-                summed, pairs = summed + mean, pairs + summed * mean
-        for field in range(example * fields, (example + 1) * fields if width > dim else 0):
-            for item in range(bounds[field], bounds[field + 1]):
-                linear += vectors[item, dim] / float32(bounds[field + 1] - bounds[field])
-        at, inputs = 0, fields * dim
-        for layer in range(len(widths)):
-            _layer(weights, at, inputs, values, spare[: widths[layer]])
-            at, inputs = at + (inputs + 1) * widths[layer], widths[layer]
-            for unit in range(inputs):
-                values[unit] = spare[unit] if layer == len(widths) - 1 else max(spare[unit], 0)
-        tower = values[0] if len(widths) else float32(0)
-        logit = terms[0] + terms[1] * linear + terms[2] * total(pairs) + terms[3] * tower
-        out[example] = 1 / (1 + np.exp(-logit))
+    """The logits of `size` examples, from the vectors of the rows that `table_rows` gave."""
+    means = np.empty((len(bounds) - 1, vectors.shape[1]), np.float32)
+    pool_rows(vectors, np.arange(len(vectors), dtype=np.int32), bounds, means[:0, 0].copy(), means)
+    index = np.arange(len(means), dtype=np.int32).reshape(size, -1).T.copy()
+    out = np.empty(size, np.float32)
+    some_logits(means, index, dim, terms, widths, weights, 0, out)
     return out

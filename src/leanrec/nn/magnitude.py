@@ -109,7 +109,6 @@ class Magnitude(Pruning):
     """The linear weights are pruned with the rest."""
 
     name = "magnitude"
-    updatable = True
 
     def build(self, site: Site) -> Embedder:
         index = site.full_index()

@@ -105,7 +105,7 @@ class Coach(Protocol):
         """From now on, train towards the network's present predictions and not the labels."""
 
     def slopes(self, embedder: Embedder) -> Iterator[tuple[Ids, Tensor]]:
-        """One pass over this rank's examples, or a sample of many, as `(ids, slopes)` for each batch.
+        """One pass over this rank's examples, or a sample, as `(ids, slopes)` for each batch.
 
         The outer products of a row's slopes add up to an estimate of the loss's curvature there.
         """

@@ -39,8 +39,8 @@ def run_server(settings: Settings, host: str, port: int, workers: int, open_to_a
     """Serve until interrupted."""
     if not (settings.token or open_to_all or _is_loopback(host)):
         raise OptionError(
-            f"Other machines can reach {host or 'every address'}. Set LEANREC_TOKEN or give --token, "
-            "so that requests need a bearer token, or give --no-token to let anyone score."
+            f"Other machines can reach {host or 'every address'}. Set LEANREC_TOKEN or give "
+            "--token, so that requests need a bearer token, or give --no-token to go without."
         )
     with tempfile.TemporaryDirectory(prefix="leanrec-") as folder:
         app: FastAPI | str = f"{__name__}:worker"

@@ -1,0 +1,97 @@
+"""A trained head as one kernel, where its backbone is a simple sum.
+
+The backbone is not written again here. It is run once on symbols, and if it only adds up the linear
+term, the pairwise term and one dense tower, its weights go to a kernel that does the same.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from leanrec.backbones.backbone import Backbone
+from leanrec.kernels.head import SLACK
+
+FEW_ROWS, _FEW_WEIGHTS = 512, 48_000
+
+
+@dataclass(frozen=True)
+class _Sum:
+    """A value of the backbone, as a symbol. Any other operation on it raises TypeError."""
+
+    linear: int = 0
+    pairwise: int = 0
+    layers: tuple[tuple[Tensor, Tensor], ...] = ()
+    rectified: bool = False
+
+    def __add__(self, other: "_Sum") -> "_Sum":
+        towers = [one for one in (self, other) if one.layers]
+        if len(towers) > 1 or any(one.rectified or len(one.layers[-1][1]) > 1 for one in towers):
+            return NotImplemented
+        terms = self.linear + other.linear, self.pairwise + other.pairwise
+        return _Sum(*terms, self.layers + other.layers)
+
+    def relu_(self) -> "_Sum":
+        return replace(self, rectified=True) if self.layers else NotImplemented
+
+    def squeeze(self, dim: int) -> "_Sum":
+        return self
+
+    def float(self) -> "_Sum":
+        return self
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: Any, args: Any, kwargs: Any = None
+    ) -> "_Sum":
+        if function is not nn.functional.linear or args[0] != _Sum(0, 0, args[0].layers, True):
+            return NotImplemented
+        return _Sum(layers=(*args[0].layers, args[1:]))
+
+
+class _Symbols:
+    """Stands in for `Fields`."""
+
+    numbers = None
+
+    def linear(self) -> _Sum:
+        return _Sum(linear=1)
+
+    def pairwise(self) -> _Sum:
+        return _Sum(pairwise=1)
+
+    def through(self, layer: nn.Linear) -> _Sum:
+        return _Sum(layers=((layer.weight, layer.bias),))
+
+
+class Fused(NamedTuple):
+    """The arguments of `kernels.head.logits` that describe a head."""
+
+    dim: int
+    terms: np.ndarray
+    widths: np.ndarray
+    weights: np.ndarray
+
+    def suits(self, rows: int) -> bool:
+        """On many rows of a wide tower, matrix products are faster."""
+        return rows <= FEW_ROWS or len(self.weights) <= _FEW_WEIGHTS
+
+
+def fuse(backbone: Backbone, scale: float, bias: float) -> Fused | None:
+    """`scale * backbone + bias`, if the kernel can work it out. The weights are copied."""
+    if backbone.shape.layout.numbers:
+        return None
+    try:
+        whole = backbone(_Symbols()) + _Sum()
+        parts = [torch.cat([own, weight.T.flatten()]) for weight, own in whole.layers]
+    except (AttributeError, TypeError):
+        return None
+    return Fused(
+        backbone.shape.dim,
+        np.array([bias, scale * whole.linear, scale * whole.pairwise, scale]),
+        np.array([len(own) for _, own in whole.layers], np.int64),
+        torch.cat([*parts, torch.zeros(SLACK)]).detach().numpy(),
+    )

@@ -1,0 +1,103 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import leanrec
+from leanrec.budget.build import read
+from leanrec.budget.optimism import optimism, row_losses
+from leanrec.budget.proposals import Proposals
+from leanrec.budget.variants import counts, variant
+from leanrec.data.counters import levels
+from leanrec.data.examples import Examples, Layout
+from leanrec.options import TrainOptions
+from leanrec.training import metrics
+from leanrec.training.fit import Fit
+
+
+def habits(rows, seed):
+    """Each user likes a few items, in no pattern that a short vector can hold."""
+    random, liked = (
+        np.random.default_rng(seed),
+        np.random.default_rng(0).integers(400, size=(300, 4)),
+    )
+    users, labels = random.integers(300, size=rows), random.random(rows) < 0.35
+    items = np.where(
+        labels, liked[users, random.integers(4, size=rows)], random.integers(400, size=rows)
+    )
+    labels ^= random.random(rows) < 0.03
+    return {"label": labels, "user": users, "item": items, "zip": users * 7 % 251 + 1000}
+
+
+def test_auto_finds_a_counter_and_its_config_makes_the_same_file(cli, tmp_path):
+    pd.DataFrame(habits(9000, 1)).to_csv("a.csv", index=False)
+    result = cli("train a.csv --label label --budget 12KB --effort low --out first")
+    assert "count(user:item)" in result.out and "cannot be updated" in result.err
+    model, test = leanrec.load("first"), habits(3000, 2)
+    assert model.nbytes <= 12_000 and model.evaluate(test)["auc"] > 0.88
+    assert model.evaluate(test)["calibration"] == pytest.approx(1, abs=0.06)
+    assert cli("train a.csv --config first.toml --out second").err.count("Training (") == 1
+    assert (tmp_path / "first").read_bytes() == (tmp_path / "second").read_bytes()
+    assert not (tmp_path / "second.toml").exists()
+
+
+def test_a_config_of_the_users_own_is_never_replaced(log, tmp_path):
+    (own := tmp_path / "model.toml").write_text("label = 'mine'")
+    leanrec.train(log[:500], "label", model="lr", effort="low", out=tmp_path / "model", quiet=True)
+    assert own.read_text() == "label = 'mine'"
+
+
+def test_a_training_row_is_counted_as_a_new_one_would_be():
+    rows, options = (
+        habits(2000, 1),
+        TrainOptions(label="label", counter="user:item", valid=habits(500, 2)),
+    )
+    base = read(rows, options)
+    corpus = variant(base, options, counts(base, options))
+    pairs, labels = rows["user"] * 1000 + rows["item"], rows["label"]
+    same = (pairs[:, None] == pairs) & ~np.eye(2000, dtype=bool)
+    found = corpus.dictionary.keys[corpus.train.load(0).singles[:, -1]]
+    wanted = levels(same.sum(1), same @ labels.astype(int))
+    assert np.all((found == wanted) | (found == 0)) and np.mean(found[wanted >= 6] > 0) > 0.95
+
+
+def test_a_column_that_another_gives_is_proposed_and_can_be_dropped(quick):
+    rows = habits(6000, 1)
+    corpus = read(rows, TrainOptions(label="label"))
+    assert (Proposals(corpus).redundant([]), Proposals(corpus).redundant(["zip"])) == (("zip",), ())
+    dropped, ignored = quick(rows, drop="zip"), quick(rows, ignore="zip")
+    assert np.array_equal(dropped.predict(rows), ignored.predict(rows))
+
+
+def test_the_best_of_many_useless_models_is_reported_as_useless():
+    random, raw, honest = np.random.default_rng(0), [], []
+    for _ in range(12):
+        labels = np.float32(random.integers(2, size=400))
+        valid = Examples(Layout((0,), (False,)), np.zeros((400, 1)), [], labels)
+        logits = list(0.3 * random.normal(size=(20, 400)))
+        losses = [row_losses(valid, one) for one in logits]
+        winner = int(np.argmin(np.sum(losses, 1)))
+        raw.append(metrics.auc(labels, logits[winner]))
+        honest.append(raw[-1] - optimism(valid, logits, losses, winner)[0])
+    assert np.mean(raw) > 0.54 and np.mean(honest) == pytest.approx(0.5, abs=0.015)
+
+
+def test_effort_and_given_options_set_how_many_fits_there_are(monkeypatch, log):
+    fits, start = [], Fit.__init__
+    monkeypatch.setattr(Fit, "__init__", lambda *given: fits.append(given[2]) or start(*given))
+
+    def count(**options):
+        fits.clear()
+        leanrec.train(log[:1500], "label", embedding="table", epochs=2, quiet=True, **options)
+        return len(fits)
+
+    assert count(model="fm", l2=0.01) == 1
+    assert count(effort="low") == 2 < count() < count(effort="high")
+    count(dim=3, lr=0.01, effort="high")
+    assert {(recipe.dim, recipe.lr) for recipe in fits} == {(3, 0.01)}
+
+
+def test_auto_tries_res_embedding_where_there_are_histories(log, fresh, capsys):
+    options = {"history": "history:item", "valid": fresh, "effort": "low", "epochs": 3}
+    leanrec.train(log[:2000], "label", **options)
+    notes = capsys.readouterr().err
+    assert 0 <= notes.index("Training (pnn") < notes.index("Training (deepfm")

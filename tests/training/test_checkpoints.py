@@ -1,0 +1,161 @@
+import errno
+import os
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+import leanrec
+from leanrec.budget.checkpoint import opened
+from leanrec.team import ALONE
+from leanrec.training import metrics
+from leanrec.training.journal import Journal
+from leanrec.training.trainer import Trainer
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """Counts training steps, and interrupts the run when `left` of them have been taken."""
+
+    class Steps:
+        taken, left = 0, np.inf
+
+    def step(self, batch, pace, step=Trainer.step):
+        if Steps.left <= 0:
+            raise KeyboardInterrupt
+        Steps.taken, Steps.left = Steps.taken + 1, Steps.left - 1
+        step(self, batch, pace)
+
+    monkeypatch.setattr(Trainer, "step", step)
+    monkeypatch.setattr(Journal, "due", property(lambda self: self._folder is not None))
+    return Steps
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"model": "auto", "l2": None, "effort": "low", "dim": None, "hidden": None, "epochs": None},
+        {"embedding": "pep"},
+        {"embedding": "dhe:imitate=0,width=8,depth=2"},
+        {"embedding": "local", "model": "mlp", "dim": None},
+        {
+            "label": None,
+            "user": "user",
+            "item": "item",
+            "items": {"item": range(60), "kind": [1, 2] * 30},
+        },
+    ],
+    ids=["search", "pep", "dhe", "local", "events"],
+)
+def test_a_run_stopped_again_and_again_gives_the_same_file(quick, log, steps, tmp_path, options):
+    options = {"budget": "8KB", "batch_size": 100, "epochs": 3} | options
+    wanted = quick(log[:3000], **options)._data
+    whole, steps.taken, random = steps.taken, 0, np.random.default_rng(0)
+    for stops in range(100):  # noqa: B007
+        steps.left = random.integers(17, max(whole // 3, 30))
+        try:
+            model = quick(log[:3000], **options, checkpoint=tmp_path / "state")
+            break
+        except KeyboardInterrupt:
+            pass
+    assert model._data == wanted
+    assert stops >= 2 and steps.taken <= whole + 16 * stops
+    steps.left = 0
+    assert quick(log[:3000], **options, checkpoint=tmp_path / "state")._data == wanted
+    assert [path.name for path in (tmp_path / "state").glob("*.npz")] == ["run.npz"]
+
+
+def test_other_rows_other_options_and_a_second_run_are_refused(quick, log, tmp_path):
+    quick(log[:500], checkpoint=tmp_path)
+    with pytest.raises(leanrec.OptionError, match="other rows"):
+        quick(log[1:501], checkpoint=tmp_path)
+    with pytest.raises(leanrec.OptionError, match=r"other options \(--dim\)"):
+        quick(log[:500], checkpoint=tmp_path, dim=3)
+    with opened(tmp_path, ALONE), pytest.raises(leanrec.OptionError, match="Another run"):
+        quick(log[:500], checkpoint=tmp_path)
+    data = bytearray((tmp_path / "run.npz").read_bytes())
+    data[len(data) // 2] ^= 1
+    (tmp_path / "run.npz").write_bytes(data)
+    with pytest.raises(leanrec.ModelFileError, match="damaged"):
+        leanrec.update(tmp_path, log)
+
+
+def test_a_full_disk_leaves_the_old_checkpoint_model_and_scores(
+    cli, quick, log, tmp_path, monkeypatch
+):
+    pq.write_table(log[500:1000], "new.parquet")
+    quick(log[:500], checkpoint="state", out="model")
+    cli("predict model new.parquet --out scores.csv")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    for line in (
+        "update state new.parquet --out model",
+        "predict model new.parquet --out scores.csv --keep user",
+    ):
+        assert (result := cli(line)).code == 2 and "No space left" in result.err
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
+
+
+def day(users, seed, rows=6000):
+    random, world = np.random.default_rng(seed), np.random.default_rng(0).normal(size=(2, 400))
+    ids = random.choice(users, rows), random.integers(30, size=rows)
+    logit = 1.5 * world[0, ids[0]] + world[1, ids[1]]
+    return {
+        "label": random.random(rows) < metrics.probabilities(logit),
+        "user": ids[0],
+        "item": ids[1],
+    }
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"counter": "user:item"},
+        {"embedding": "table"},
+        {"embedding": "hash"},
+        {"embedding": "local", "model": "mlp", "dim": None},
+        {"embedding": "dhe:imitate=150,depth=2", "budget": "20KB"},
+    ],
+    ids=lambda options: options.get("embedding", "auto"),
+)
+def test_an_update_learns_new_ids_and_keeps_those_that_were_absent(quick, tmp_path, options):
+    options = {"budget": "9KB", "l2": 1e-3} | options
+    old, new = day(range(100), 3), day(range(100, 200), 4)
+    first = quick(day(range(100), 1), checkpoint=tmp_path, **options)
+    second = leanrec.update(tmp_path, day(range(100, 200), 2), quiet=True)
+    assert second.nbytes <= leanrec.sizes.parse_size(options["budget"])
+    assert first.evaluate(new)["auc"] < 0.75 < 0.8 < second.evaluate(new)["auc"]
+    assert second.evaluate(old)["auc"] > first.evaluate(old)["auc"] - 0.035
+    assert leanrec.update(tmp_path, day(range(100, 200), 2), quiet=True)._data == second._data
+
+
+def test_ids_that_have_faded_give_up_their_rows(quick, tmp_path):
+    rows = day(range(200), 1, 1500)
+    quick(rows, checkpoint=tmp_path, embedding="table", model="lr", epochs=1)
+    gone = {"label": [0] * 100, "user": range(100), "item": [0] * 100}
+    shares = [
+        leanrec.update(tmp_path, day(range(100, 200), seed, 800), quiet=True).evaluate(gone)[
+            "unseen"
+        ]["user"]
+        for seed in range(2, 8)
+    ]
+    assert shares[0] < 0.1 and shares[-1] == 1
+
+
+def test_train_says_when_its_output_cannot_be_updated(cli, log):
+    pq.write_table(log[:500], "a.parquet")
+    line = "train a.parquet --label label --model fm --l2 0.01 --epochs 1 --out m --checkpoint"
+    assert "cannot be updated" not in cli(f"{line} good").err
+    assert "cannot be updated later: --embedding qr" in cli(f"{line} state --embedding qr").err
+    for folder, cause in (
+        ("state", "--embedding qr"),
+        ("m", "not a folder"),
+        ("none", "not a folder"),
+    ):
+        assert (
+            result := cli(f"update {folder} a.parquet --out m")
+        ).code == 2 and cause in result.err

@@ -1,0 +1,73 @@
+"""Two real processes, joined by Gloo on loopback."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+
+import pyarrow.parquet as pq
+import pytest
+
+import leanrec
+
+OPTIONS = {
+    "label": "label",
+    "model": "deepfm",
+    "dim": 8,
+    "hidden": "16",
+    "l2": 3e-4,
+    "budget": "6KB",
+}
+
+
+def start(folder, *extra):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags = [f"--{name}={value}" for name, value in OPTIONS.items()]
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
+    return [
+        subprocess.Popen(
+            [
+                sys.executable,
+                "-m",
+                "leanrec",
+                "train",
+                "rows",
+                *flags,
+                "--out=model",
+                "--threads=1",
+                *extra,
+            ],
+            cwd=folder,
+            env=os.environ | shared | {"RANK": str(rank)},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for rank in range(2)
+    ]
+
+
+def test_uneven_ranks_match_one_process_and_resume_after_one_is_killed(model, log, fresh, tmp_path):
+    (tmp_path / "rows").mkdir()
+    ordered = log.sort_by("user")  # each rank has users of its own, and one has too few rows
+    pq.write_table(ordered[:7980], tmp_path / "rows" / "a.parquet")
+    pq.write_table(ordered[7980:], tmp_path / "rows" / "b.parquet")
+    extra = "--epochs=15", "--checkpoint=state"
+    first, second = start(tmp_path, *extra)
+    while not list((tmp_path / "state").glob("stage-*.npz")):
+        assert first.poll() is None, first.stderr.read()
+        time.sleep(0.01)
+    second.kill()
+    first.communicate(timeout=120), second.communicate()
+    assert first.returncode and not (tmp_path / "model").exists()
+
+    (out, err), (quiet, _) = (rank.communicate(timeout=300) for rank in start(tmp_path, *extra))
+    assert "Saved" in out and not quiet and "a step" in err, err
+    together, alone = (
+        leanrec.load(tmp_path / "model"),
+        leanrec.train(log, **OPTIONS, epochs=15, quiet=True),
+    )
+    assert together.inspect()["columns"]["user"]["ids"] == 60
+    assert together.evaluate(fresh)["auc"] == pytest.approx(alone.evaluate(fresh)["auc"], abs=0.006)

@@ -23,11 +23,18 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-.venv-peers/installed: benchmarks/peers.txt
+.venv-peers/installed: benchmarks/peers.txt pyproject.toml
 	$(PYTHON) -m venv .venv-peers
-	$(PEERS)/pip install --quiet --requirement benchmarks/peers.txt
+	$(PEERS)/pip install --quiet --requirement benchmarks/peers.txt --editable .
 	$(PEERS)/pip install --quiet --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
 	touch $@
 
+# The benchmarks on real rows run only with DATA=folder. One that misses does not stop the rest.
+GENERATED := "training_step.py $(PEERS)/python" "text_race.py build/text $(PEERS)/python" \
+	batch_scoring.py overheads.py
+REAL := "ml1m_race.py $(DATA) $(PEERS)/python" "method_steps.py $(DATA)" "serving.py $(DATA)"
+
 bench: install .venv-peers/installed
-	$(BIN)/python benchmarks/training_step.py $(PEERS)/python
+	@status=0; for line in $(GENERATED) $(if $(DATA),$(REAL)); do \
+		$(BIN)/python benchmarks/$$line || status=1; \
+	done; exit $$status

@@ -41,7 +41,9 @@ def train(folder, model, *options):
     rows = folder / "train" if (folder / "train").is_dir() else folder / "train.parquet"
     history = ["--history", "history:item_id"] * (folder.name == "beauty")
     valid = folder / "valid.parquet"
-    return leanrec("train", rows, "--label=label", "--valid", valid, "--out", model, *history, *options)
+    return leanrec(
+        "train", rows, "--label=label", "--valid", valid, "--out", model, *history, *options
+    )
 
 
 def auc(model, rows):

@@ -12,19 +12,20 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from command import Targets, table
 from papers import LOCAL_MODELS
-from study import labelled, table
+from study import labelled
 from torch import nn
 from training_step import corpus, start_fit, step_speed
 from workload import BATCH, THREADS
 
 from leanrec.budget.build import read
-from leanrec.budget.plan import plans
+from leanrec.budget.plan import plan
 from leanrec.kernels.tensors import threads
-from leanrec.nn import DeepHashEmbedding
+from leanrec.nn import DeepHashEmbedding, Method
 from leanrec.options import TrainOptions
 from leanrec.training.feed import Feed
-from leanrec.training.fit import Fit
+from leanrec.training.fit import Fit, Run
 from leanrec.training.hardware import has_bfloat16
 from leanrec.training.trainer import Trainer
 
@@ -65,9 +66,9 @@ def pass_timer(task, options):
     """A function that times one pass of training steps."""
     options = TrainOptions.parse(**task.options, **options, batch_size=BATCH)
     data = read(task.rows, options)
-    (plan,), random = plans(data, options), np.random.default_rng(0)
-    network, size = Fit(data, plan.recipe, None, CPU, 0).network, plan.recipe.batch_size
-    feed, trainer = Feed(data, network, None, random), Trainer(network, plan.recipe.lr, 0.01)
+    recipe, random = plan(data, options).recipe, np.random.default_rng(0)
+    network, size = Fit(data, recipe, None, Run(CPU)).network, recipe.batch_size
+    feed, trainer = Feed(data, network, [0], random), Trainer(network, recipe.lr, 0.01)
 
     def seconds():
         start = time.perf_counter()
@@ -83,7 +84,7 @@ def comparisons(folder):
     plain, ours = PlainDHE(), DeepHashEmbedding(32)
     yield (
         "DHE step, beside plain PyTorch",
-        5,
+        8,
         lambda: dhe_seconds(plain, False),
         lambda: dhe_seconds(ours, has_bfloat16(CPU)),
     )
@@ -91,6 +92,11 @@ def comparisons(folder):
     fits = [start_fit(data, "DeepFM 256-128", name) for name in ("table", "pep")]
     timers = [lambda fit=fit: BATCH / step_speed(fit, 40) for fit in fits]
     yield "PEP search step, beside a table's", 1 / 1.15, *timers
+    task, options = labelled(folder, "beauty", 0.4), {"model": "deepfm", "hidden": "256,128"}
+    reference = pass_timer(task, options | {"embedding": "table", "dim": 16})
+    for name in sorted(set(Method.registry) - {"table", "dhe", "adaptive"}):  # it trains a table
+        timer = pass_timer(task, options | {"embedding": name, "dim": 1 if name == "local" else 16})
+        yield f"`{name}` pass on beauty, beside a table's", 0.5, reference, timer
     for name in ("ml1m", "frappe"):
         task = labelled(folder, name)
         reference = pass_timer(task, LOCAL_MODELS["One-hot network"])
@@ -104,23 +110,21 @@ def comparisons(folder):
 
 
 def main():
-    misses = []
+    targets = Targets()
 
     def rows():
         for name, target, *timers in comparisons(Path(sys.argv[1])):
             runs = [[timer() for timer in timers] for _ in range(ROUNDS)]
             reference, ours = map(statistics.median, zip(*runs, strict=True))
-            misses.append(reference / ours < target)
             yield (
                 name,
                 f"{reference * 1e3:,.1f}",
                 f"{ours * 1e3:,.1f}",
-                f"{reference / ours:.2f}",
-                f"{target:.2f}",
+                *targets.at_least(reference / ours, target),
             )
 
     table("Medians of five", ["", "Reference, ms", "Method, ms", "Speed-up", "Target"], rows())
-    sys.exit(any(misses))
+    targets.exit()
 
 
 if __name__ == "__main__":

@@ -12,7 +12,8 @@ from itertools import pairwise
 
 import numpy as np
 import pyarrow.parquet as pq
-from study import Study, cell, mean, priors, table
+from command import table
+from study import Study, cell, mean, priors
 from torch import nn
 
 import leanrec

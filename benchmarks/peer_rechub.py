@@ -61,7 +61,9 @@ def fit(net, train, valid):
     """Adam, with the rate cut on the first plateau and a stop on the second."""
     tables = list(net.embedding.parameters())
     rest = [weight for name, weight in net.named_parameters() if not name.startswith("embedding")]
-    adam = torch.optim.Adam([{"params": tables, "weight_decay": L2}, {"params": rest}], RATE, fused=True)
+    adam = torch.optim.Adam(
+        [{"params": tables, "weight_decay": L2}, {"params": rest}], RATE, fused=True
+    )
     best, plateaus = (0, None), 0
     while plateaus < 2:
         net.train()

@@ -37,7 +37,9 @@ def lines(rows, numeric):
     features = rows.drop(columns="label")
     few = set(features.nunique().nsmallest(8).index)  # the columns that `-q cc` crosses
     for label, row in zip(rows["label"], features.to_dict("records"), strict=True):
-        groups = [" ".join(token(n, v) for n, v in row.items() if (n in few) == c) for c in (True, False)]
+        groups = [
+            " ".join(token(n, v) for n, v in row.items() if (n in few) == c) for c in (True, False)
+        ]
         yield f"{2 * label - 1} |c {groups[0]} |f {groups[1]}\n"
 
 
@@ -50,7 +52,9 @@ def wabbit(parts, folder):
     model, scores, results = folder / "model.vw", folder / "scores", []
 
     def auc(at):
-        vowpalwabbit.Workspace(f"--quiet -t -i {model} -d {folder / f'{at}.vw'} -p {scores}").finish()
+        vowpalwabbit.Workspace(
+            f"--quiet -t -i {model} -d {folder / f'{at}.vw'} -p {scores}"
+        ).finish()
         return roc_auc_score(parts[at]["label"], np.loadtxt(scores))
 
     for rate, l1, passes, cross in GRID:
@@ -63,7 +67,9 @@ def wabbit(parts, folder):
 
 
 def folds(folder):
-    rows = pd.concat([pd.read_parquet(folder / f"{part}.parquet") for part in ("train", "valid", "test")])
+    rows = pd.concat(
+        [pd.read_parquet(folder / f"{part}.parquet") for part in ("train", "valid", "test")]
+    )
     lots = np.random.default_rng(0).permutation(len(rows)) % 40
     for fold in range(5):
         test, valid = lots // 8 == fold, lots // 4 == (2 * fold + 2) % 10

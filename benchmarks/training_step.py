@@ -1,36 +1,38 @@
-"""Time leanrec's training step beside TorchRec's FBGEMM embedding, taking turns in one run.
+"""Time leanrec's training beside TorchRec's FBGEMM embedding, taking turns in one run.
 
-    python benchmarks/training_step.py PEER_PYTHON
+    python benchmarks/training_step.py PEER_PYTHON [--rounds N] [--models FM,...]
 
-`step` is the trainer's loop: shuffling, assembling each batch, and the step. `pass` is all that a
-one-pass fit does, which adds the vocabulary look-up, weight averaging and validation.
-Exits 1 if a ratio misses its target.
+`step` is the trainer's loop: shuffling, assembling each batch, and the step. `epoch` is all that a
+one-pass fit does, which adds setting up the table, weight averaging and validation.
 """
 
 import argparse
 import json
 import statistics
 import subprocess
-import sys
 import time
 from pathlib import Path
 
 import numpy as np
 import torch
+from command import Targets, table
 from workload import BATCH, DIM, MODELS, SIZES, THREADS, WARM_UP, generate
 
 from leanrec.data.corpus import Corpus
 from leanrec.data.dictionary import Dictionary
 from leanrec.data.examples import Examples
 from leanrec.data.schema import Column, Schema
+from leanrec.data.shards import Shards
 from leanrec.kernels.tensors import threads
 from leanrec.training.feed import Feed
-from leanrec.training.fit import Fit
+from leanrec.training.fit import Fit, Run
+from leanrec.training.hardware import has_bfloat16
 from leanrec.training.recipe import Recipe
 from leanrec.training.trainer import Trainer
 
-TARGETS = {"FM": 3, "DeepFM 256-128": 1.2}
-STEPS = {"FM": 500, "DeepFM 256-128": 60, "DeepFM 400-400-400": 20}
+CPU = torch.device("cpu")
+TARGETS = {"FM": 8, "DeepFM 256-128": 2, "DeepFM 400-400-400": 1.3}
+STEPS = {"FM": 1000, "DeepFM 256-128": 200, "DeepFM 400-400-400": 80}
 
 
 def corpus(rows):
@@ -43,9 +45,10 @@ def corpus(rows):
         ids, labels = generate(count, seed)
         return Examples(schema.layout, ids + starts[:-1].astype(np.int32), [], labels)
 
-    train = examples(rows, 0)
-    dictionary = Dictionary(keys, train.count(len(keys)) + 1, starts, [False] * len(SIZES))
-    return Corpus(schema, dictionary, train, examples(BATCH, 1))
+    train, counts = examples(rows, 0), np.ones(len(keys))
+    train.count(counts)
+    dictionary = Dictionary(keys, counts, starts, [False] * len(SIZES))
+    return Corpus(schema, dictionary, Shards.of(train), examples(BATCH, 1), rows, 0.25)
 
 
 def start_fit(data, model, embedding="table"):
@@ -60,11 +63,11 @@ def start_fit(data, model, embedding="table"):
         l2=1e-6,
         epochs=1,
     )
-    return Fit(data, recipe, None, torch.device("cpu"), seed=0)
+    return Fit(data, recipe, None, Run(CPU))
 
 
 def step_speed(fit, steps):
-    feed = Feed(fit.corpus, fit.network, None, np.random.default_rng(0))
+    feed = Feed(fit.corpus, fit.network, [0], np.random.default_rng(0))
     trainer = Trainer(fit.network, fit.recipe.lr, fit.recipe.l2 * BATCH)
     for batch in feed.batches(BATCH, WARM_UP):
         trainer.step(batch, 1)
@@ -76,42 +79,60 @@ def step_speed(fit, steps):
     return steps * BATCH / seconds
 
 
-def pass_speed(fit):
+def epoch_speed(fit):
     start = time.perf_counter()
     fit.advance()
-    return len(fit.corpus.train) / (time.perf_counter() - start)
+    return fit.corpus.rows / (time.perf_counter() - start)
+
+
+def product_limit(hidden):
+    """Rows a second if the tower's plain matrix products, three a layer, were all the work."""
+    kind = torch.bfloat16 if has_bfloat16(CPU) else torch.float32
+    left, right = torch.ones(BATCH, 624, dtype=kind), torch.ones(624, 400, dtype=kind)
+    seconds = []
+    for _ in range(30):
+        start = time.perf_counter()
+        left @ right
+        seconds.append(time.perf_counter() - start)
+    return BATCH * 624 * 400 / min(seconds) / (3 * np.dot([len(SIZES) * DIM, *hidden[:-1]], hidden))
+
+
+def measure(peer, models, rounds, targets):
+    for model in models:
+        steps = STEPS[model]
+        data, runs = corpus(steps * BATCH), []
+        for _ in range(rounds):
+            print(json.dumps([model, min(steps // 5, 50)]), file=peer.stdin, flush=True)
+            speeds = json.loads(peer.stdout.readline())
+            speeds["step"] = step_speed(start_fit(data, model), steps // 4)
+            runs.append(speeds | {"epoch": epoch_speed(start_fit(data, model))})
+        medians = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
+        step, whole = medians.pop("step"), medians.pop("epoch")
+        setting, best = max(medians.items(), key=lambda item: item[1])
+        share = f"{whole / product_limit(MODELS[model]):.0%}" if MODELS[model] else ""
+        speeds = f"{best / 1e3:,.0f}k ({setting})", f"{step / 1e3:,.0f}k", f"{whole / 1e3:,.0f}k"
+        yield model, *speeds, *targets.at_least(whole / best, TARGETS[model]), share
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer_python", help="the Python of an environment that has TorchRec")
     parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
-    command = [arguments.peer_python, Path(__file__).with_name("peer_step.py")]
-    met = True
-    print("| Model | Peer at its best | leanrec step | Ratio | Target | leanrec pass | Ratio |")
-    print("|---|---|---|---|---|---|---|")
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-    ) as peer:
-        for model, steps in STEPS.items():
-            data, runs = corpus(steps * BATCH), []
-            for _ in range(arguments.rounds):
-                print(json.dumps([model, min(steps // 2, 50)]), file=peer.stdin, flush=True)
-                speeds = json.loads(peer.stdout.readline())
-                speeds["step"] = step_speed(start_fit(data, model), steps)
-                runs.append(speeds | {"pass": pass_speed(start_fit(data, model))})
-            medians = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
-            step, whole = medians.pop("step"), medians.pop("pass")
-            setting, best = max(medians.items(), key=lambda item: item[1])
-            met &= step / best >= TARGETS.get(model, 0)
-            print(
-                f"| {model} | {best / 1e3:,.0f}k ({setting}) | {step / 1e3:,.0f}k "
-                f"| {step / best:.2f} | {TARGETS.get(model, '')} | {whole / 1e3:,.0f}k "
-                f"| {whole / best:.2f} |",
-                flush=True,
-            )
-    sys.exit(0 if met else 1)
+    parser.add_argument("--models", type=lambda text: text.split(","), default=list(STEPS))
+    given, targets = parser.parse_args(), Targets()
+    line = [given.peer_python, Path(__file__).with_name("peer_step.py")]
+    headings = [
+        "Model",
+        "Peer at its best",
+        "Step",
+        "Epoch",
+        "Ratio",
+        "Target",
+        "Of the product limit",
+    ]
+    with subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
+        table("Rows a second", headings, measure(peer, given.models, given.rounds, targets))
+    targets.exit()
 
 
 if __name__ == "__main__":

@@ -71,7 +71,7 @@ class Scorer:
 
     def _source(self, rows: Any, others: Sequence[str], dialect: FileOptions) -> Source:
         schema = self._schema
-        label = schema.label and schema.label.name
+        label = schema.label.name if schema.label else None
         return Source(rows, [*schema.names, *others], dialect, label, schema.header)
 
     def _batches(

@@ -46,11 +46,12 @@ def accounts(model: ModelFile, size: int) -> dict[str, Any]:
     schema, (methods, choices) = model.schema, model.recipe.methods(model.schema)
     shared, spending = zip(*map(_spent, parts(model.network.embedder)), strict=True)
     roles, columns = {column.name: column.role for column in schema.columns}, {}
+    counters = schema.fields[len(schema.fields) - len(schema.counters) :]
     for fields, choice in zip(schema.vocabularies, choices, strict=True):
         spent: dict[str, Any] = spending[choice].pop(0)
         for field in fields:
-            role = "cross" if len(field.columns) > 1 else roles[field.columns[0]]
-            role = "counter" if field.name.startswith("count(") and role == "cross" else role
+            role: str = "cross" if len(field.columns) > 1 else roles[field.columns[0]]
+            role = "counter" if field in counters else role
             total = spent["keys"] + spent["rows"]
             columns[field.name] = {
                 "role": role,

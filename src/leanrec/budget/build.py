@@ -19,7 +19,6 @@ from leanrec.data.counts import Counts
 from leanrec.data.events import read_events
 from leanrec.data.labelled import Reading, read_corpus
 from leanrec.data.memory import Allowance
-from leanrec.data.schema import Schema
 from leanrec.errors import OptionError
 from leanrec.kernels.tensors import threads
 from leanrec.nn import Site
@@ -115,7 +114,7 @@ def _lesson(
     if why := _obstacle(fit):
         return why
     assert fit.carried
-    schema = Schema(**dict(fit.corpus.schema.parts(), counters=()))
+    schema = fit.corpus.schema.changed(counters=())
     dictionary = fit.corpus.dictionary.select(range(len(schema.vocabularies)))
     options = options.model_copy(update={"drop": (), "optimism": (0, 0)})
     counts = [own.array() for own in counted.values()]

@@ -74,7 +74,7 @@ class Checkpoint:
 
     def __init__(self, folder: Path | None, team: Team) -> None:
         self._name, self._folder = folder, folder if team.rank == 0 else None
-        self._state = team.first(read_state(self._folder / _RUN) if self._folder else None) or {}
+        self._state: State = team.first((self._folder and read_state(self._folder / _RUN)) or {})
         self._notes: dict[str, Any] = self._state.get("notes", {})
         if self._notes.get("version", VERSION) > VERSION:
             raise ModelFileError(
@@ -124,7 +124,7 @@ class Checkpoint:
         """Replace the stages by the result. Text for a `lesson` says why there is none."""
         if not self._folder:
             return
-        state = {"notes": {"why_not": lesson}} if isinstance(lesson, str) else lesson.state()
+        state: State = {"notes": {"why_not": lesson}} if isinstance(lesson, str) else lesson.state()
         state["notes"] |= {"version": VERSION, "given": self._notes["given"], "data": data}
         state["notes"] |= {"chosen": settings(options)}
         write_state(self._folder / _RUN, state | {"model": np.frombuffer(model, np.uint8)})

@@ -76,9 +76,9 @@ def _groups(net: nn.Module, exclude: Collection[str]) -> list[dict[str, Table]]:
     for name, module in modules.items():
         if isinstance(module, Table):
             groups.setdefault(id(module.weight), {})[name] = module
-    for weight, group in list(groups.items()):
+    for key, group in list(groups.items()):
         if any(f"{name}.".startswith(f"{out}.") for name in group for out in exclude):
-            del groups[weight]
+            del groups[key]
     for name, weight in net.named_parameters(remove_duplicate=False):
         if (group := groups.get(id(weight), {})) and name.rpartition(".")[0] not in group:
             first = next(iter(group))

@@ -15,7 +15,7 @@ from leanrec.options import TrainOptions
 from leanrec.storage.packed import Bits
 from leanrec.training.recipe import Recipe, backbone_named
 
-_PRIOR_PER_FIELD, _PRIORS = 3, (10, 40)  # the first L2 to try, times the training rows
+_PRIOR_PER_FIELD, _PRIORS = 3, (10, 80)  # the first L2 to try, times the training rows
 _LINEAR_PRIOR = 5
 _RATE, _RATE_FIELDS = 0.005, 10  # more fields move the logit further, so they step more gently
 _DENSE_SHARE = 0.2  # of the budget

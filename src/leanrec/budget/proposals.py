@@ -26,7 +26,7 @@ class Proposals:
         self._rows = examples.take(np.arange(0, len(examples), len(examples) // _ROWS + 1))
         schema = corpus.schema
         names = [column.name for column in schema.columns if column.role != "list"]
-        self._codes = {name: self._rows.field(schema.field_of(name)) for name in names}
+        self._codes = {name: np.asarray(self._rows.field(schema.field_of(name))) for name in names}
         self._sizes = {name: np.count_nonzero(np.bincount(self._codes[name])) for name in names}
         self._ranked = sorted(names, key=lambda name: -self._sizes[name])
 
@@ -36,7 +36,7 @@ class Proposals:
         usual = np.zeros(leaders.max(initial=0) + 1, codes.dtype)
         usual[leaders] = codes
         repeats = len(codes) - self._sizes[leader]
-        return (
+        return bool(
             repeats > len(codes) / 2 and np.count_nonzero(usual[leaders] != codes) < repeats / 100
         )
 

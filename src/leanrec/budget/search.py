@@ -22,7 +22,7 @@ from leanrec.errors import BudgetError
 from leanrec.options import TrainOptions
 from leanrec.training.fit import Fit, Run
 
-_TIE, _WIDEST_TIE = 0.0005, 0.005  # of the loss
+_TIE = 0.0005  # of the loss
 _WITHIN_REACH = 0.03  # of the loss: what tuning another backbone may gain
 _TIGHT = 0.008  # of the loss: if packing costs more, a model with less to pack may do better
 _L2_STEP, _RATE_STEP = 3, 2.5
@@ -100,7 +100,9 @@ class Search:
         for factor in factors if getattr(self._given, name) is None else ():
             for _ in range(self._effort.steps):
                 before = best.number
-                best = self._better(best, **{name: short(getattr(best.options, name) * factor)})
+                best = self._better(
+                    best, False, **{name: short(getattr(best.options, name) * factor)}
+                )
                 if best.number == before:
                     break
             if best.number != start:
@@ -155,7 +157,8 @@ class Search:
         found = [self._tune(self._change_features(self.trial(first)))]
         features = {name: getattr(found[0].options, name) for name in ("counter", "drop")}
         for options in others:
-            bar = min(trial.loss for trial in found) * (1 + _WITHIN_REACH)
+            reach = _WITHIN_REACH + 2 / len(self._corpus.valid) ** 0.5  # and what chance may
+            bar = min(trial.loss for trial in found) * (1 + reach)
             with suppress(BudgetError):
                 if (trial := self.trial(options.model_copy(update=features), bar)).unpacked < bar:
                     found.append(self._tune(trial))
@@ -183,13 +186,11 @@ def search(corpus: Corpus, options: TrainOptions, run: Run) -> Trial:
     rows_lost = [row_losses(corpus.valid, logits) for logits in searching.logits]
 
     def ties(trial: Trial) -> bool:
-        """Whether the validation rows cannot tell it from the leader, and the gap is small."""
+        """Whether the validation rows cannot tell it from the leader, by one standard error."""
         noise = (
             np.std(rows_lost[trial.number] - rows_lost[leader.number]) / len(corpus.valid) ** 0.5
         )
-        return trial.loss <= leader.loss + np.clip(
-            noise, _TIE * leader.loss, _WIDEST_TIE * leader.loss
-        )
+        return bool(trial.loss <= leader.loss + max(noise, _TIE * leader.loss))
 
     best = [trial for trial in finalists if ties(trial)][-1]
     if len(searching.logits) > 1:

@@ -46,7 +46,7 @@ class Corpus:
         if not names:
             return self
         columns = [column for column in self.schema.columns if column.name not in names]
-        schema = Schema(**dict(self.schema.parts(), columns=columns))
+        schema = self.schema.changed(columns=columns)
         fields = [self.schema.fields.index(field) for field in schema.fields]
         owners = list(dict.fromkeys(self.schema.layout.owners[field] for field in fields))
         numbers = [self.schema.continuous_columns.index(c) for c in schema.continuous_columns]
@@ -68,7 +68,7 @@ class Corpus:
 
     def without_numbers(self) -> "Corpus":
         """The same without its continuous features."""
-        schema = Schema(**dict(self.schema.parts(), continuous=False))
+        schema = self.schema.changed(continuous=False)
 
         def bare(examples: Examples) -> Examples:
             return replace(examples, layout=schema.layout, numbers=None)

@@ -12,7 +12,6 @@ from leanrec.data.counters import LEVELS, Counters, levels
 from leanrec.data.counts import Counts, trim
 from leanrec.data.dictionary import RARE, Dictionary
 from leanrec.data.examples import Examples
-from leanrec.data.schema import Schema
 from leanrec.kernels.hashing import crossed
 
 _KEY_BYTES = 2.75  # a fingerprint and a level
@@ -91,7 +90,7 @@ def with_counters(
         [counts.keys[mask] for counts, mask in zip(counted.values(), masks, strict=True)],
         [level[mask] for level, mask in zip(whole, masks, strict=True)],
     )
-    schema, old = Schema(**dict(corpus.schema.parts(), counters=tuple(counted))), corpus.dictionary
+    schema, old = corpus.schema.changed(counters=tuple(counted)), corpus.dictionary
     starts = len(old.keys) + LEVELS * np.arange(len(counted) + 1)
     merged = kept * np.arange(LEVELS)
     rows = [np.bincount(into, own[0], LEVELS) for into, own in zip(merged, seen, strict=True)]

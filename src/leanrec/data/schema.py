@@ -140,9 +140,9 @@ class Schema(BaseModel):
             raise ValueError("inconsistent columns")
         return self
 
-    def parts(self) -> dict[str, Any]:
-        """The arguments that make it again."""
-        return {name: getattr(self, name) for name in Schema.model_fields}
+    def changed(self, **changes: Any) -> "Schema":
+        """A checked copy. `model_copy` would keep the cached fields."""
+        return Schema(**{name: getattr(self, name) for name in Schema.model_fields} | changes)
 
     def written_as(self, dialect: FileOptions) -> "Schema":
         """The schema for a file whose numbers and dates are written as `dialect` says."""
@@ -150,7 +150,7 @@ class Schema(BaseModel):
         if not (given := {name: value for name, value in given.items() if value is not None}):
             return self
         columns = tuple(column.model_copy(update=given) for column in self.columns)
-        return Schema(**dict(self.parts(), columns=columns))
+        return self.changed(columns=columns)
 
     @property
     def names(self) -> list[str]:

@@ -93,10 +93,10 @@ def seconds(cells: pa.Array, day_first: bool | None, compact: Compact | None = N
     if are_numbers(cells):
         values = reading.numbers(cells, ".")
         if compact:
-            moments = _from_compact(values, compact)
-            for value in values[np.isnan(moments) & ~np.isnan(values)][:1]:
+            found = _from_compact(values, compact)
+            for value in values[np.isnan(found) & ~np.isnan(values)][:1]:
                 raise DataError(f"{value:.0f} is not a time written as {compact}")
-            return moments
+            return found
         for value in values[(values > 10_000) & (values < 100_000)][:1]:
             raise DataError(f"{value:g} looks like a spreadsheet's day number. Save it as a date")
         return from_epoch(values)

@@ -11,13 +11,13 @@ from typing import Any
 import onnx
 import onnxscript.optimizer
 import torch
-from onnxscript import opset18 as op
 
 from leanrec.budget.modelfile import ModelFile
 from leanrec.export.graph import Graph
 from leanrec.export.metadata import SCHEMA, VERSION, sealed
 from leanrec.storage import container
 
+op: Any = onnxscript.opset18
 _OPSET, _IR_VERSION = 18, 8
 _FOLDED = 64  # elements. Larger constants are worked out by the runtime, and so stay packed here.
 
@@ -89,7 +89,7 @@ def to_onnx(model: ModelFile) -> bytes:
         )
         for at, column in enumerate(schema.columns)
     )
-    lowerings = {
+    lowerings: dict[Any, Any] = {
         aten.__rshift__.Scalar: _shifted_by_number,
         aten.__rshift__.Tensor: _shifted,
         aten.bitwise_right_shift.Tensor: _shifted,

@@ -130,7 +130,7 @@ class PackedTable(nn.Module):
         data = bytearray(self.encode(self.embedder.state(), self._exact))
         destination[prefix + "packed"] = torch.frombuffer(data, dtype=torch.uint8)
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         if prefix + "packed" not in state:
             rest[2].append(prefix + "packed")  # the list of missing keys
             return

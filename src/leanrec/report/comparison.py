@@ -132,7 +132,7 @@ def compare(
         raise OptionError("Give --budgets, such as 20KB,40KB.")
     each = [given.model_copy(update={"embedding": name}) for name in _names(embeddings)]
     continuous = [methods(one)[0].continuous for one in each]
-    if page := out and Path(out):
+    if page := Path(out) if out else None:
         with extra("report"):
             from leanrec.report.page import render
         if page.suffix.lower() == ".json":

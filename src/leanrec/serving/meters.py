@@ -56,4 +56,4 @@ class _WithShares:
 
 def exposition() -> bytes:
     """All the metrics, as Prometheus reads them."""
-    return generate_latest(_WithShares())  # type: ignore[arg-type]
+    return generate_latest(_WithShares())

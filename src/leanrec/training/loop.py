@@ -20,9 +20,9 @@ from leanrec.training.trainer import Trainer
 # Validation follows each round: a pass, a few passes of a small log, or part of a large one.
 _ROUND_STEPS, _ROUND_ROWS = 60, 2_000_000
 _MOST_ROUNDS = 60
-_PATIENCE = 2
-_LEAST_GAIN = 0.0015  # of the loss, over `_PATIENCE` rounds
-_HOPE = 4  # times the last gain, that a fit may still make
+_PATIENCE = 2, 5  # rounds
+_LEAST_GAIN = 0.0015  # of the loss, over those rounds
+_HOPE = 8  # rounds for which a fit may go on gaining as it has of late
 _WARM_UP_STEPS = 20
 _SNAPSHOTS = 8  # per round
 _NORM_STEPS = 30
@@ -128,11 +128,11 @@ class Loop:
         return total, total if recipe.epochs else per_round, max(between, 1)
 
     def _should_stop(self) -> bool:
-        # On a large log a round is a part of a pass, and gains that much less.
-        best, before = min(self._losses), min(self._losses[:-_PATIENCE], default=math.inf)
-        self.gave_up = best - _HOPE * (before - best) > self._bar
-        least = _LEAST_GAIN * min(_ROUND_ROWS / self._rows, 1) ** 0.5
-        return self.gave_up or not best < before * (1 - least)
+        # A second pass over a large log starts by getting worse, so a whole one is waited for.
+        patience = min(max(-(-self._rows // _ROUND_ROWS), _PATIENCE[0]), _PATIENCE[1])
+        best, before = min(self._losses), min(self._losses[:-patience], default=math.inf)
+        self.gave_up = best - _HOPE / patience * (before - best) > self._bar
+        return self.gave_up or not best < before * (1 - _LEAST_GAIN)
 
     def _fit(self) -> float:
         total, per_round, between = self._schedule()

@@ -1,0 +1,55 @@
+"""`auto` from 8 KB to 1 MB, and the single methods beside it, through `leanrec compare`.
+
+    python benchmarks/ladder.py DATA RESULTS [METHODS [BUDGETS]]
+
+Doubling the budget may cost at most 0.001 of test AUC, and `auto` may trail no method by more.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+from command import Targets, leanrec, table
+
+BUDGETS = "8KB,16KB,32KB,64KB,128KB,256KB,512KB,1MB"
+METHODS = "table,pep,magnitude,dhe,local,hash,bloom,hashemb,hybrid,qr"
+
+
+def compared(folder, page, methods, budgets):
+    """Each model's test AUC, by method and budget."""
+    if not page.exists():
+        parts = [f"--{part}={folder / f'{part}.parquet'}" for part in ("valid", "test")]
+        options = ["--label=label", "--budgets", budgets, "--embeddings", methods, "--out", page]
+        leanrec("compare", folder / "train.parquet", *parts, *options)
+    models = json.loads(page.with_suffix(".json").read_text())["models"]
+    return {(model["embedding"], model["budget"]): model["auc"] for model in models}
+
+
+def main(data, results, methods=METHODS, budgets=BUDGETS):
+    targets = Targets()
+    Path(results).mkdir(parents=True, exist_ok=True)
+    for name in ("frappe", "ml1m"):
+        folder, pages = Path(data, name), Path(results)
+        auto = compared(folder, pages / f"{name}-auto.html", "auto", BUDGETS)
+        rivals = {}
+        for method in filter(None, methods.split(",")):
+            rivals |= compared(folder, pages / f"{name}-{method}.html", method, budgets)
+        rows = []
+        for (_, budget), auc in auto.items():
+            own = [(value, method) for (method, size), value in rivals.items() if size == budget]
+            rival = "{1}, {0:.4f}".format(*max(own)) if own else ""
+            targets.at_least(auc + 0.001, max(own, default=[0])[0])
+            rows.append((f"{budget:,}", f"{auc:.4f}", rival))
+        table(name, ["Budget", "auto", "Best other method"], rows)
+        loss = max(-np.diff(list(auto.values())).min(), 0)
+        print(
+            "\nThe most that a doubling cost: {} (at most {})".format(
+                *targets.at_most(loss, 0.001, ".4f")
+            )
+        )
+    targets.exit()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

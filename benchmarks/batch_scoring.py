@@ -70,7 +70,6 @@ def main(folder, targets):
         lambda n: [session.run(None, {"ids": p}) for p in np.split(rows, ROWS // n)],
         (256, 1024, 4096),
     )
-    del session
     ours = speed(lambda n: model._network.logits(examples, n), (4096, 8192))
     held = int(run(sys.executable, "-c", HELD, folder / "tiny", folder / "packed").out)
     rows = [

@@ -66,11 +66,11 @@ class Targets:
     def at_least(self, value, target, form=".2f"):
         """The figure and its target, as cells."""
         self.missed |= value < target
-        return format(value, form), format(target, form) + " (missed)" * (value < target)
+        return format(value, form), format(target, form) + " (missed)" * bool(value < target)
 
     def at_most(self, value, target, form=".2f"):
         self.missed |= value > target
-        return format(value, form), format(target, form) + " (missed)" * (value > target)
+        return format(value, form), format(target, form) + " (missed)" * bool(value > target)
 
     def exit(self):
         sys.exit(int(self.missed))

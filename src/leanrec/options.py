@@ -66,7 +66,11 @@ class FileOptions(BaseModel):
     """How text files are read."""
 
     model_config = ConfigDict(
-        frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False
+        frozen=True,
+        extra="forbid",
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+        defer_build=True,
     )
 
     sep: Annotated[str, AfterValidator(_separator)] | None = None

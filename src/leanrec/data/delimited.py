@@ -4,7 +4,9 @@ Each block of text is checked before Arrow parses it. Arrow alone lets an unclos
 the rows after it, and DuckDB 2.0.1 can drop a malformed row and its successors without a word.
 """
 
+import codecs
 import gzip
+import io
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -42,21 +44,31 @@ def top_lines(path: Path, encoding: str | None) -> list[str]:
         return list(itertools.islice(lines, TITLE_LINES))
 
 
+def _open_utf8(path: Path, header: Header, encoding: str | None) -> io.BufferedReader:
+    """The file's bytes below the header. UTF-8 is passed through, which spares two copies."""
+    stream = pa.input_stream(path, "gzip" if is_gzip(path) else None)
+    if encoding:
+        stream = pa.transcoding_input_stream(stream, encoding, "utf-8")
+    buffered = io.BufferedReader(stream)
+    buffered.read(len("".join(top_lines(path, encoding)[: header.line]).encode()))
+    return buffered
+
+
 def _blocks(path: Path, header: Header, mark: str, encoding: str | None) -> Iterator[memoryview]:
     """The rows below the header, as blocks of well-formed records in UTF-8."""
     line, rest, fields = header.line + 1, b"", len(header.names)
     against = "the header" if header.line else "the first"
-    spacing = re.compile(rf'("[^"]*")|{re.escape(header.separator)} +')
-    with open_text(path, encoding) as stream:
-        for _ in range(header.line):
-            stream.readline()
-        text = "start"
+    separator = header.separator.encode()
+    spacing = re.compile(rb'("[^"]*")|' + re.escape(separator) + b" +")
+    with _open_utf8(path, header, encoding) as stream:
+        text = b"start"
         while text:
             text = stream.read(_BLOCK) + stream.readline(MAX_LINE_BYTES)
-            text = text.removeprefix("\ufeff") if line == 1 else text
+            text = text.removeprefix(codecs.BOM_UTF8) if line == 1 else text
             if header.spaced:
-                text = spacing.sub(lambda match: match[1] or header.separator, text)
-            block = rest + (text.replace(header.separator, mark) or "\n").encode()
+                text = spacing.sub(lambda match: match[1] or separator, text)
+            block = rest + (text.replace(separator, mark.encode()) if len(separator) > 1 else text)
+            block += b"" if text else b"\n"
             done, lines, fault = check_records(np.frombuffer(block, np.uint8), ord(mark), fields)
             line, rest = line + lines, block[done:]
             if fault == BAD_QUOTE or (rest and not text and fault == WELL_FORMED):
@@ -66,6 +78,8 @@ def _blocks(path: Path, header: Header, mark: str, encoding: str | None) -> Iter
             elif len(rest) > MAX_LINE_BYTES:
                 cause = f"the row is over {MAX_LINE_BYTES:,} bytes long, or has an unclosed quote"
             else:
+                if not block.isascii():
+                    str(memoryview(block)[:done], "utf-8")  # raises if it is not
                 yield memoryview(block)[:done]
                 continue
             raise DataError(f"{path}, line {line}: {cause}. Mend or remove the row.")

@@ -136,7 +136,7 @@ class _Settled(NamedTuple):
 def _thinned(examples: Examples, share: float, random: np.random.Generator) -> Examples:
     """About `share` of the examples, and at least one of each class that they have."""
     kept = random.random(len(examples)) < share
-    kept[np.unique(examples.labels, return_index=True)[1]] = True
+    kept[[pick(examples.labels) for pick in (np.argmin, np.argmax) if len(kept)]] = True
     return examples.take(np.flatnonzero(kept))
 
 

@@ -46,8 +46,9 @@ def draw(
         rows, whole = np.arange(chunk.rows), share == 1
         if not whole:
             # Each class is in the sample, however rare.
-            firsts = np.unique(chunk[label].codes, return_index=True)[1][:_SPELLINGS]
-            rows = np.union1d(firsts, np.flatnonzero(random.random(chunk.rows) < share))
+            kept, codes = random.random(chunk.rows) < share, chunk[label].codes
+            kept[[np.argmax(codes == code) for code in range(min(codes.max() + 1, 8))]] = True
+            rows = np.flatnonzero(kept)
         columns = (chunk[name] for name in chunk.readers)
         taken = [column if whole else column.take(rows, _witnesses(column)) for column in columns]
         parts.append((taken, np.full(len(rows), at >= len(train))))

@@ -5,6 +5,7 @@ import logging
 import os
 import zlib
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -84,6 +85,15 @@ def check_output(path: Path, *inputs: Any) -> None:
             raise OptionError(f"{path} is also an input. Write to another file.")
 
 
+def _ahead(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """The batches, each read on another thread while the one before is in use."""
+    with ThreadPoolExecutor(1) as reader:
+        coming = reader.submit(next, batches, None)  # type: ignore[arg-type]
+        while (batch := coming.result()) is not None:
+            coming = reader.submit(next, batches, None)  # type: ignore[arg-type]
+            yield batch
+
+
 def _batch_rows(columns: int) -> int:
     return min(BATCH_ROWS, _BATCH_CELLS // columns + 1)
 
@@ -144,7 +154,7 @@ class _File:
                 file = pq.ParquetFile(self.path, pre_buffer=False, buffer_size=1 << 20)
                 stream = file.iter_batches(rows, columns=names)
                 batches = (batch.select(names) for batch in stream)
-            for batch in batches:
+            for batch in _ahead(batches):
                 yield batch.columns
 
 

@@ -1,9 +1,9 @@
 """From an ID's text to its int64 key, and from keys to well-mixed bits."""
 
 import numpy as np
-from numba import int64, prange, uint64
+from numba import int64, uint64
 
-from leanrec.kernels.jit import inline, serial, share, threaded
+from leanrec.kernels.jit import inline, serial
 
 PADDING = -(2**63)
 MISSING = PADDING + 1
@@ -20,6 +20,7 @@ PRIMES = _P1, _P2, _P3, _P4, _P5 = tuple(
     )
 )
 _TRUE, _FALSE = (np.frombuffer(word, np.uint8) for word in (b"true", b"false"))
+_TRUE_KEY, _FALSE_KEY = -2897580954684740022, 7872179778353117818  # their XXH64
 
 
 @inline
@@ -49,7 +50,7 @@ def mix(value: np.uint64) -> np.uint64:
     return value ^ (value >> uint64(32))
 
 
-@serial
+@inline
 def _xxh64(text: np.ndarray, start: int, stop: int) -> np.uint64:
     at, state = start, _P5
     if stop - start >= 32:
@@ -127,21 +128,20 @@ def _key(text: np.ndarray, start: int, stop: int, whole: bool) -> int:
     if key != PADDING:
         return key
     if _spells(text, start, stop, _TRUE):
-        return int64(_xxh64(_TRUE, 0, 4))
+        return _TRUE_KEY
     if _spells(text, start, stop, _FALSE):
-        return int64(_xxh64(_FALSE, 0, 5))
+        return _FALSE_KEY
     return unreserved(int64(_xxh64(text, start, stop)))
 
 
-@threaded
-def text_keys(
-    tasks: int, text: np.ndarray, offsets: np.ndarray, whole: bool, keys: np.ndarray
-) -> None:
-    """Fill `keys` for the strings of an Arrow array. With `whole`, `7.0` is read as `7`."""
-    for task in prange(tasks):
-        first, last = share(task, tasks, len(keys))
-        for row in range(first, last):
-            keys[row] = _key(text, int64(offsets[row]), int64(offsets[row + 1]), whole)
+@serial
+def text_keys(text: np.ndarray, offsets: np.ndarray, whole: bool, keys: np.ndarray) -> None:
+    """Fill `keys` for the strings of an Arrow array. With `whole`, `7.0` is read as `7`.
+
+    It leaves the other cores to the reader, which is parsing the next batch meanwhile.
+    """
+    for row in range(len(keys)):
+        keys[row] = _key(text, int64(offsets[row]), int64(offsets[row + 1]), whole)
 
 
 @serial

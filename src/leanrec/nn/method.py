@@ -118,7 +118,9 @@ class Method(BaseModel):
     `sizes` and `create`, and the base class finds the largest that fits.
     """
 
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", use_attribute_docstrings=True, defer_build=True
+    )
 
     registry: ClassVar[dict[str, type["Method"]]] = {}
     name: ClassVar[str]

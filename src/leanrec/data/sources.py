@@ -88,9 +88,9 @@ def check_output(path: Path, *inputs: Any) -> None:
 def _ahead(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """The batches, each read on another thread while the one before is in use."""
     with ThreadPoolExecutor(1) as reader:
-        coming = reader.submit(next, batches, None)  # type: ignore[arg-type]
+        coming = reader.submit(next, batches, None)
         while (batch := coming.result()) is not None:
-            coming = reader.submit(next, batches, None)  # type: ignore[arg-type]
+            coming = reader.submit(next, batches, None)
             yield batch
 
 

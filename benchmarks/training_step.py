@@ -32,7 +32,7 @@ from leanrec.training.trainer import Trainer
 
 CPU = torch.device("cpu")
 TARGETS = {"FM": 8, "DeepFM 256-128": 2, "DeepFM 400-400-400": 1.3}
-STEPS = {"FM": 1000, "DeepFM 256-128": 200, "DeepFM 400-400-400": 80}
+STEPS = {"FM": 1000, "DeepFM 256-128": 500, "DeepFM 400-400-400": 400}
 
 
 def corpus(rows):
@@ -104,7 +104,7 @@ def measure(peer, models, rounds, targets):
         for _ in range(rounds):
             print(json.dumps([model, min(steps // 5, 50)]), file=peer.stdin, flush=True)
             speeds = json.loads(peer.stdout.readline())
-            speeds["step"] = step_speed(start_fit(data, model), steps // 4)
+            speeds["step"] = step_speed(start_fit(data, model), steps // 8)
             runs.append(speeds | {"epoch": epoch_speed(start_fit(data, model))})
         medians = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
         step, whole = medians.pop("step"), medians.pop("epoch")

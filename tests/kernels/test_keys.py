@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from leanrec.data.cells import keys
 from leanrec.kernels import codes
+from leanrec.kernels.batches import shuffled
 from leanrec.kernels.distinct import distinct, distinct_plain
 from leanrec.kernels.hashing import MISSING, PADDING, unreserved
 from leanrec.kernels.tally import Tally
@@ -102,3 +103,21 @@ def test_kernels_work_after_fork():
 def test_uniform_codes(values, hashes):
     values, family = torch.tensor(values, dtype=torch.int64), codes.family(hashes, seed=1)
     assert torch.equal(codes.uniform(values, family), codes.uniform_plain(values, family))
+
+
+@pytest.mark.parametrize("span", [1, 50, 9000, 10**6, 2**31 - 1])
+def test_distinct_rows_of_any_spread(span):
+    ids = np.random.default_rng(span).integers(span, size=300).repeat(2).astype(np.int32)
+    values, starts, inverse = distinct(torch.from_numpy(ids), np.array([0, 251, 251, 600]))
+    assert (values[inverse].numpy() == ids).all()
+    assert np.diff(starts).tolist() == [len(set(ids[:251])), 0, len(set(ids[251:]))]
+
+
+def test_a_shuffle_has_every_row_once_and_no_order():
+    keys = np.random.PCG64(0).random_raw((2, 4))
+    for count in (0, 1, 2, 5, 64, 65, 100_003):
+        order = shuffled(count, keys[0], 0, count)
+        assert (np.sort(order) == np.arange(count)).all()
+        assert (shuffled(count, keys[0], count // 3, count) == order[count // 3 :]).all()
+    others = np.arange(count), np.roll(order, 1), shuffled(count, keys[1], 0, count)
+    assert np.abs(np.corrcoef([order, *others])[0, 1:]).max() < 0.02

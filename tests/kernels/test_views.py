@@ -33,17 +33,19 @@ def assert_same(fast, plain, inputs, tolerance=1e-4):
 @pytest.mark.parametrize("linear", [0, 1])
 def test_sums(linear):
     for dim in [0, *DIMS] if linear else DIMS:
-        matrix, index, owners, _ = batch(dim, linear, examples=150)
+        matrix, index, owners, starts = batch(dim, linear, examples=150)
         assert_same(
-            sums.sums(matrix, index, owners, dim), sums.sums_plain(matrix, index, dim), matrix
+            sums.sums(matrix, index, owners, starts, dim),
+            sums.sums_plain(matrix, index, dim),
+            matrix,
         )
 
 
 def test_pairwise_is_the_sum_over_pairs():
-    matrix, index, owners, _ = batch(5, 1)
+    matrix, index, owners, starts = batch(5, 1)
     vectors = matrix[index][..., :5]
     pairs = sum((vectors[i] * vectors[j]).sum(1) for i in range(5) for j in range(i))
-    assert_close(sums.sums(matrix, index, owners, 5), (matrix[index][..., 5].sum(0), pairs))
+    assert_close(sums.sums(matrix, index, owners, starts, 5), (matrix[index][..., 5].sum(0), pairs))
 
 
 @pytest.mark.parametrize("linear", [0, 1])

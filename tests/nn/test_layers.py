@@ -1,8 +1,10 @@
+import os
+import subprocess
+import sys
+
 """The layers, as PyTorch users have them."""
 
 import copy
-import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -190,3 +192,13 @@ def test_residual_follows_its_formula_and_folds(aggregate):
     assert_close(layer(torch.arange(40)), weights @ central + residual)
     assert_close(layer.penalty(), 0.006 * residual[counts.any(1)].square().sum())
     assert_close(layer.folded()(torch.arange(40)), weights @ central + residual)
+
+
+def test_a_layer_leaves_the_callers_thread_count_alone():
+    script = (
+        "import numba, torch; from leanrec.nn import DeepHashEmbedding; torch.set_num_threads(1);"
+        "DeepHashEmbedding(4, 8, 8, 1)(torch.arange(9));"
+        "print(torch.get_num_threads(), numba.get_num_threads())"
+    )
+    environment = os.environ | {"OMP_NUM_THREADS": "2", "NUMBA_NUM_THREADS": "2"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment) == b"1 1\n"

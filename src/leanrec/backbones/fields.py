@@ -52,7 +52,7 @@ class Fields:
 
     @cached_property
     def _sums(self) -> tuple[Tensor, Tensor]:
-        return sums(self.matrix, self.index, self.owners, self.dim)
+        return sums(self.matrix, self.index, self.owners, self.starts, self.dim)
 
     def linear(self) -> Tensor:
         """`[batch]`: the sum of the linear weights."""

@@ -5,10 +5,36 @@ from collections.abc import Sequence
 import numpy as np
 from numba import prange, uint64
 
+from leanrec.kernels.hashing import mix
 from leanrec.kernels.jit import serial, share, threaded
 from leanrec.kernels.simd import prefetch
 
 _BLOCK = 16
+
+
+@serial
+def shuffled(count: int, keys: np.ndarray, first: int, last: int) -> np.ndarray:
+    """Places `first` to `last` of the order of `range(count)` that the uint64 `keys` pick.
+
+    Each key drives a round of a Feistel network. Numbers past `count` go through it again.
+    """
+    half = uint64(1)
+    while uint64(1) << (half + half) < uint64(count):
+        half += uint64(1)
+    mask, waiting = (uint64(1) << half) - uint64(1), last - first
+    out, places = np.empty(waiting, np.int64), np.arange(waiting)
+    numbers = np.arange(first, last).astype(np.uint64)
+    while waiting:
+        for key in keys:
+            for at in range(waiting):
+                low = numbers[at] & mask
+                numbers[at] = low << half | ((numbers[at] >> half) ^ (mix(low + key) & mask))
+        done, waiting = waiting, 0
+        for at in range(done):
+            number, place = numbers[at], places[at]
+            out[place], numbers[waiting], places[waiting] = number, number, place
+            waiting += number >= uint64(count)
+    return out
 
 
 @threaded

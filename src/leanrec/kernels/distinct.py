@@ -7,10 +7,80 @@ import torch
 from numba import int64, prange, uint64
 from torch import Tensor
 
-from leanrec.kernels.jit import threaded
+from leanrec.kernels.jit import inline, threaded
+from leanrec.kernels.simd import ones
 from leanrec.kernels.tensors import array, use_kernels
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_MARKS, _WORDS = 2, 4  # the longest table of marks, and of 64 bits each, for each ID
+
+
+@inline
+def _by_marks(ids: np.ndarray, low: int, span: int, found: np.ndarray, inverse: np.ndarray) -> int:
+    numbers, count = np.zeros(span, np.uint32), uint64(0)
+    for at in range(len(ids)):
+        numbers[uint64(ids[at] - low)] = 1
+    for place in range(span):
+        present = uint64(numbers[place])
+        numbers[place], found[count] = count, low + place
+        count += present
+    for at in range(len(ids)):
+        inverse[at] = numbers[uint64(ids[at] - low)]
+    return int64(count)
+
+
+@inline
+def _by_bits(ids: np.ndarray, low: int, span: int, found: np.ndarray, inverse: np.ndarray) -> int:
+    one, six, last = uint64(1), uint64(6), uint64(63)
+    words, count = np.zeros(span // 64 + 1, np.uint64), uint64(0)
+    before = np.empty(len(words), np.uint32)
+    for at in range(len(ids)):
+        place = uint64(ids[at] - low)
+        words[place >> six] |= one << (place & last)
+    for word in range(len(words)):
+        before[word] = count
+        count += ones(words[word])
+    for at in range(len(ids)):
+        place = uint64(ids[at] - low)
+        number = before[place >> six] + ones(words[place >> six] & ((one << (place & last)) - one))
+        inverse[at], found[number] = number, ids[at]
+    return int64(count)
+
+
+@inline
+def _by_hash(ids: np.ndarray, empty: int, found: np.ndarray, inverse: np.ndarray) -> int:
+    bits = 4
+    while 1 << bits < 4 * len(ids):
+        bits += 1
+    held, numbers = np.full(1 << bits, empty, ids.dtype), np.empty(1 << bits, np.uint32)
+    shift, mask, count = uint64(64 - bits), uint64((1 << bits) - 1), uint64(0)
+    for at in range(len(ids)):
+        key = ids[at]
+        slot = (uint64(key) * _GOLDEN) >> shift
+        while (held[slot] != key) & (held[slot] != empty):
+            slot = (slot + uint64(1)) & mask
+        # Whether an ID is new is a coin toss, so no branch depends on it.
+        new = uint64(held[slot] == empty)
+        number = count * new + uint64(numbers[slot]) * (uint64(1) - new)
+        held[slot], numbers[slot], inverse[at], found[count] = key, number, number, key
+        count += new
+    return int64(count)
+
+
+@inline
+def _number(ids: np.ndarray, empty: int, found: np.ndarray, inverse: np.ndarray) -> int:
+    """The count of distinct IDs. Those that lie close together, as rows do, need no hashing."""
+    if not len(ids):
+        return 0
+    low = high = ids[0]
+    for at in range(len(ids)):
+        low, high = min(low, ids[at]), max(high, ids[at])
+    reach = uint64(int64(high)) - uint64(int64(low))
+    if reach < uint64(_MARKS * len(ids)):
+        return _by_marks(ids, low, int64(reach) + 1, found, inverse)
+    if reach < uint64(64 * _WORDS * len(ids)):
+        return _by_bits(ids, low, int64(reach) + 1, found, inverse)
+    return _by_hash(ids, empty, found, inverse)
 
 
 @threaded
@@ -24,40 +94,17 @@ def _distinct(
     inverse: np.ndarray,
 ) -> None:
     segments = len(bounds) - 1
-    longest = 0
-    for segment in range(segments):
-        longest = max(longest, bounds[segment + 1] - bounds[segment])
-    bits = 4
-    while 1 << bits < 4 * longest:
-        bits += 1
-    found = np.empty(len(ids) + segments, ids.dtype)
+    found = np.empty(len(ids), ids.dtype)
     for task in prange(tasks):
-        held = np.empty(1 << bits, ids.dtype)
-        held.fill(empty)
-        numbers, used = np.empty(1 << bits, np.int32), np.empty(longest + 1, np.uint32)
-        shift, mask = uint64(64 - bits), uint64((1 << bits) - 1)
         for segment in range(int64(task), segments, tasks):
-            mine, count = found[bounds[segment] + segment :], uint64(0)
-            for at in range(uint64(bounds[segment]), uint64(bounds[segment + 1])):
-                key = ids[at]
-                slot = (uint64(key) * _GOLDEN) >> shift
-                while (held[slot] != key) & (held[slot] != empty):
-                    slot = (slot + uint64(1)) & mask
-                # Whether an ID is new is a coin toss, so no branch depends on it.
-                new = uint64(held[slot] == empty)
-                number = count * new + uint64(numbers[slot]) * (uint64(1) - new)
-                held[slot], numbers[slot], inverse[at] = key, number, number
-                mine[count], used[count] = key, slot
-                count += new
-            for number in range(count):
-                held[used[number]] = empty
-            starts[segment + 1] = count
+            own = slice(bounds[segment], bounds[segment + 1])
+            starts[segment + 1] = _number(ids[own], empty, found[own], inverse[own])
     starts[0] = 0
     for segment in range(segments):
         starts[segment + 1] += starts[segment]
     for task in prange(tasks):
         for segment in range(int64(task), segments, tasks):
-            first, source = np.int32(starts[segment]), found[bounds[segment] + segment :]
+            first, source = np.int32(starts[segment]), found[bounds[segment] :]
             target = values[first : starts[segment + 1]]
             for number in range(len(target)):
                 target[number] = source[number]

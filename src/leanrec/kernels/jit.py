@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 import threading
 import types
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 import numba
+import numpy as np
 
 # Fused multiply-add only. Numba optimises a kernel once more on its way into the cache, so if sums
 # could be reordered, a first run would round differently from every later one.
@@ -47,6 +49,19 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_Launcher.after_fork)
 
 
+def _thread_count() -> int:
+    """Kernels use as many threads as PyTorch does, where that has been imported."""
+    if (torch := sys.modules.get("torch")) is None:
+        return numba.get_num_threads()
+    wanted = torch.get_num_threads()
+    count = min(wanted, numba.config.NUMBA_NUM_THREADS)
+    if numba.get_num_threads() != count:
+        numba.set_num_threads(count)
+    if torch.get_num_threads() != wanted:  # starting Numba's pool resets it
+        torch.set_num_threads(wanted)
+    return count
+
+
 def threaded(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a kernel that uses `prange`. Its first parameter, the thread count, is filled in.
 
@@ -63,7 +78,7 @@ def threaded(function: Callable[..., Any]) -> Callable[..., Any]:
         if few or _Launcher.forked:
             return alone(1, *arguments)
         with _Launcher.lock:
-            return parallel(numba.get_num_threads(), *arguments)
+            return parallel(_thread_count(), *arguments)
 
     return launch
 
@@ -73,3 +88,11 @@ def share(task: int, tasks: int, count: int) -> tuple[int, int]:
     """The range of `count` items that falls to one of `tasks` threads."""
     index = numba.int64(task)
     return count * index // tasks, count * (index + 1) // tasks
+
+
+@inline
+def aligned(count: int) -> np.ndarray:
+    """Empty float32 that starts a cache line. A vector that straddles two is slow to add into."""
+    spare = np.empty(count + 16, np.float32)
+    first = (64 - numba.int64(spare.ctypes.data) % 64) // 4
+    return spare[first : first + count]

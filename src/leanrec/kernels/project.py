@@ -9,65 +9,177 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
+from numba import int64, prange, uint64
 from torch import Tensor
 
-from leanrec.kernels.jit import share, threaded
-from leanrec.kernels.simd import LANES, load, store
+from leanrec.kernels.jit import aligned, inline, share, threaded
+from leanrec.kernels.simd import LANES, load, prefetch, splat, store
 from leanrec.kernels.stack import gather_fields, scatter_fields, stack, stack_plain
 from leanrec.kernels.tensors import array, compute_dtype, use_kernels
 
-_TILE = 4 * LANES
+_TILE = 4 * LANES  # units that are worked on together, so that their products stay in cache
 _LEAST_WORK = 2_000_000  # multiplications per field below which the extra calls cost more
 _FEW = {torch.float32: 0.45, torch.bfloat16: 0.06}  # distinct rows per example
 
 
-@threaded
-def _add_rows(tasks: int, products: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
-    """`out[example] += products[rows[example]].sum(0)`."""
-    (batch, fields), units = rows.shape, out.shape[1]
-    for task in prange(tasks):
-        first, last = share(task, tasks, batch)
-        for example in range(first, last):
-            for column in range(0, units - _TILE + 1, _TILE):
-                to = example * units + column
-                a, b = load(out, to, LANES), load(out, to + LANES, LANES)
-                c, d = load(out, to + 2 * LANES, LANES), load(out, to + 3 * LANES, LANES)
-                for field in range(fields):
-                    at = rows[example, field] * units + column
-                    a, b = a + load(products, at, LANES), b + load(products, at + LANES, LANES)
-                    c = c + load(products, at + 2 * LANES, LANES)
-                    d = d + load(products, at + 3 * LANES, LANES)
-                store(out, to, LANES, a)
-                store(out, to + LANES, LANES, b)
-                store(out, to + 2 * LANES, LANES, c)
-                store(out, to + 3 * LANES, LANES, d)
-            for column in range(units - units % _TILE, units, LANES):
-                to, left = example * units + column, units - column
-                a = load(out, to, left)
-                for field in range(fields):
-                    a = a + load(products, rows[example, field] * units + column, left)
-                store(out, to, left, a)
+@inline
+def _product(left: Any, right: Any, out: Any, shape: tuple[int, int, int]) -> None:
+    """`out += left @ right`, for `[rows, inner]` and `[inner, columns]`.
+
+    Each is flat floats, where it starts there, and the step between its rows. `left` also has the
+    step between its columns.
+    """
+    (rows, inner, columns), (factors, start, down, across) = shape, left
+    for column in range(0, columns, LANES):
+        count = columns - column
+        for row in range(0, rows, 4):
+            a = b = c = d = splat(0.0)
+            at, spare = start + row * down, rows - 1 - row
+            second, third, fourth = min(1, spare) * down, min(2, spare) * down, min(3, spare) * down
+            for step in range(inner):
+                line = load(right[0], right[1] + step * right[2] + column, count)
+                a = a + splat(factors[uint64(at)]) * line
+                b = b + splat(factors[uint64(at + second)]) * line
+                c = c + splat(factors[uint64(at + third)]) * line
+                d = d + splat(factors[uint64(at + fourth)]) * line
+                at += across
+            for below, sums in ((0, a), (1, b), (2, c), (3, d)):
+                if below <= spare:
+                    _add(out[0], out[1] + (row + below) * out[2] + column, count, sums)
+
+
+@inline
+def _add(floats: np.ndarray, at: int, count: int, value: Any) -> None:
+    store(floats, at, count, load(floats, at, count) + value)
+
+
+@inline
+def _load_tile(floats: np.ndarray, at: int, count: int) -> Any:
+    a, b = load(floats, at, count), load(floats, at + LANES, count - LANES)
+    c = load(floats, at + 2 * LANES, count - 2 * LANES)
+    return a, b, c, load(floats, at + 3 * LANES, count - 3 * LANES)
+
+
+@inline
+def _plus_tile(tile: Any, floats: np.ndarray, at: int) -> Any:
+    a, b, c, d = _load_tile(floats, at, _TILE)
+    return tile[0] + a, tile[1] + b, tile[2] + c, tile[3] + d
+
+
+@inline
+def _store_tile(floats: np.ndarray, at: int, count: int, tile: Any) -> None:
+    for part in range(4):
+        store(floats, at + part * LANES, count - part * LANES, tile[part])
 
 
 @threaded
-def _spread_rows(tasks: int, gradient: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
-    """`out[rows[example]] += gradient[example]`. No two fields share a row."""
-    (batch, fields), units = rows.shape, out.shape[1]
-    whole = units - units % LANES
+def _places(tasks: int, index: np.ndarray, runs: np.ndarray, out: np.ndarray) -> None:
+    """`out[example, run]`: where its product starts in a tile.
+
+    Each of `runs` is a field, its first row in the matrix and in the products, and its rows.
+    """
     for task in prange(tasks):
-        for example in range(batch):
-            source = example * units
-            for field in range(np.int64(task), fields, tasks):
-                at = rows[example, field] * units
-                for column in range(0, whole, LANES):
-                    slope = load(gradient, source + column, LANES)
-                    store(out, at + column, LANES, load(out, at + column, LANES) + slope)
-                if whole < units:
-                    slope = load(gradient, source + whole, units - whole)
-                    store(
-                        out, at + whole, units - whole, load(out, at + whole, units - whole) + slope
-                    )
+        first, last = share(task, tasks, len(out))
+        for block in range(first, last, _TILE):
+            for run in range(len(runs)):
+                rows, shift = index[runs[run, 0]], runs[run, 2] - runs[run, 1]
+                for example in range(uint64(block), uint64(min(block + _TILE, last))):
+                    out[example, run] = (rows[example] + shift) * _TILE
+
+
+@threaded
+def _forward(
+    tasks: int,
+    matrix: np.ndarray,
+    weight: np.ndarray,
+    runs: np.ndarray,
+    places: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Add the runs' part of the layer to `out`. `weight` is `[units, fields, dim]`."""
+    (units, _, dim), width, vectors = weight.shape, matrix.shape[1], matrix.reshape(-1)
+    size, tiles = (runs[-1, 2] + runs[-1, 3]) * _TILE, -(-units // _TILE)
+    products = aligned(tiles * size)
+    for task in prange(tasks):
+        turned = aligned(dim * _TILE)
+        for run in range(int64(task), len(runs), tasks):
+            field, first, target, rows = runs[run]
+            for tile in range(tiles):
+                count, to = min(units - tile * _TILE, _TILE), tile * size + target * _TILE
+                for unit in range(count):
+                    for axis in range(dim):
+                        turned[axis * _TILE + unit] = weight[tile * _TILE + unit, field, axis]
+                products[to : to + rows * _TILE].fill(0)
+                own = vectors, first * width, width, 1
+                _product(own, (turned, 0, _TILE), (products, to, _TILE), (rows, dim, count))
+    for task in prange(tasks):
+        first, last = share(task, tasks, len(out))
+        for tile in range(tiles):
+            for example in range(first, last):
+                to, count = example * units + tile * _TILE, units - tile * _TILE
+                sums = _load_tile(out, to, count)
+                for run in range(len(runs)):
+                    sums = _plus_tile(sums, products, tile * size + places[example, run])
+                _store_tile(out, to, count, sums)
+
+
+@inline
+def _own_runs(runs: np.ndarray, task: int, tasks: int) -> np.ndarray:
+    """Threads take turns. Runs that share rows are neighbours, and go to one thread."""
+    mine, found, turn = np.empty(len(runs), np.uint64), 0, 0
+    for run in range(len(runs)):
+        turn += run > 0 and runs[run, 1] != runs[run - 1, 1]
+        mine[found] = run
+        found += turn % tasks == task
+    return mine[:found]
+
+
+@threaded
+def _backward(
+    tasks: int,
+    matrix: np.ndarray,
+    weight: np.ndarray,
+    runs: np.ndarray,
+    places: np.ndarray,
+    gradient: np.ndarray,
+    d_matrix: np.ndarray,
+    d_weight: np.ndarray,
+    d_bias: np.ndarray,
+) -> None:
+    """Add the runs' part of each slope."""
+    (units, fields, dim), width = weight.shape, matrix.shape[1]
+    slopes = aligned((runs[-1, 2] + runs[-1, 3]) * _TILE)
+    for task in prange(tasks):
+        mine = _own_runs(runs, int64(task), tasks)
+        for column in range(0, units if len(mine) else 0, _TILE):
+            count = min(units - column, _TILE)
+            for run in mine:
+                slopes[runs[run, 2] * _TILE : (runs[run, 2] + runs[run, 3]) * _TILE].fill(0)
+            for example in range(len(places)):
+                prefetch(gradient, (example + 8) * units + column)
+                prefetch(gradient, (example + 8) * units + column + _TILE // 2)
+                slope = _load_tile(gradient, example * units + column, count)
+                for run in mine:
+                    at = places[example, run]
+                    _store_tile(slopes, at, _TILE, _plus_tile(slope, slopes, at))
+            for run in mine:
+                field, first, source, rows = runs[run]
+                block, at = (column * fields + field) * dim, source * _TILE
+                _product(
+                    (slopes, at, 1, _TILE),
+                    (matrix, first * width, width),
+                    (d_weight, block, fields * dim),
+                    (count, rows, dim),
+                )
+                _product(
+                    (slopes, at, _TILE, 1),
+                    (weight, block, fields * dim),
+                    (d_matrix, first * width, width),
+                    (rows, count, dim),
+                )
+                for row in range(rows if run == 0 else 0):  # every example is in one of them
+                    for unit in range(count):
+                        d_bias[column + unit] += slopes[at + row * _TILE + unit]
 
 
 class _Project(torch.autograd.Function):
@@ -82,47 +194,30 @@ class _Project(torch.autograd.Function):
         starts: np.ndarray,
         few: np.ndarray,
     ) -> Tensor:
-        dtype, units = compute_dtype(matrix), len(weight)
-        blocks = weight.T.reshape(len(index), -1, units).contiguous()  # [fields, dim, units]
-        dim, many = blocks.shape[1], torch.from_numpy(np.flatnonzero(~few))
-        flat = gather_fields(matrix, index[many], dim, dtype).flatten(1)
-        rest = blocks[many].flatten(0, 1).to(dtype)
-        out = torch.addmm(bias.to(dtype), flat, rest)
+        dtype, blocks = compute_dtype(matrix), weight.view(len(weight), len(index), -1)
+        many = torch.from_numpy(np.flatnonzero(~few))
+        wide, rest = index.index_select(0, many), blocks.index_select(1, many).flatten(1).to(dtype)
+        flat = gather_fields(matrix, wide, blocks.shape[2], dtype).flatten(1)
+        out = torch.addmm(bias.to(dtype), flat, rest.T)
 
-        firsts, lasts = starts[owners[few]], starts[owners[few] + 1]
-        ends = np.cumsum(lasts - firsts)
-        rows = (array(index)[few] + (ends - lasts).astype(np.int32)[:, None]).T.copy()
-        parts = [
-            (field, slice(first, last), slice(end - last + first, end))
-            for field, first, last, end in np.c_[np.flatnonzero(few), firsts, lasts, ends].tolist()
-        ]
-        vectors, products = matrix[:, :dim], torch.empty(int(ends[-1]), units)
-        for field, source, target in parts:
-            torch.mm(vectors[source], blocks[field], out=products[target])
-        _add_rows(products.numpy(), rows, array(out))
-        ctx.save_for_backward(matrix)
-        ctx.plain, ctx.fused = (many, index[many], owners[~few], flat, rest), (parts, rows)
-        ctx.blocks, ctx.products = blocks, products
+        firsts, rows = starts[owners[few]], np.diff(starts)[owners[few]]
+        runs = np.stack([np.flatnonzero(few), firsts, rows.cumsum() - rows, rows], 1)
+        places = np.empty((len(out), len(runs)), np.int32)
+        _places(array(index), runs, places)
+        ctx.plain = many, wide, owners[~few], flat, rest
+        ctx.fused = array(matrix), array(blocks), runs, places
+        _forward(*ctx.fused, array(out))
         return out
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (matrix,), gradient, blocks = ctx.saved_tensors, gradients[0].contiguous(), ctx.blocks
-        (many, index, owners, flat, rest), (parts, rows) = ctx.plain, ctx.fused
-        _, dim, units = blocks.shape
-        d_matrix, d_blocks = torch.zeros_like(matrix), torch.empty_like(blocks)
-        d_blocks[many] = (flat.T @ gradient).view(len(many), dim, units).float()
-        d_flat = (gradient @ rest.T).view(len(gradient), len(many), dim)
-        scatter_fields(d_flat, index, owners, d_matrix)
-
-        d_products = ctx.products.zero_()
-        _spread_rows(array(gradient), rows, d_products.numpy())
-        vectors, d_vectors = matrix[:, :dim], d_matrix[:, :dim]
-        for field, source, target in parts:
-            torch.mm(vectors[source].T, d_products[target], out=d_blocks[field])
-            d_vectors[source].addmm_(d_products[target], blocks[field].T)
-        d_bias = d_products[parts[0][2]].sum(0)  # every example is in one row of each field
-        return d_matrix, d_blocks.flatten(0, 1).T, d_bias, None, None, None, None
+        gradient, (many, wide, owners, flat, rest) = gradients[0].contiguous(), ctx.plain
+        d_matrix, d_blocks = (torch.zeros(part.shape) for part in ctx.fused[:2])
+        (units, _, dim), d_bias = d_blocks.shape, torch.zeros(len(d_blocks))
+        _backward(*ctx.fused, *map(array, (gradient, d_matrix, d_blocks, d_bias)))
+        d_blocks.index_copy_(1, many, (gradient.T @ flat).view(units, len(many), dim).float())
+        scatter_fields((gradient @ rest).view(len(flat), len(many), dim), wide, owners, d_matrix)
+        return d_matrix, d_blocks.flatten(1), d_bias, None, None, None, None
 
 
 def project_plain(matrix: Tensor, index: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -16,6 +16,17 @@ from leanrec.kernels.simd import LANES, exp, load, prefetch, splat, sqrt, store,
 from leanrec.kernels.tensors import array, use_kernels
 
 _AHEAD = 2 * LANES
+_TURN = 64 * LANES  # threads take turns, because a large vocabulary's rows miss the cache more
+
+
+@inline
+def _blocks(task: int, tasks: int, count: int) -> np.ndarray:
+    """Where each of a thread's blocks of LANES rows starts."""
+    starts, found = np.empty(count // LANES + 1, np.int64), 0
+    for turn in range(np.int64(task) * _TURN, count, tasks * _TURN):
+        for block in range(turn, min(turn + _TURN, count), LANES):
+            starts[found], found = block, found + 1
+    return starts[:found]
 
 
 @inline
@@ -54,10 +65,10 @@ def _gather(
     tasks: int, records: np.ndarray, rows: np.ndarray, clock: float, out: np.ndarray
 ) -> None:
     width, source, target = out.shape[1], records.reshape(-1), out.reshape(-1)
+    last = len(rows)
     for task in prange(tasks):
-        first, last = share(task, tasks, len(rows))
         decays = np.empty((2, LANES), np.float32)
-        for block in range(first, last, LANES):
+        for block in _blocks(task, tasks, last):
             count = min(LANES, last - block)
             _decays(records, rows, block, count, clock, decays)
             for at in range(block, block + count):
@@ -77,11 +88,10 @@ def _update(
     gradient: np.ndarray,
     rate: float,
 ) -> None:
-    width, target = values.shape[1], records.reshape(-1)
+    width, target, last = values.shape[1], records.reshape(-1), len(rows)
     for task in prange(tasks):
-        first, last = share(task, tasks, len(rows))
         steps = np.empty(LANES, np.float32)
-        for block in range(first, last, LANES):
+        for block in _blocks(task, tasks, last):
             count = min(LANES, last - block)
             for at in range(block, block + count):
                 state, squares = uint64(rows[at] * (width + 2) + width), splat(0.0)

@@ -137,6 +137,12 @@ def prefetch(_: Any, array: Any, at: Any) -> Any:
 
 
 @intrinsic
+def ones(_: Any, word: Any) -> Any:
+    """How many bits of a uint64 are set."""
+    return types.uint64(types.uint64), lambda context, builder, _, args: builder.ctpop(args[0])
+
+
+@intrinsic
 def splat(_: Any, value: Any) -> Any:
     """`value` in every lane."""
 

@@ -1,7 +1,8 @@
 """The linear and pairwise terms of a factorisation machine, straight from distinct rows.
 
 `matrix` is `[rows, width]`: `dim` floats of embedding, then the linear weight if `width > dim`.
-`index` is int32 `[fields, batch]`. Fields with the same `owner` may share rows; others never do.
+`index` is int32 `[fields, batch]`. Field `f` reads only the rows of its owner `o = owners[f]`,
+which are `starts[o]:starts[o + 1]`.
 """
 
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from numba import float32, int64, prange, uint64
 from torch import Tensor
 
-from leanrec.kernels.jit import share, threaded
+from leanrec.kernels.jit import aligned, share, threaded
 from leanrec.kernels.simd import LANES, load, prefetch, splat, store, total
 from leanrec.kernels.tensors import array, use_kernels
 
@@ -32,19 +33,18 @@ def _forward(
     for task in prange(tasks):
         first, last = share(task, tasks, batch)
         # Turned a block at a time: read in place, the fields would fight over one cache set.
-        places = np.empty((_BLOCK, fields), np.int64)
+        places, weights = np.empty((_BLOCK, fields), np.int64), np.empty(_BLOCK, np.float32)
         for block in range(first, last, _BLOCK):
             size = min(_BLOCK, last - block)
+            weights.fill(0)
             for field in range(fields):
                 source = index[field, block:]
                 for at in range(size):
-                    places[at, field] = source[at] * width
+                    places[at, field] = place = source[at] * width
+                    prefetch(matrix, place)
+                    weights[at] += floats[uint64(place + width - 1)]
             for at in range(size):
                 example, pairs = block + at, splat(0.0)
-                for field in range(fields):
-                    ahead = places[min(at + 2, size - 1), field]
-                    prefetch(matrix, ahead)
-                    prefetch(matrix, ahead + width - 1)
                 for column in range(0, dim, LANES):
                     summed = squared = splat(0.0)
                     for field in range(fields):
@@ -53,11 +53,7 @@ def _forward(
                     store(sums, example * dim + column, dim - column, summed)
                     pairs = pairs + summed * summed - squared
                 pairwise[example] = float32(0.5) * total(pairs)
-                weight = float32(0)
-                if width > dim:
-                    for field in range(fields):
-                        weight += floats[uint64(places[at, field] + dim)]
-                linear[example] = weight
+                linear[example] = weights[at] if width > dim else 0
 
 
 @threaded
@@ -66,46 +62,60 @@ def _backward(
     matrix: np.ndarray,
     index: np.ndarray,
     owners: np.ndarray,
+    starts: np.ndarray,
     sums: np.ndarray,
     d_linear: np.ndarray,
     d_pairwise: np.ndarray,
     out: np.ndarray,
 ) -> None:
+    """A vector's slope is `sum(d * sums) - sum(d) * vector`, over the examples that read it."""
     (fields, batch), width, dim = index.shape, matrix.shape[1], sums.shape[1]
-    floats = out.reshape(-1)
+    floats, longest = out.reshape(-1), 0
+    for owner in range(len(starts) - 1):
+        longest = max(longest, starts[owner + 1] - starts[owner])
     for task in prange(tasks):
-        for field in range(fields):
-            if owners[field] % tasks != int64(task):
-                continue
-            rows = index[field]
-            for column in range(0, dim, LANES):
+        pulls, totals = aligned(longest * LANES), np.empty((longest, 2), np.float32)
+        for owner in range(int64(task), len(starts) - 1, tasks):
+            first, count = starts[owner], starts[owner + 1] - starts[owner]
+            for column in range(0, max(dim, 1), LANES):
                 left = dim - column
-                for example in range(batch):
-                    at = rows[example] * width + column
-                    others = load(sums, example * dim + column, left) - load(matrix, at, left)
-                    store(out, at, left, load(out, at, left) + splat(d_pairwise[example]) * others)
-            if width > dim:
-                for example in range(batch):
-                    floats[uint64(rows[example] * width + dim)] += d_linear[example]
+                totals[:count].fill(0)
+                pulls[: count * LANES * (dim > 0)].fill(0)
+                for field in range(fields):
+                    rows = index[field]
+                    for example in range(batch if owners[field] == owner else 0):
+                        row, slope = rows[example] - first, d_pairwise[example]
+                        totals[uint64(row), 1] += d_linear[example]
+                        if dim:
+                            totals[uint64(row), 0] += slope
+                            pull = splat(slope) * load(sums, example * dim + column, left)
+                            store(pulls, row * LANES, LANES, load(pulls, row * LANES, LANES) + pull)
+                for row in range(count):
+                    at = (first + row) * width
+                    if dim:
+                        own = splat(totals[row, 0]) * load(matrix, at + column, left)
+                        store(out, at + column, left, load(pulls, row * LANES, LANES) - own)
+                    if width > dim:
+                        floats[uint64(at + dim)] = totals[row, 1]
 
 
 class _Sums(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, matrix: Tensor, index: Tensor, owners: np.ndarray, dim: int
+        ctx: Any, matrix: Tensor, index: Tensor, owners: np.ndarray, starts: np.ndarray, dim: int
     ) -> tuple[Tensor, Tensor]:
         batch, values, rows = index.shape[1], array(matrix), array(index)
-        sums = np.empty((batch, dim), np.float32)
+        sums = torch.empty(batch, dim).numpy()
         linear, pairwise = np.empty(batch, np.float32), np.empty(batch, np.float32)
         _forward(values, rows, sums, linear, pairwise)
-        ctx.inputs = values, rows, owners, sums
+        ctx.inputs = values, rows, owners, starts, sums
         return torch.from_numpy(linear), torch.from_numpy(pairwise)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        out = torch.zeros(ctx.inputs[0].shape)
+        out = torch.empty(ctx.inputs[0].shape)
         _backward(*ctx.inputs, *map(array, gradients), out.numpy())
-        return out, None, None, None
+        return out, None, None, None, None
 
 
 def sums_plain(matrix: Tensor, index: Tensor, dim: int) -> tuple[Tensor, Tensor]:
@@ -116,8 +126,10 @@ def sums_plain(matrix: Tensor, index: Tensor, dim: int) -> tuple[Tensor, Tensor]
     return rows[..., dim:].sum((0, 2)), pairwise
 
 
-def sums(matrix: Tensor, index: Tensor, owners: np.ndarray, dim: int) -> tuple[Tensor, Tensor]:
+def sums(
+    matrix: Tensor, index: Tensor, owners: np.ndarray, starts: np.ndarray, dim: int
+) -> tuple[Tensor, Tensor]:
     """Per example: the sum of the linear weights, and of the dot products of all field pairs."""
     if not use_kernels(matrix):
         return sums_plain(matrix, index, dim)
-    return _Sums.apply(matrix, index, owners, dim)
+    return _Sums.apply(matrix, index, owners, starts, dim)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
@@ -36,12 +35,9 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
 @contextmanager
 def threads(count: int | None) -> Iterator[None]:
     """Run PyTorch and the kernels on `count` threads. With None, on as many as PyTorch has."""
-    for_torch = torch.get_num_threads()  # first: starting Numba's pool can change it
-    for_numba = numba.get_num_threads()
-    torch.set_num_threads(count or for_torch)
-    numba.set_num_threads(min(count or for_torch, numba.config.NUMBA_NUM_THREADS))
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
     try:
         yield
     finally:
-        numba.set_num_threads(for_numba)
-        torch.set_num_threads(for_torch)
+        torch.set_num_threads(before)

@@ -27,11 +27,13 @@ class Average:
         self._live = [tensor for tensor in tensors if tensor.is_floating_point()]
         self._mean = [_copy(tensor) for tensor in self._live]
         self._best: list[Tensor] = []
-        self._count = 0
+        self._count, self._kept = 0, False
 
     def add(self) -> None:
         """Take in the network's present weights."""
         self._count += 1
+        if self._kept:
+            self._mean, self._kept = [_copy(mean) for mean in self._mean], False
         with torch.no_grad():
             for mean, live in zip(self._mean, self._live, strict=True):
                 mean.lerp_(live, (_RECENCY + 1) / (self._count + _RECENCY))
@@ -61,9 +63,8 @@ class Average:
         self._count = int(state["count"])
 
     def keep(self) -> None:
-        """Remember the present average as the best."""
-        self._best.clear()
-        self._best += [_copy(mean) for mean in self._mean]
+        """Remember the present average as the best. It is copied only if it changes again."""
+        self._best, self._kept = list(self._mean), True
 
     def finish(self) -> None:
         """Give the network the best weights."""

@@ -10,9 +10,11 @@ from leanrec.backbones import Network
 from leanrec.data.corpus import Corpus
 from leanrec.data.dictionary import RARE
 from leanrec.data.examples import Batch, Examples
+from leanrec.kernels.batches import shuffled
 from leanrec.nn import Embedder
 
 _UNSEEN_EXAMPLES = 200  # per pass, for an unseen row to count as trained
+_SHUFFLES = 4  # rounds, the fewest whose order passes for a random one
 
 
 class Feed:
@@ -89,7 +91,8 @@ class Feed:
                 if last > start:
                     random = np.random.default_rng([*seed, shard + 1])
                     examples = self._shard(shard, random)
-                    parts = np.array_split(random.permutation(len(examples)), last - first)
-                    for picks in parts[max(start - first, 0) : steps - first]:
-                        yield self._batch(examples, picks)
-                    del examples, parts
+                    keys, rows = random.bit_generator.random_raw(_SHUFFLES), len(examples)
+                    for step in range(max(start, first) - first, min(steps, last) - first):
+                        ends = (-(-rows * at // (last - first)) for at in (step, step + 1))
+                        yield self._batch(examples, shuffled(rows, keys, *ends))
+                    del examples

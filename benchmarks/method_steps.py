@@ -21,7 +21,7 @@ from workload import BATCH, THREADS
 
 from leanrec.budget.build import read
 from leanrec.budget.plan import plan
-from leanrec.kernels.tensors import threads
+from leanrec.kernels.threads import threads
 from leanrec.nn import DeepHashEmbedding, Method
 from leanrec.options import TrainOptions
 from leanrec.training.feed import Feed

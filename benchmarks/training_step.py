@@ -23,7 +23,7 @@ from leanrec.data.dictionary import Dictionary
 from leanrec.data.examples import Examples
 from leanrec.data.schema import Column, Schema
 from leanrec.data.shards import Shards
-from leanrec.kernels.tensors import threads
+from leanrec.kernels.threads import threads
 from leanrec.training.feed import Feed
 from leanrec.training.fit import Fit, Run
 from leanrec.training.hardware import has_bfloat16

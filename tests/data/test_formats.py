@@ -106,7 +106,7 @@ def test_times_in_any_spelling_teach_the_day_of_the_week(quick, name, form):
     random = np.random.default_rng(0)
     moments = pd.Timestamp("2014-10-01") + pd.to_timedelta(random.integers(2000, size=3000), "h")
     rows = {
-        "label": random.random(3000) < np.where(moments.weekday > 4, 0.8, 0.2),
+        "label": random.random(3000) < np.where(moments.day_of_week > 4, 0.8, 0.2),
         name: moments.strftime(form),
     }
     model = quick(rows, **FAST)

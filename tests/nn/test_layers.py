@@ -1,10 +1,9 @@
-import os
-import subprocess
-import sys
-
 """The layers, as PyTorch users have them."""
 
 import copy
+import os
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 

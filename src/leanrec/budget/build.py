@@ -20,7 +20,7 @@ from leanrec.data.events import read_events
 from leanrec.data.labelled import Reading, read_corpus
 from leanrec.data.memory import Allowance
 from leanrec.errors import OptionError
-from leanrec.kernels.tensors import threads
+from leanrec.kernels.threads import threads
 from leanrec.nn import Site
 from leanrec.nn.table import Table
 from leanrec.options import TrainOptions

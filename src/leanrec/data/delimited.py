@@ -1,7 +1,7 @@
 """CSV and TSV files, read strictly and as text.
 
-Each block of text is checked before Arrow parses it. Arrow alone lets an unclosed quote swallow
-the rows after it, and DuckDB 2.0.1 can drop a malformed row and its successors without a word.
+A kernel splits them, because Arrow lets an unclosed quote swallow the rows after it, and DuckDB
+2.0.1 can drop a malformed row and its successors without a word.
 """
 
 import codecs
@@ -15,15 +15,15 @@ from typing import Any, TextIO
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.csv
 
 from leanrec.data.header import TITLE_LINES, Header
 from leanrec.errors import DataError
-from leanrec.kernels.records import BAD_QUOTE, WELL_FORMED, check_records
+from leanrec.kernels.records import BAD_QUOTE, WELL_FORMED, copy_cells, find_cells
+from leanrec.kernels.simd import BYTES
 
 MAX_LINE_BYTES = 2_000_000
-_BLOCK = 12_000_000
-_STAND_IN = "\x1f"  # for a separator of several bytes
+_BLOCK, _BLOCK_CELLS = 12_000_000, 2_600_000
+_STAND_IN = b"\x1f"  # for a separator of several bytes
 
 
 def is_gzip(path: Path) -> bool:
@@ -54,56 +54,51 @@ def _open_utf8(path: Path, header: Header, encoding: str | None) -> io.BufferedR
     return buffered
 
 
-def _blocks(path: Path, header: Header, mark: str, encoding: str | None) -> Iterator[memoryview]:
-    """The rows below the header, as blocks of well-formed records in UTF-8."""
-    line, rest, fields = header.line + 1, b"", len(header.names)
-    against = "the header" if header.line else "the first"
-    separator = header.separator.encode()
+def _blocks(path: Path, header: Header, mark: bytes, encoding: str | None) -> Iterator[bytes]:
+    """The UTF-8 below the header, cut at line feeds, with `mark` between the cells."""
+    separator, first = header.separator.encode(), header.line == 0
     spacing = re.compile(rb'("[^"]*")|' + re.escape(separator) + b" +")
     with _open_utf8(path, header, encoding) as stream:
-        text = b"start"
-        while text:
-            text = stream.read(_BLOCK) + stream.readline(MAX_LINE_BYTES)
-            text = text.removeprefix(codecs.BOM_UTF8) if line == 1 else text
+        while text := stream.read(_BLOCK) + stream.readline(MAX_LINE_BYTES):
+            text, first = text.removeprefix(codecs.BOM_UTF8) if first else text, False
             if header.spaced:
                 text = spacing.sub(lambda match: match[1] or separator, text)
-            block = rest + (text.replace(separator, mark.encode()) if len(separator) > 1 else text)
-            block += b"" if text else b"\n"
-            done, lines, fault = check_records(np.frombuffer(block, np.uint8), ord(mark), fields)
-            line, rest = line + lines, block[done:]
-            if fault == BAD_QUOTE or (rest and not text and fault == WELL_FORMED):
-                cause = "a quoted value does not end at its closing quote"
-            elif fault != WELL_FORMED:
-                cause = f"the row has {fault} fields, and {against} has {fields}"
-            elif len(rest) > MAX_LINE_BYTES:
-                cause = f"the row is over {MAX_LINE_BYTES:,} bytes long, or has an unclosed quote"
-            else:
-                if not block.isascii():
-                    str(memoryview(block)[:done], "utf-8")  # raises if it is not
-                yield memoryview(block)[:done]
-                continue
-            raise DataError(f"{path}, line {line}: {cause}. Mend or remove the row.")
+            yield text if mark == separator else text.replace(separator, mark)
+
+
+def _columns(text: np.ndarray, bounds: np.ndarray, picks: Sequence[int]) -> pa.RecordBatch:
+    cells, offsets = copy_cells(text, bounds, np.array(picks, np.int64))
+    own = text[: bounds[-1, -1]]
+    if own.max() > 127:
+        str(own.data, "utf-8")  # raises if it is not
+    buffers = ((pa.py_buffer(ends), pa.py_buffer(cells)) for ends in offsets)
+    columns = [pa.LargeStringArray.from_buffers(len(bounds), *pair) for pair in buffers]
+    return pa.record_batch(columns, names=list(map(str, picks)))
 
 
 def read(
     path: Path, header: Header, picks: Sequence[int], encoding: str | None
 ) -> Iterator[pa.RecordBatch]:
     """The columns at the positions `picks`, in batches."""
-    mark = header.separator if len(header.separator.encode()) == 1 else _STAND_IN
-    names = [str(at) for at in range(len(header.names))]
-    options = {
-        "read_options": pyarrow.csv.ReadOptions(column_names=names, block_size=2 * MAX_LINE_BYTES),
-        "parse_options": pyarrow.csv.ParseOptions(
-            delimiter=mark,
-            newlines_in_values=True,
-            invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
-        ),
-        "convert_options": pyarrow.csv.ConvertOptions(
-            include_columns=[names[pick] for pick in picks],
-            column_types=dict.fromkeys(names, pa.large_string()),
-            check_utf8=False,
-        ),
-    }
-    for block in filter(None, _blocks(path, header, mark, encoding)):
-        table = pyarrow.csv.read_csv(pa.BufferReader(block), **options)
-        yield from table.combine_chunks().to_batches()
+    mark = header.separator.encode() if len(header.separator.encode()) == 1 else _STAND_IN
+    line, rest, fields = header.line + 1, b"", len(header.names)
+    bounds = np.empty((_BLOCK_CELLS // (fields + 8), fields + 1), np.int32)
+    for block in itertools.chain(_blocks(path, header, mark, encoding), [None]):
+        text = np.frombuffer(b"".join([rest, block or b"\n", b"\n" * BYTES]), np.uint8)
+        rows, fault = len(bounds), WELL_FORMED
+        while rows == len(bounds) and fault == WELL_FORMED:
+            rows, done, lines, fault = find_cells(text, len(text) - BYTES, ord(mark), bounds)
+            if rows and fault == WELL_FORMED:
+                yield _columns(text, bounds[:rows], picks)
+            line, text = line + lines, text[done:]
+        rest = text[:-BYTES].tobytes()
+        if fault == BAD_QUOTE or (rest and block is None and fault == WELL_FORMED):
+            cause = "a quoted value does not end at its closing quote"
+        elif fault != WELL_FORMED:
+            against = "the header" if header.line else "the first"
+            cause = f"the row has {fault} fields, and {against} has {fields}"
+        elif len(rest) > MAX_LINE_BYTES:
+            cause = f"the row is over {MAX_LINE_BYTES:,} bytes long, or has an unclosed quote"
+        else:
+            continue
+        raise DataError(f"{path}, line {line}: {cause}. Mend or remove the row.")

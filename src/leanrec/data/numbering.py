@@ -1,6 +1,7 @@
 """From the chunks of a log to one dictionary, and to examples whose IDs are its codes."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 
 import numpy as np
 import pyarrow.compute as pc
@@ -12,33 +13,44 @@ from leanrec.data.sample import Sample
 from leanrec.data.scan import Chunk
 from leanrec.data.schema import Field, Schema
 from leanrec.data.sources import in_column
-from leanrec.kernels.batches import translate
+from leanrec.kernels.batches import count_ids, translate
 from leanrec.kernels.hashing import crossed
+from leanrec.kernels.jit import in_parallel
 from leanrec.storage.keyindex import KeyIndex
 from leanrec.team import Team
 
 _SLACK = 3  # IDs that are counted, for each that can be admitted
 
 
-def _fields(
-    schema: Schema, chunk: Chunk
-) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray | None]]:
-    """For each field: its vocabulary, some keys, each cell's place among them, and list offsets."""
-    features = {feature.name: feature for feature in schema.columns}
+def _cells(
+    schema: Schema, chunk: Chunk, field: Field
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """Some keys, each of the field's cells as a place among them, and list offsets."""
 
     def keyed(name: str, part: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-        column, feature = chunk[name], features[name]
+        column, feature = chunk[name], schema.columns[schema.names.index(name)]
         as_scanned = feature.role in ("categorical", "list") and not feature.whole
         with in_column(name):
             keys = column.keys if as_scanned else feature.keys(column.cells)[part]
         return keys, column.codes, column.offsets
 
-    for owner, field in zip(schema.layout.owners, schema.fields, strict=True):
-        if len(field.columns) == 1:
-            yield owner, *keyed(field.columns[0], field.part)
-        else:
-            pair = (keys[codes] for keys, codes, _ in (keyed(name, 0) for name in field.columns))
-            yield owner, crossed(*pair), np.arange(chunk.rows, dtype=np.int32), None
+    if len(field.columns) == 1:
+        return keyed(field.columns[0], field.part)
+    pair = (keys[codes] for keys, codes, _ in (keyed(name, 0) for name in field.columns))
+    return crossed(*pair), np.arange(chunk.rows, dtype=np.int32), None
+
+
+def _count(
+    schema: Schema, chunk: Chunk, held: np.ndarray, vocabulary: tuple[list[Field], Counts]
+) -> None:
+    """Count a vocabulary's keys in all but the `held` rows."""
+    for field in vocabulary[0]:
+        keys, codes, offsets = _cells(schema, chunk, field)
+        left_out = codes[held] if offsets is None else Ragged(codes, offsets).take(held).items
+        found, spare = np.zeros((2, len(keys)))
+        count_ids(codes, found)
+        count_ids(left_out, spare)
+        vocabulary[1].add(keys, found - spare)
 
 
 def hashed(schema: Schema, sample: Sample) -> list[bool]:
@@ -70,10 +82,8 @@ def admit(
     for own, (keys, earlier) in zip(counts, known, strict=False):
         own.add(keys, earlier / team.size)
     for chunk, training in chunks:
-        for owner, keys, codes, offsets in _fields(schema, chunk):
-            held = ~training if offsets is None else np.repeat(~training, np.diff(offsets))
-            found = np.bincount(codes, minlength=len(keys))
-            counts[owner].add(keys, found - np.bincount(codes[held], minlength=len(keys)))
+        count = partial(_count, schema, chunk, np.flatnonzero(~training))
+        in_parallel(count, zip(schema.vocabularies, counts, strict=True))
         trim(counts, _SLACK * most, _SLACK * most // 2)
     if team.size > 1:
         trim(counts, _SLACK * most // team.size)
@@ -102,7 +112,8 @@ class Numbering:
     def examples(self, chunk: Chunk) -> Examples:
         """The chunk's rows, without their labels."""
         fields: list[np.ndarray | Ragged] = []
-        for owner, keys, places, offsets in _fields(self._schema, chunk):
+        for owner, field in zip(self._schema.layout.owners, self._schema.fields, strict=True):
+            keys, places, offsets = _cells(self._schema, chunk, field)
             codes = translate(self.codes(owner, keys), places)
             fields.append(codes if offsets is None else Ragged(codes, offsets))
         columns = ((feature, chunk[feature.name]) for feature in self._schema.continuous_columns)

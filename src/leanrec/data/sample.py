@@ -1,6 +1,7 @@
 """A sample of a whole log, from which the columns' roles are settled."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import pyarrow.compute as pc
 from leanrec.data import cells as reading
 from leanrec.data import times
 from leanrec.data.scan import Chunk, Scanned
+from leanrec.kernels.jit import in_parallel
 from leanrec.team import Team
 
 _SPELLINGS = 64
@@ -35,6 +37,11 @@ def _witnesses(column: Scanned) -> np.ndarray:
     return np.r_[odd, np.arange(min(len(column.keys), _SPELLINGS))]
 
 
+def _part(chunk: Chunk, rows: np.ndarray | None, name: str) -> Scanned:
+    column = chunk[name]
+    return column if rows is None else column.take(rows, _witnesses(column))
+
+
 def draw(
     train: Sequence[Chunk], valid: Sequence[Chunk], label: str, most: int, team: Team
 ) -> Sample:
@@ -49,9 +56,8 @@ def draw(
             kept, codes = random.random(chunk.rows) < share, chunk[label].codes
             kept[[np.argmax(codes == code) for code in range(min(codes.max() + 1, 8))]] = True
             rows = np.flatnonzero(kept)
-        columns = (chunk[name] for name in chunk.readers)
-        taken = [column if whole else column.take(rows, _witnesses(column)) for column in columns]
+        taken = in_parallel(partial(_part, chunk, None if whole else rows), chunk.readers)
         parts.append((taken, np.full(len(rows), at >= len(train))))
     everyone, given = zip(*(part for own in team.gather(parts) for part in own), strict=True)
-    joined = map(Scanned.join, zip(*everyone, strict=True))
+    joined = in_parallel(Scanned.join, zip(*everyone, strict=True))
     return Sample({column.name: column for column in joined}, np.concatenate(given), share)

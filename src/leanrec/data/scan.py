@@ -8,6 +8,7 @@ import math
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from operator import methodcaller
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +19,7 @@ from leanrec.data.schema import Column
 from leanrec.data.shelf import Shelf
 from leanrec.data.sources import Cells, Source, in_column
 from leanrec.errors import DataError
+from leanrec.kernels.jit import in_parallel
 from leanrec.kernels.tally import Tally
 
 _CODE_BYTES, _CELL_BYTES = 16, 100  # with their copies, and a distinct cell's hash slots
@@ -64,12 +66,15 @@ class Scanned:
         """Move the column to the shelf. Gives the function that reads it back."""
         name, separator, text = self.name, self.separator, reading.buffers(self.cells)
         lists = [] if self.offsets is None else [self.offsets]
-        shelved = [shelf.put(part) for part in (*text, self.keys, self.codes, *lists)]
+        narrow = self.codes.astype(np.min_scalar_type(len(self.keys)))
+        shelved = [shelf.put(part) for part in (*text, self.keys, narrow, *lists)]
 
         def read() -> Scanned:
             data, bounds, keys, codes, *offsets = (part[:] for part in shelved)
             cells = pa.LargeStringArray.from_buffers(len(keys), *map(pa.py_buffer, (bounds, data)))
-            return Scanned(name, cells, keys, codes, next(iter(offsets), None), separator)
+            return Scanned(
+                name, cells, keys, codes.astype(np.int32), next(iter(offsets), None), separator
+            )
 
         return read
 
@@ -83,7 +88,13 @@ class _Scanner:
         self.lengths: list[np.ndarray] = []
         self.cost = 0
 
-    def add(self, cells: pa.Array) -> None:
+    def take_in(self, batch: Cells) -> int:
+        """Gives the number of rows."""
+        with in_column(self._name):
+            self._add(batch[self._name])
+        return len(batch[self._name])
+
+    def _add(self, cells: pa.Array) -> None:
         if self._list:
             cells, lengths = self._list.items(cells)
             self.lengths.append(lengths)
@@ -101,13 +112,16 @@ class _Scanner:
 
     def number(self, cells: pa.Array, keys: np.ndarray, places: np.ndarray | slice) -> None:
         codes, firsts = self._tally.add(keys)
-        self._codes.append(codes[places])
+        self._codes.append(codes[places].astype(np.min_scalar_type(len(self._tally))))
         self._cells.append(new := reading.text(cells.take(firsts)))
         self.cost += _CODE_BYTES * len(self._codes[-1]) + _CELL_BYTES * len(new) + 2 * new.nbytes
 
     def result(self) -> Scanned:
-        cells, codes = pa.concat_arrays(self._cells), np.concatenate(self._codes)
+        """The column. Its parts are let go, so that they are not held twice."""
+        cells = pa.concat_arrays(self._cells)
+        codes = np.concatenate(self._codes, dtype=np.int32)
         column = Scanned(self._name, cells, self._tally.keys(), codes)
+        del self._cells, self._codes, self._tally
         if self._list:
             column.offsets = Ragged.of(codes, np.concatenate(self.lengths)).offsets
             column.separator = self._list.separator
@@ -139,7 +153,8 @@ class Chunk:
         return value
 
     def shelve(self, shelf: Shelf) -> None:
-        self.readers = {name: self[name].shelve(shelf) for name in self.readers}
+        readers = in_parallel(lambda name: self[name].shelve(shelf), self.readers)
+        self.readers = dict(zip(self.readers, readers, strict=True))
 
 
 def separators(
@@ -169,16 +184,14 @@ def scan(
     rows = cost = 0
     for batch in batches:
         scanners = scanners or [_Scanner(*column) for column in columns.items()]
-        for name, scanner in zip(columns, scanners, strict=True):
-            with in_column(name):
-                scanner.add(batch[name])
-        rows, cost = rows + len(batch[name]), sum(scanner.cost for scanner in scanners)
-        advance(len(batch[name]))
+        added = in_parallel(methodcaller("take_in", batch), scanners)[0]
+        rows, cost = rows + added, sum(scanner.cost for scanner in scanners)
+        advance(added)
         if cost >= most:
-            yield Chunk.of(rows, cost, (scanners.pop(0).result() for _ in columns))
-            rows = 0
+            yield Chunk.of(rows, cost, in_parallel(_Scanner.result, scanners))
+            rows, scanners = 0, []
     if rows:
-        yield Chunk.of(rows, cost, (scanners.pop(0).result() for _ in columns))
+        yield Chunk.of(rows, cost, in_parallel(_Scanner.result, scanners))
 
 
 def scan_whole(

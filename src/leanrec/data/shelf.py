@@ -5,6 +5,7 @@ read it by mistake.
 """
 
 import tempfile
+import threading
 import weakref
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,7 +18,7 @@ class Shelf:
     """Takes arrays, and gives back handles that read slices of them."""
 
     def __init__(self) -> None:
-        self._size = 0
+        self._size, self.lock = 0, threading.Lock()
 
     @cached_property
     def file(self) -> IO[bytes]:
@@ -26,18 +27,18 @@ class Shelf:
         return file
 
     def put(self, values: np.ndarray) -> "Shelved":
-        shelved = Shelved(self, self._size, values.dtype, values.shape)
         try:
-            self.file.seek(self._size)
-            self.file.write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
-            self.file.flush()
+            with self.lock:
+                start, self._size = self._size, self._size + values.nbytes
+                self.file.seek(start)
+                self.file.write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+                self.file.flush()
         except OSError as error:
             raise OSError(
                 f"Cannot write a temporary cache in {tempfile.gettempdir()}: {error.strerror}. "
                 "Make room there, or set TMPDIR to another folder."
             ) from None
-        self._size += values.nbytes
-        return shelved
+        return Shelved(self, start, values.dtype, values.shape)
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Shelved:
     def __getitem__(self, rows: slice) -> np.ndarray:
         first, last, _ = rows.indices(len(self))
         out = np.empty((last - first, *self.shape[1:]), self.dtype)
-        self.shelf.file.seek(self.start + first * out[:1].nbytes)
-        self.shelf.file.readinto(out.reshape(-1).view(np.uint8))  # type: ignore[attr-defined]
+        with self.shelf.lock:
+            self.shelf.file.seek(self.start + first * out[:1].nbytes)
+            self.shelf.file.readinto(out.reshape(-1).view(np.uint8))  # type: ignore[attr-defined]
         return out

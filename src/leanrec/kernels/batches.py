@@ -93,9 +93,12 @@ def _turn(tasks: int, columns: np.ndarray, out: np.ndarray) -> None:
 
 def side_by_side(columns: Sequence[np.ndarray]) -> np.ndarray:
     """`np.stack(columns, 1)`, without a cache miss for each element."""
-    stacked = np.array(columns)
-    out = np.empty(stacked.shape[::-1], stacked.dtype)
-    _turn(stacked, out)
+    out, rows = np.empty((len(columns[0]), len(columns)), np.result_type(*columns)), 30_000
+    for first in range(0, len(out), rows):
+        _turn(
+            np.array([column[first : first + rows] for column in columns]),
+            out[first : first + rows],
+        )
     return out
 
 

@@ -7,7 +7,7 @@ import torch
 from numba import int64, prange, uint64
 from torch import Tensor
 
-from leanrec.kernels.jit import inline, threaded
+from leanrec.kernels.jit import serial, threaded
 from leanrec.kernels.simd import ones
 from leanrec.kernels.tensors import array, use_kernels
 
@@ -15,7 +15,7 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _MARKS, _WORDS = 2, 4  # the longest table of marks, and of 64 bits each, for each ID
 
 
-@inline
+@serial
 def _by_marks(ids: np.ndarray, low: int, span: int, found: np.ndarray, inverse: np.ndarray) -> int:
     numbers, count = np.zeros(span, np.uint32), uint64(0)
     for at in range(len(ids)):
@@ -29,7 +29,7 @@ def _by_marks(ids: np.ndarray, low: int, span: int, found: np.ndarray, inverse: 
     return int64(count)
 
 
-@inline
+@serial
 def _by_bits(ids: np.ndarray, low: int, span: int, found: np.ndarray, inverse: np.ndarray) -> int:
     one, six, last = uint64(1), uint64(6), uint64(63)
     words, count = np.zeros(span // 64 + 1, np.uint64), uint64(0)
@@ -47,7 +47,7 @@ def _by_bits(ids: np.ndarray, low: int, span: int, found: np.ndarray, inverse: n
     return int64(count)
 
 
-@inline
+@serial
 def _by_hash(ids: np.ndarray, empty: int, found: np.ndarray, inverse: np.ndarray) -> int:
     bits = 4
     while 1 << bits < 4 * len(ids):
@@ -67,7 +67,7 @@ def _by_hash(ids: np.ndarray, empty: int, found: np.ndarray, inverse: np.ndarray
     return int64(count)
 
 
-@inline
+@serial
 def _number(ids: np.ndarray, empty: int, found: np.ndarray, inverse: np.ndarray) -> int:
     """The count of distinct IDs. Those that lie close together, as rows do, need no hashing."""
     if not len(ids):

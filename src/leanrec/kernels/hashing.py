@@ -19,6 +19,7 @@ PRIMES = _P1, _P2, _P3, _P4, _P5 = tuple(
         0x27D4EB2F165667C5,
     )
 )
+_HIGH_HALVES, _DIGIT_HALVES = np.uint64(0xF0F0F0F0F0F0F0F0), np.uint64(0x3030303030303030)
 _TRUE, _FALSE = (np.frombuffer(word, np.uint8) for word in (b"true", b"false"))
 _TRUE_KEY, _FALSE_KEY = -2897580954684740022, 7872179778353117818  # their XXH64
 
@@ -81,6 +82,9 @@ def _integer(text: np.ndarray, start: int, stop: int) -> int:
     first = start + negative
     if not 0 < stop - first <= 19 or (text[first] == 48 and stop - start > 1):
         return PADDING
+    # Eight bytes at once rule out nearly all hexadecimal IDs, without a branch for each byte.
+    if stop - first >= 8 and _word(text, first, 8) & _HIGH_HALVES != _DIGIT_HALVES:
+        return PADDING
     value = uint64(0)
     for at in range(first, stop):
         digit = _word(text, at, 1) - uint64(48)
@@ -136,10 +140,7 @@ def _key(text: np.ndarray, start: int, stop: int, whole: bool) -> int:
 
 @serial
 def text_keys(text: np.ndarray, offsets: np.ndarray, whole: bool, keys: np.ndarray) -> None:
-    """Fill `keys` for the strings of an Arrow array. With `whole`, `7.0` is read as `7`.
-
-    It leaves the other cores to the reader, which is parsing the next batch meanwhile.
-    """
+    """Fill `keys` for the strings of an Arrow array. With `whole`, `7.0` is read as `7`."""
     for row in range(len(keys)):
         keys[row] = _key(text, int64(offsets[row]), int64(offsets[row + 1]), whole)
 

@@ -5,9 +5,10 @@ import os
 import sys
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import numba
 import numpy as np
@@ -15,6 +16,9 @@ import numpy as np
 # Fused multiply-add only. Numba optimises a kernel once more on its way into the cache, so if sums
 # could be reordered, a first run would round differently from every later one.
 _FAST_MATH = {"contract"}
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 def _compile(function: Callable[..., Any], **options: Any) -> Any:
@@ -30,8 +34,11 @@ def serial(function: Callable[..., Any]) -> Any:
 
 
 def inline(function: Callable[..., Any]) -> Any:
-    """Compile a small helper into the kernels that call it."""
-    return _compile(function, forceinline=True)
+    """Compile a small helper into the kernels that call it. It may not make or return an array.
+
+    In return it counts no references, which would cost more than most helpers do.
+    """
+    return _compile(function, forceinline=True, _nrt=False)
 
 
 class _Launcher:
@@ -49,7 +56,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_Launcher.after_fork)
 
 
-def _thread_count() -> int:
+def thread_count() -> int:
     """Kernels use as many threads as PyTorch does, where that has been imported."""
     if (torch := sys.modules.get("torch")) is None:
         return numba.get_num_threads()
@@ -78,9 +85,15 @@ def threaded(function: Callable[..., Any]) -> Callable[..., Any]:
         if few or _Launcher.forked:
             return alone(1, *arguments)
         with _Launcher.lock:
-            return parallel(_thread_count(), *arguments)
+            return parallel(thread_count(), *arguments)
 
     return launch
+
+
+def in_parallel(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+    """`work` on each item, on Python's threads. It gains where serial kernels take the time."""
+    with ThreadPoolExecutor(thread_count()) as pool:
+        return list(pool.map(work, items))
 
 
 @inline
@@ -90,7 +103,7 @@ def share(task: int, tasks: int, count: int) -> tuple[int, int]:
     return count * index // tasks, count * (index + 1) // tasks
 
 
-@inline
+@serial
 def aligned(count: int) -> np.ndarray:
     """Empty float32 that starts a cache line. A vector that straddles two is slow to add into."""
     spare = np.empty(count + 16, np.float32)

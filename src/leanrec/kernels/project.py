@@ -12,7 +12,7 @@ import torch
 from numba import int64, prange, uint64
 from torch import Tensor
 
-from leanrec.kernels.jit import aligned, inline, share, threaded
+from leanrec.kernels.jit import aligned, inline, serial, share, threaded
 from leanrec.kernels.simd import LANES, load, prefetch, splat, store
 from leanrec.kernels.stack import gather_fields, scatter_fields, stack, stack_plain
 from leanrec.kernels.tensors import array, compute_dtype, use_kernels
@@ -123,7 +123,7 @@ def _forward(
                 _store_tile(out, to, count, sums)
 
 
-@inline
+@serial
 def _own_runs(runs: np.ndarray, task: int, tasks: int) -> np.ndarray:
     """Threads take turns. Runs that share rows are neighbours, and go to one thread."""
     mine, found, turn = np.empty(len(runs), np.uint64), 0, 0

@@ -1,37 +1,106 @@
-"""Checking that delimited text is well formed, which no fast parser does in full."""
+"""Splitting delimited text into columns, with the checks that no fast parser makes in full.
+
+`text` must go on for BYTES line feeds past the `size` bytes that count.
+"""
 
 import numpy as np
+from numba import uint64
 
-from leanrec.kernels.jit import serial
+from leanrec.kernels.jit import inline, serial
+from leanrec.kernels.simd import BYTES, copy_bytes, plain_bytes
 
 WELL_FORMED, BAD_QUOTE = 0, -1
-_QUOTE, _LF, _CR = b'"\n\r'
+_QUOTE, _LF, _CR, _SPACE = b'"\n\r '
+_ROWS = 256  # that are copied together, so that their text stays in cache
+
+
+@inline
+def _past_quotes(text: np.ndarray, at: int, size: int) -> tuple[int, int]:
+    """Where the quoted value that opens at `at` ends, and how many line feeds it holds."""
+    at, lines = at + 1, 0
+    while at < size and (text[at] != _QUOTE or text[at + 1] == _QUOTE):
+        lines += text[at] == _LF
+        at += 1 + (text[at] == _QUOTE)
+    return at + 1, lines
 
 
 @serial
-def check_records(text: np.ndarray, separator: int, fields: int) -> tuple[int, int, int]:
-    """Walk the whole records at the start of `text`.
+def find_cells(
+    text: np.ndarray, size: int, separator: int, bounds: np.ndarray
+) -> tuple[int, int, int, int]:
+    """Walk the whole records at the start of `text`, until `bounds` is full.
 
-    Returns where the well-formed ones end, how many lines they span, and what stopped the walk:
-    WELL_FORMED if the text ran out, BAD_QUOTE, or the next record's wrong number of fields.
+    Cell `c` of record `r` starts at `bounds[r, c]`, and ends one byte before the next does.
+    Returns how many records are well formed, where they end, how many lines they span, and what
+    stopped the walk: WELL_FORMED for nothing, BAD_QUOTE, or the next one's wrong number of fields.
     """
-    done = lines = inner_lines = at = 0
-    found = 1
-    while at < len(text):
-        byte = text[at]
-        at += 1
-        found += byte == separator
-        if byte > _QUOTE:
+    fields = bounds.shape[1] - 1
+    rows = done = lines = inner_lines = found = at = 0
+    while rows < len(bounds):
+        bounds[uint64(rows), uint64(min(found, fields))] = at
+        if text[uint64(at)] == _QUOTE:
+            at, inner = _past_quotes(text, at, size)
+            inner_lines += inner
+            if at < size and plain_bytes(text, at, separator):
+                return rows, done, lines, BAD_QUOTE
+        else:
+            plain = BYTES
+            while plain == BYTES:
+                plain = plain_bytes(text, at, separator)
+                at += plain
+        if at >= size:
+            break
+        found, at = found + 1, at + 1
+        if text[uint64(at - 1)] == separator:
             continue
-        if byte == _QUOTE and (at - 1 == done or text[at - 2] == separator):
-            while at + 1 < len(text) and (text[at] != _QUOTE or text[at + 1] == _QUOTE):
-                inner_lines += text[at] == _LF
-                at += 1 + (text[at] == _QUOTE)
-            at += 1
-            if at < len(text) and text[at] not in (separator, _LF, _CR):
-                return done, lines, BAD_QUOTE
-        elif byte == _LF or (byte == _CR and at < len(text) and text[at] != _LF):
-            if found != fields and text[done:at].max() > 32:  # a blank line is no record
-                return done, lines, found
-            done, lines, inner_lines, found = at, lines + inner_lines + 1, 0, 1
-    return done, lines, WELL_FORMED
+        if text[at - 1] == _CR and at == size:  # its line feed may be in the next block
+            break
+        if found == fields and at - done > 1:
+            bounds[rows, fields] = at
+            rows += 1
+        elif text[done:at].max() > _SPACE:  # a blank line is no record
+            return rows, done, lines, found
+        at += text[at - 1] == _CR and text[at] == _LF
+        done, lines, inner_lines, found = at, lines + inner_lines + 1, 0, 0
+    return rows, done, lines, WELL_FORMED
+
+
+@inline
+def _unquote(text: np.ndarray, at: int, stop: int, out: np.ndarray, to: int) -> int:
+    while at < stop:
+        out[to] = text[at]
+        at, to = at + 1 + (text[at] == _QUOTE), to + 1
+    return to
+
+
+@serial
+def copy_cells(
+    text: np.ndarray, bounds: np.ndarray, picks: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The bytes of the picked columns, and where each column's cells start there and end."""
+    sizes, offsets = (
+        np.zeros(bounds.shape[1], np.int64),
+        np.empty((len(picks), len(bounds) + 1), np.int64),
+    )
+    for row in range(len(bounds)):
+        for field in range(len(sizes)):
+            sizes[field] += bounds[row, field]
+    room = 0
+    for column, field in enumerate(picks):
+        offsets[column, 0] = room
+        room += sizes[field + 1] - sizes[field] - len(bounds) + BYTES
+    out = np.empty(room, np.uint8)
+    for block in range(0, len(bounds), _ROWS):
+        for column, field in enumerate(picks):
+            to = offsets[column, block]
+            for row in range(uint64(block), uint64(min(block + _ROWS, len(bounds)))):
+                at, stop = bounds[row, uint64(field)], bounds[row, uint64(field + 1)] - 1
+                if text[uint64(at)] == _QUOTE:
+                    to = _unquote(text, at + 1, stop - 1, out, to)
+                else:
+                    copy_bytes(text, at, out, to)
+                    for more in range(BYTES, stop - at, BYTES):
+                        copy_bytes(text, at + more, out, to + more)
+                    to += stop - at
+                offsets[column, row + uint64(1)] = to
+    return out, offsets

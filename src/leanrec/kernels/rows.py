@@ -11,7 +11,7 @@ import torch
 from numba import float32, prange, uint64
 from torch import Tensor
 
-from leanrec.kernels.jit import inline, share, threaded
+from leanrec.kernels.jit import inline, serial, share, threaded
 from leanrec.kernels.simd import LANES, exp, load, prefetch, splat, sqrt, store, total
 from leanrec.kernels.tensors import array, use_kernels
 
@@ -19,7 +19,7 @@ _AHEAD = 2 * LANES
 _TURN = 64 * LANES  # threads take turns, because a large vocabulary's rows miss the cache more
 
 
-@inline
+@serial
 def _blocks(task: int, tasks: int, count: int) -> np.ndarray:
     """Where each of a thread's blocks of LANES rows starts."""
     starts, found = np.empty(count // LANES + 1, np.int64), 0

@@ -8,16 +8,18 @@ vector to fit AVX-512, AVX2 or NEON.
 import math
 import operator
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, models, overload, register_model
 
-LANES = 16
+LANES, BYTES = 16, 32
 
 _I16, _I32, _FLOAT = ir.IntType(16), ir.IntType(32), ir.FloatType()
 _FLOATS, _INTS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_I32, LANES)
+_TEXT = ir.VectorType(ir.IntType(8), BYTES)
 _FLAGS = ("contract",)
 
 
@@ -34,9 +36,12 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, numba_type, _FLOATS)
 
 
-def _address(context: Any, builder: Any, signature: Any, args: Any, pointee: Any) -> Any:
-    array = context.make_array(signature.args[0])(context, builder, args[0])
-    return builder.bitcast(builder.gep(array.data, [args[1]]), pointee.as_pointer())
+def _address(
+    context: Any, builder: Any, signature: Any, args: Any, pointee: Any, at: int = 0
+) -> Any:
+    """Argument `at` is an array, and the next a place in it."""
+    array = context.make_array(signature.args[at])(context, builder, args[at])
+    return builder.bitcast(builder.gep(array.data, [args[at + 1]]), pointee.as_pointer())
 
 
 def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
@@ -44,9 +49,9 @@ def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
 
 
-def _broadcast(builder: Any, value: Any) -> Any:
-    empty = ir.VectorType(value.type, LANES)(None)
-    return builder.shuffle_vector(builder.insert_element(empty, value, _I32(0)), empty, _INTS(None))
+def _broadcast(builder: Any, value: Any, lanes: int = LANES) -> Any:
+    empty, firsts = (ir.VectorType(kind, lanes)(None) for kind in (value.type, _I32))
+    return builder.shuffle_vector(builder.insert_element(empty, value, _I32(0)), empty, firsts)
 
 
 def _all(value: float) -> Any:
@@ -134,6 +139,35 @@ def prefetch(_: Any, array: Any, at: Any) -> Any:
         _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(3), _I32(1))
 
     return types.void(array, types.int64), emit
+
+
+@intrinsic
+def plain_bytes(_: Any, text: Any, at: Any, separator: Any) -> Any:
+    """How many of the BYTES from `at` come before a separator or a line's end."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        window = builder.load(
+            _address(context, builder, signature, args, _TEXT), align=1, typ=_TEXT
+        )
+        marks = _broadcast(builder, args[2], BYTES), _TEXT(10), _TEXT(13)
+        found = reduce(builder.or_, (builder.icmp_unsigned("==", window, mark) for mark in marks))
+        first = builder.cttz(builder.bitcast(found, ir.IntType(BYTES)), ir.IntType(1)(0))
+        return builder.zext(first, ir.IntType(64))
+
+    return types.int64(text, types.int64, types.uint8), emit
+
+
+@intrinsic
+def copy_bytes(_: Any, source: Any, at: Any, target: Any, to: Any) -> Any:
+    """Copy BYTES of them."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        window = builder.load(
+            _address(context, builder, signature, args, _TEXT), align=1, typ=_TEXT
+        )
+        builder.store(window, _address(context, builder, signature, args, _TEXT, 2), align=1)
+
+    return types.void(source, types.int64, target, types.int64), emit
 
 
 @intrinsic

@@ -1,8 +1,5 @@
 """The meeting point of tensors and kernels."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -30,14 +27,3 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
     """The type in which dense layers will multiply `tensor`."""
     device = tensor.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
-
-
-@contextmanager
-def threads(count: int | None) -> Iterator[None]:
-    """Run PyTorch and the kernels on `count` threads. With None, on as many as PyTorch has."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(count or before)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

@@ -27,7 +27,7 @@ from leanrec.data.schema import Schema
 from leanrec.data.sources import Source, check_output, in_column, patterns
 from leanrec.data.survey import check_classes
 from leanrec.errors import BudgetError, DataError, OptionError, extra
-from leanrec.kernels.tensors import threads
+from leanrec.kernels.threads import threads
 from leanrec.options import TrainOptions, comma_separated
 from leanrec.report.measures import familiarity, measure
 from leanrec.sizes import format_size, parse_size

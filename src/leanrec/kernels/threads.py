@@ -1,0 +1,56 @@
+"""How many threads work, and how they wait for each other.
+
+GNU OpenMP's threads spin while they wait. That is fastest on idle cores, and several times slower
+where another process takes one of them. It stops spinning when it has more threads than there are
+cores. So while the cores are crowded, a second team is kept asleep. No result depends on this.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+
+_LOOK, _RELAX = 0.1, 2  # seconds
+_CROWDED = 0.3  # of a look, spent waiting for a core
+
+
+def _queued() -> float:
+    """The seconds for which this process's threads have waited for a core, where Linux says."""
+    nanoseconds = 0
+    for path in Path("/proc/self/task").glob("*/schedstat"):
+        with suppress(OSError, IndexError):  # the thread has ended
+            nanoseconds += int(path.read_bytes().split()[1])
+    return nanoseconds / 1e9
+
+
+def _hold_team(stop: threading.Event) -> None:
+    """A thread's team lasts as long as the thread does."""
+    torch.zeros(2**17).add_(1)
+    stop.wait(_RELAX)
+
+
+def _watch(stop: threading.Event) -> None:
+    before = _queued()
+    while not stop.wait(_LOOK):
+        if _queued() - before >= _CROWDED * _LOOK:
+            holder = threading.Thread(target=_hold_team, args=(stop,))
+            holder.start()
+            holder.join()
+        before = _queued()
+
+
+@contextmanager
+def threads(count: int | None) -> Iterator[None]:
+    """Run PyTorch and the kernels on `count` threads. With None, on as many as PyTorch has."""
+    before, stop = torch.get_num_threads(), threading.Event()
+    torch.set_num_threads(count or before)
+    watcher = threading.Thread(target=_watch, args=(stop,))
+    watcher.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        watcher.join()
+        torch.set_num_threads(before)

@@ -3,8 +3,8 @@
     python benchmarks/batch_scoring.py
 
 The rows are the generated workload's. ONNX Runtime is given row numbers, and leanrec is given keys
-that it must still look up. Each gets its best batch size. Then a new process loads the file, to
-see what memory the model takes beyond that of a tiny one.
+that it must still look up. ONNX Runtime gets its best batch size. Then a new process loads the
+file, to see what memory the model takes beyond that of a tiny one.
 """
 
 import sys
@@ -70,7 +70,7 @@ def main(folder, targets):
         lambda n: [session.run(None, {"ids": p}) for p in np.split(rows, ROWS // n)],
         (256, 1024, 4096),
     )
-    ours = speed(lambda n: model._network.logits(examples, n), (4096, 8192))
+    ours = speed(lambda _: model._network.logits(examples), range(3))
     held = int(run(sys.executable, "-c", HELD, folder / "tiny", folder / "packed").out)
     rows = [
         ("Rows a second", f"{theirs:,.0f}", f"{ours:,.0f}", *targets.at_least(ours / theirs, 2)),

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from leanrec import quick
-from leanrec.backbones.fused import FEW_ROWS
 from leanrec.budget import config
 from leanrec.budget.accounts import accounts
 from leanrec.budget.build import Built, build, rebuild
@@ -78,7 +77,7 @@ class Model(Scorer):
 
     def _plain(self, rows: PlainRows, unseen: np.ndarray | None) -> np.ndarray:
         form, spare = self._quick
-        if form is None or rows.size > FEW_ROWS:
+        if form is None or rows.size > quick.MOST_ROWS:
             return super()._plain(rows, unseen)
         return form(rows, spare if unseen is None else unseen)
 

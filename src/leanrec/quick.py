@@ -15,6 +15,8 @@ from leanrec.kernels import few
 from leanrec.nn import Embedder, TableEmbedding
 from leanrec.storage.packed import PackedRows
 
+MOST_ROWS = 512
+
 
 def _plan(schema: Schema, reader: RowReader) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The `fields`, `sources` and `edges` of `few.table_rows`."""

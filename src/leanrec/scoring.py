@@ -12,7 +12,7 @@ from leanrec.data.rows import PlainRows, RowReader
 from leanrec.data.schema import Inputs, Schema
 from leanrec.data.sources import Cells, Source
 from leanrec.errors import OptionError
-from leanrec.kernels.head import sigmoid
+from leanrec.kernels.sigmoid import sigmoid
 from leanrec.options import FileOptions, comma_separated
 from leanrec.storage.atomic import replacing
 from leanrec.training.evaluation import evaluate

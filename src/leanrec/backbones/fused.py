@@ -13,9 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from leanrec.backbones.backbone import Backbone
-from leanrec.kernels.head import SLACK
-
-FEW_ROWS, _FEW_WEIGHTS = 512, 48_000
+from leanrec.kernels.simd import WIDE
 
 
 @dataclass(frozen=True)
@@ -75,9 +73,10 @@ class Fused(NamedTuple):
     widths: np.ndarray
     weights: np.ndarray
 
-    def suits(self, rows: int) -> bool:
-        """On many rows of a wide tower, matrix products are faster."""
-        return rows <= FEW_ROWS or len(self.weights) <= _FEW_WEIGHTS
+
+def _tiled(weight: Tensor, bias: Tensor) -> Tensor:
+    lines = nn.functional.pad(torch.cat([bias[None], weight.T]), (0, -len(bias) % WIDE))
+    return lines.unflatten(1, (-1, WIDE)).transpose(0, 1).flatten()
 
 
 def fuse(backbone: Backbone, scale: float, bias: float) -> Fused | None:
@@ -86,12 +85,13 @@ def fuse(backbone: Backbone, scale: float, bias: float) -> Fused | None:
         return None
     try:
         whole = backbone(_Symbols()) + _Sum()
-        parts = [torch.cat([own, weight.T.flatten()]) for weight, own in whole.layers]
     except (AttributeError, TypeError):
         return None
+    hidden = [_tiled(*layer) for layer in whole.layers[:-1]]
+    last = [part.flatten() for layer in whole.layers[-1:] for part in layer]
     return Fused(
         backbone.shape.dim,
         np.array([bias, scale * whole.linear, scale * whole.pairwise, scale]),
         np.array([len(own) for _, own in whole.layers], np.int64),
-        torch.cat([*parts, torch.zeros(SLACK)]).detach().numpy(),
+        torch.cat([*hidden, *last, torch.empty(0)]).detach().numpy(),
     )

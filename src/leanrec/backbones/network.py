@@ -9,13 +9,15 @@ from leanrec.backbones.fields import Fields
 from leanrec.backbones.fused import Fused, fuse
 from leanrec.data.examples import Batch, Examples
 from leanrec.kernels import bags
-from leanrec.kernels.distinct import distinct
+from leanrec.kernels.distinct import compose, distinct
 from leanrec.kernels.hashing import MISSING
 from leanrec.kernels.head import logits as fused_logits
 from leanrec.kernels.tensors import array
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.mixed import Mixed
 from leanrec.nn.side import Side
+
+_BATCH, _FUSED_BATCH = 8192, 32_768  # the kernel holds no layer's output for the whole batch
 
 
 class Head(nn.Module):
@@ -71,6 +73,11 @@ class Network(nn.Module):
         values, starts, inverse = distinct(ids, batch.starts[self.layout.first_fields])
         if ids.dtype == torch.int32:
             matrix = self.embedder(values, None)
+        elif isinstance(self.embedder, Embedder) and not self.keyed:
+            # Most rare keys share an unseen row, so there are fewer distinct rows than keys.
+            found = torch.from_numpy(self.embedder.index.find(values.cpu().numpy(), starts))
+            values, starts, shared = distinct(found.to(device), starts)
+            matrix, inverse = self.embedder(values, None), compose(shared, inverse)
         else:
             counted = self.training and self.embedder.costly
             matrix = self.embed(values, starts, torch.bincount(inverse) if counted else None)
@@ -89,7 +96,7 @@ class Network(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         fields = self.fields(batch)
-        if not (self.fused and self.fused.suits(batch.size)):
+        if not self.fused:
             return self.head(fields)
         out = torch.empty(batch.size)
         fused_logits(array(fields.matrix), array(fields.index), *self.fused, out.numpy())
@@ -103,8 +110,9 @@ class Network(nn.Module):
         np.cumsum([shared & given, given], 1, out=counts[:, 1:])
         return np.diff(counts[:, batch.starts])
 
-    def logits(self, examples: Examples, batch_size: int = 8192) -> np.ndarray:
+    def logits(self, examples: Examples, batch_size: int | None = None) -> np.ndarray:
         """float32 logits, never computed in a lower precision."""
+        batch_size = batch_size or (_FUSED_BATCH if self.fused and not self.keyed else _BATCH)
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             parts = [self(batch).cpu().numpy() for batch in examples.batches(batch_size)]
         return np.concatenate([np.empty(0, np.float32), *parts])

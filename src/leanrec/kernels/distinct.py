@@ -7,6 +7,7 @@ import torch
 from numba import int64, prange, uint64
 from torch import Tensor
 
+from leanrec.kernels.batches import translate
 from leanrec.kernels.jit import serial, threaded
 from leanrec.kernels.simd import ones
 from leanrec.kernels.tensors import array, use_kernels
@@ -133,3 +134,10 @@ def distinct(ids: Tensor, bounds: np.ndarray) -> tuple[Tensor, np.ndarray, Tenso
     starts = np.empty(len(bounds), np.int64)
     _distinct(array(ids), bounds, torch.iinfo(ids.dtype).min, values, starts, inverse)
     return torch.from_numpy(values[: starts[-1]]), starts, torch.from_numpy(inverse)
+
+
+def compose(outer: Tensor, inner: Tensor) -> Tensor:
+    """`outer[inner]`, for two of `distinct`'s inverses."""
+    if not use_kernels(inner):
+        return outer[inner]
+    return torch.from_numpy(translate(array(outer), array(inner)))

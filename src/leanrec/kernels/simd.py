@@ -2,7 +2,7 @@
 
 Addresses count elements from the start of a contiguous array, whatever its shape. `count` is
 how many floats are left in the row, so one loop serves every embedding size. LLVM splits the
-vector to fit AVX-512, AVX2 or NEON.
+vector to fit AVX-512, AVX2 or NEON. Wide vectors are for matrix products, and are never partial.
 """
 
 import math
@@ -12,14 +12,17 @@ from functools import reduce
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import cgutils, codegen, config, types
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES, BYTES = 16, 32
+_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+WIDE = 64 if "+avx512f" in _FEATURES else 16
+"""The lanes of a wide vector. Four of them take half of the registers."""
 
 _I16, _I32, _FLOAT = ir.IntType(16), ir.IntType(32), ir.FloatType()
 _FLOATS, _INTS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_I32, LANES)
-_TEXT = ir.VectorType(ir.IntType(8), BYTES)
+_TEXT, _WIDE = ir.VectorType(ir.IntType(8), BYTES), ir.VectorType(_FLOAT, WIDE)
 _FLAGS = ("contract",)
 
 
@@ -27,13 +30,13 @@ class _Vector(types.Type):
     pass
 
 
-_vector = _Vector("leanrec.vector")
+_vector, _wide = _Vector("leanrec.vector"), _Vector("leanrec.wide")
 
 
 @register_model(_Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, _FLOATS)
+        super().__init__(manager, numba_type, _WIDE if numba_type == _wide else _FLOATS)
 
 
 def _address(
@@ -131,6 +134,34 @@ def store(_: Any, array: Any, at: Any, count: Any, value: Any) -> Any:
 
 
 @intrinsic
+def load_wide(_: Any, array: Any, at: Any) -> Any:
+    """WIDE floats from `at`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(_address(context, builder, signature, args, _WIDE), align=4, typ=_WIDE)
+
+    return _wide(array, types.int64), emit
+
+
+@intrinsic
+def store_wide(_: Any, array: Any, at: Any, value: Any) -> Any:
+    """Write WIDE floats at `at`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[2], _address(context, builder, signature, args, _WIDE), align=4)
+
+    return types.void(array, types.int64, _wide), emit
+
+
+@intrinsic
+def splat_wide(_: Any, value: Any) -> Any:
+    """`value` in WIDE lanes."""
+    return _wide(types.float32), lambda context, builder, _, args: _broadcast(
+        builder, args[0], WIDE
+    )
+
+
+@intrinsic
 def prefetch(_: Any, array: Any, at: Any) -> Any:
     """Start fetching the cache line that holds element `at`."""
 
@@ -223,7 +254,7 @@ def clamp(_: Any, value: Any, low: Any, high: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _held(builder, *args)
 
-    return _vector(_vector, _vector, _vector), emit
+    return value(value, value, value), emit
 
 
 @intrinsic
@@ -251,12 +282,13 @@ def _define(symbol: Callable[..., Any], instruction: str) -> None:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             return getattr(builder, instruction)(*args, flags=_FLAGS)
 
-        return _vector(_vector, _vector), emit
+        return left(left, right), emit
 
     @overload(symbol, jit_options={"forceinline": True})
     def choose(left, right):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
         # Numba wants the same parameters here as in the lambda, annotations included.
-        return (lambda left, right: apply(left, right)) if left == right == _vector else None
+        vectors = isinstance(left, _Vector) and left == right
+        return (lambda left, right: apply(left, right)) if vectors else None
 
 
 _define(operator.add, "fadd")

@@ -12,48 +12,51 @@ import torch
 from numba import float32, int64, prange, uint64
 from torch import Tensor
 
-from leanrec.kernels.jit import aligned, share, threaded
+from leanrec.kernels.jit import aligned, serial, share, threaded
 from leanrec.kernels.simd import LANES, load, prefetch, splat, store, total
 from leanrec.kernels.tensors import array, use_kernels
 
 _BLOCK = 64
 
 
+@serial
+def some_sums(
+    matrix: np.ndarray, index: np.ndarray, first: int, sums: np.ndarray, terms: np.ndarray
+) -> None:
+    """For the examples from `first`: their summed vectors, and the linear and pairwise `terms`."""
+    fields, width, (count, dim) = len(index), matrix.shape[1], sums.shape
+    # Turned a block at a time: read in place, the fields would fight over one cache set.
+    floats, places = matrix.reshape(-1), np.empty((min(_BLOCK, count), fields), np.int64)
+    weights = np.empty(len(places), np.float32)
+    for block in range(0, count, _BLOCK):
+        size = min(_BLOCK, count - block)
+        weights.fill(0)
+        for field in range(fields):
+            source = index[field, first + block :]
+            for at in range(size):
+                places[at, field] = place = source[at] * width
+                prefetch(matrix, place)
+                weights[at] += floats[uint64(place + width - 1)]
+        for at in range(size):
+            example, pairs = block + at, splat(0.0)
+            for column in range(0, dim, LANES):
+                summed = squared = splat(0.0)
+                for field in range(fields):
+                    row = load(matrix, places[at, field] + column, dim - column)
+                    summed, squared = summed + row, squared + row * row
+                store(sums, example * dim + column, dim - column, summed)
+                pairs = pairs + summed * summed - squared
+            terms[0, example] = weights[at] if width > dim else 0
+            terms[1, example] = float32(0.5) * total(pairs)
+
+
 @threaded
 def _forward(
-    tasks: int,
-    matrix: np.ndarray,
-    index: np.ndarray,
-    sums: np.ndarray,
-    linear: np.ndarray,
-    pairwise: np.ndarray,
+    tasks: int, matrix: np.ndarray, index: np.ndarray, sums: np.ndarray, terms: np.ndarray
 ) -> None:
-    (fields, batch), width, dim = index.shape, matrix.shape[1], sums.shape[1]
-    floats = matrix.reshape(-1)
     for task in prange(tasks):
-        first, last = share(task, tasks, batch)
-        # Turned a block at a time: read in place, the fields would fight over one cache set.
-        places, weights = np.empty((_BLOCK, fields), np.int64), np.empty(_BLOCK, np.float32)
-        for block in range(first, last, _BLOCK):
-            size = min(_BLOCK, last - block)
-            weights.fill(0)
-            for field in range(fields):
-                source = index[field, block:]
-                for at in range(size):
-                    places[at, field] = place = source[at] * width
-                    prefetch(matrix, place)
-                    weights[at] += floats[uint64(place + width - 1)]
-            for at in range(size):
-                example, pairs = block + at, splat(0.0)
-                for column in range(0, dim, LANES):
-                    summed = squared = splat(0.0)
-                    for field in range(fields):
-                        row = load(matrix, places[at, field] + column, dim - column)
-                        summed, squared = summed + row, squared + row * row
-                    store(sums, example * dim + column, dim - column, summed)
-                    pairs = pairs + summed * summed - squared
-                pairwise[example] = float32(0.5) * total(pairs)
-                linear[example] = weights[at] if width > dim else 0
+        first, last = share(task, tasks, len(sums))
+        some_sums(matrix, index, first, sums[first:last], terms[:, first:last])
 
 
 @threaded
@@ -105,11 +108,10 @@ class _Sums(torch.autograd.Function):
         ctx: Any, matrix: Tensor, index: Tensor, owners: np.ndarray, starts: np.ndarray, dim: int
     ) -> tuple[Tensor, Tensor]:
         batch, values, rows = index.shape[1], array(matrix), array(index)
-        sums = torch.empty(batch, dim).numpy()
-        linear, pairwise = np.empty(batch, np.float32), np.empty(batch, np.float32)
-        _forward(values, rows, sums, linear, pairwise)
+        sums, terms = torch.empty(batch, dim).numpy(), np.empty((2, batch), np.float32)
+        _forward(values, rows, sums, terms)
         ctx.inputs = values, rows, owners, starts, sums
-        return torch.from_numpy(linear), torch.from_numpy(pairwise)
+        return torch.from_numpy(terms[0]), torch.from_numpy(terms[1])
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:

@@ -9,16 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numba import float32, prange
+from numba import float32, int64, prange, uint64
 from torch import Tensor
 
 from leanrec.kernels.bits import read
 from leanrec.kernels.jit import inline, serial, share, threaded
-from leanrec.kernels.simd import LANES, load, splat, store
+from leanrec.kernels.simd import LANES, load, prefetch, splat, store
 from leanrec.kernels.tensors import array, use_kernels
 
 BLOCK = 16
 """Rows between two recorded bit offsets."""
+_TOGETHER = 32
 
 
 class Tiered(NamedTuple):
@@ -53,31 +54,40 @@ def _decode(
     width, unsigned = out.shape[1], words.view(np.uint64)
     for task in prange(tasks):
         first, last = share(task, tasks, len(rows))
-        group, axes = 0, np.empty(width, np.float32)
-        for at in range(first, last):
-            row = rows[at]
-            while row >= groups[group + 1, 0]:
-                group += 1
-            while row < groups[group, 0]:
-                group -= 1
-            place = row - groups[group, 0]
-            position = offsets[groups[group, 2] + place // BLOCK]
-            for earlier in range(row - place % BLOCK, row):
-                position += sizes[groups[group, 1] + tiers[earlier]]
-            tier, used = groups[group, 1] + tiers[row], 0
-            for axis in range(width):
-                size = bits[tier, axis]
-                code = float32(read(unsigned, position, size))
-                axes[axis] = (code - float32((1 << size) - 1) * float32(0.5)) * steps[tier, axis]
-                position += size
-                used = axis + 1 if size else used
-            for column in range(0, width, LANES):
-                left = width - column
-                value = load(centre, group * width + column, left)
-                for axis in range(used):
-                    direction = load(basis, (group * width + axis) * width + column, left)
-                    value = value + splat(axes[axis]) * direction
-                store(out, at * width + column, left, value)
+        group, found = 0, np.empty((_TOGETHER, 3), np.int64)
+        axes = np.empty((_TOGETHER, width), np.float32)
+        # Each step is taken for several rows, so that none waits for memory or for the step before.
+        for start in range(first, last, _TOGETHER):
+            count = min(_TOGETHER, last - start)
+            for at in range(count):
+                row = rows[start + at]
+                while row >= groups[group + 1, 0]:
+                    group += 1
+                while row < groups[group, 0]:
+                    group -= 1
+                place, own = uint64(row - groups[group, 0]), sizes[groups[group, 1] :]
+                position = offsets[uint64(groups[group, 2]) + place // uint64(BLOCK)]
+                before = place % uint64(BLOCK)
+                for back in range(uint64(1), uint64(BLOCK)):
+                    position += own[tiers[uint64(row) - min(back, before)]] * (back <= before)
+                prefetch(words, position >> 6)
+                found[at, 0], found[at, 1] = position, groups[group, 1] + tiers[uint64(row)]
+                found[at, 2] = group
+            for at in range(count):
+                position, tier = found[at, 0], uint64(found[at, 1])
+                for axis in range(width):
+                    size = bits[tier, axis] & 15
+                    code = float32(2 * int64(read(unsigned, position, size)) + 1 - (1 << size))
+                    axes[at, axis] = code * float32(0.5) * steps[tier, axis]
+                    position += size
+            for at in range(count):
+                for column in range(0, width, LANES):
+                    left, line = width - column, found[at, 2] * width
+                    value = load(centre, line + column, left)
+                    for axis in range(width):
+                        direction = load(basis, (line + axis) * width + column, left)
+                        value = value + splat(axes[at, axis]) * direction
+                    store(out, (start + at) * width + column, left, value)
 
 
 def decode_plain(packed: Tiered, rows: Tensor) -> Tensor:

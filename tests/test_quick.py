@@ -64,7 +64,7 @@ def test_any_cells_give_the_same_scores_or_the_same_error(crossed, rows):
 def test_the_fused_head_equals_the_backbone_and_ignores_the_batch(quick, log, fresh, model):
     hidden = {"mlp": "9", "wide-deep": "20,130,65"}.get(model, "70,3")
     shape = {"model": model, "dim": 19, "hidden": hidden, "history": "history:item"}
-    trained = quick(log[:1500], **shape, embedding="table", epochs=1)
+    trained = quick(log[:1500], **shape, valid=fresh, embedding="table", epochs=1)
     rows, counts = fresh.to_pylist(), np.zeros((2, 2, 4), np.int64)
     whole, few = trained.predict(fresh), trained.predict(rows[:99], unseen=counts[0])
     trained.predict(fresh[:99], unseen=counts[1])

@@ -1,24 +1,42 @@
 """The command as a process of its own, which can start faster than a library may."""
 
+import ctypes
 import gc
 import sys
+from importlib.machinery import ModuleSpec
+
+_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
 
 
 class _Unused:
-    """Numba and Arrow import SciPy and pandas if they can, which takes a second for nothing."""
+    """Numba and Arrow import SciPy and pandas if they can, which takes a second for nothing.
 
-    def find_spec(self, name: str, path: object, target: object = None) -> None:
-        if name in ("scipy", "pandas"):
-            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+    The import fails and not the search, because PyTorch's compiler must be able to look for them.
+    """
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name in ("scipy", "pandas") else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        raise ModuleNotFoundError(f"No module named {spec.name!r}", name=spec.name)
+
+    exec_module = create_module
+
+
+def _reuse_memory() -> None:
+    """Keep freed arrays for the next ones. Fresh pages cost more than most passes over them."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        for setting in ((_TRIM_THRESHOLD, 2**30), (_MMAP_MAX, 0), (_ARENA_MAX, 1)):
+            mallopt(*setting)
 
 
 def run() -> None:
     """The entry point of `leanrec` and `python -m leanrec`."""
     # Imports make many objects and little garbage.
     gc.set_threshold(200_000)
-    # The others can import PyTorch's compiler, which fails if it may not look for pandas.
-    if sys.argv[1:2] in (["predict"], ["evaluate"], ["recommend"], ["inspect"]):
-        sys.meta_path.insert(0, _Unused())
+    sys.meta_path.insert(0, _Unused())
+    if sys.argv[1:2] != ["serve"]:
+        _reuse_memory()
     from leanrec.cli import main
 
     try:

@@ -106,15 +106,18 @@ def test_a_malformed_row_is_named_and_never_dropped(tmp_path, bad, at):
         read(path)
 
 
-@given(st.lists(st.tuples(*[st.text('a,"\r\n é', max_size=6)] * 2), max_size=30), st.booleans())
-def test_whatever_the_csv_module_writes_is_read_back(tmp_path_factory, rows, cut):
+CELLS = st.text('a,"\r\n é', max_size=6) | st.integers(14, 130).map(lambda size: "x" * size)
+
+
+@given(st.lists(st.tuples(CELLS, CELLS), max_size=30), st.booleans(), st.sampled_from([3, 7, 999]))
+def test_whatever_the_csv_module_writes_is_read_back(tmp_path_factory, rows, cut, block):
     text = io.StringIO()
     csv.writer(text).writerows([("a", "b"), *rows])
     (path := tmp_path_factory.mktemp("csv") / "a.csv").write_bytes(
         text.getvalue()[: -2 if cut else None].encode()
     )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(delimited, "_BLOCK", 7)
+        patch.setattr(delimited, "_BLOCK", block)
         assert read(path) == rows
 
 

@@ -49,6 +49,9 @@ def test_every_length_and_boundary_agrees_with_xxhash():
         "NA",
     ]
     texts += [str(sign * 2**63 + step) for sign in (-1, 1, 2) for step in range(-2, 3)]
+    texts += [f"{'9876543210'[:n]}{end}" for n in range(10) for end in "09/:\0 \u00fa"] + [
+        "0" * 8
+    ] * 2
     assert keys(pa.array(texts)[1:]).tolist() == [reference(text) for text in texts[1:]]
 
 

@@ -49,6 +49,8 @@ def _float_text(cells: pa.Array) -> pa.Array:
 
 def text(cells: pa.Array) -> pa.Array:
     """The cells as large strings. A missing one is empty."""
+    if cells.type == _TEXT and not cells.null_count:
+        return cells
     if pa.types.is_dictionary(cells.type):
         return text(cells.dictionary).take(cells.indices).fill_null("")
     if pa.types.is_nested(cells.type):

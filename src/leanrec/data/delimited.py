@@ -19,7 +19,7 @@ import pyarrow as pa
 from leanrec.data.header import TITLE_LINES, Header
 from leanrec.errors import DataError
 from leanrec.kernels.records import BAD_QUOTE, WELL_FORMED, copy_cells, find_cells
-from leanrec.kernels.simd import BYTES
+from leanrec.kernels.simd import WINDOW
 
 MAX_LINE_BYTES = 2_000_000
 _BLOCK, _BLOCK_CELLS = 12_000_000, 2_600_000
@@ -55,11 +55,13 @@ def _open_utf8(path: Path, header: Header, encoding: str | None) -> io.BufferedR
 
 
 def _blocks(path: Path, header: Header, mark: bytes, encoding: str | None) -> Iterator[bytes]:
-    """The UTF-8 below the header, cut at line feeds, with `mark` between the cells."""
+    """The UTF-8 below the header, with `mark` between the cells."""
     separator, first = header.separator.encode(), header.line == 0
     spacing = re.compile(rb'("[^"]*")|' + re.escape(separator) + b" +")
     with _open_utf8(path, header, encoding) as stream:
-        while text := stream.read(_BLOCK) + stream.readline(MAX_LINE_BYTES):
+        while text := stream.read(_BLOCK):
+            if header.spaced or mark != separator:  # what is replaced must not be cut
+                text += stream.readline(MAX_LINE_BYTES)
             text, first = text.removeprefix(codecs.BOM_UTF8) if first else text, False
             if header.spaced:
                 text = spacing.sub(lambda match: match[1] or separator, text)
@@ -84,14 +86,14 @@ def read(
     line, rest, fields = header.line + 1, b"", len(header.names)
     bounds = np.empty((_BLOCK_CELLS // (fields + 8), fields + 1), np.int32)
     for block in itertools.chain(_blocks(path, header, mark, encoding), [None]):
-        text = np.frombuffer(b"".join([rest, block or b"\n", b"\n" * BYTES]), np.uint8)
+        text = np.frombuffer(b"".join([rest, block or b"\n", b"\n" * WINDOW]), np.uint8)
         rows, fault = len(bounds), WELL_FORMED
         while rows == len(bounds) and fault == WELL_FORMED:
-            rows, done, lines, fault = find_cells(text, len(text) - BYTES, ord(mark), bounds)
+            rows, done, lines, fault = find_cells(text, len(text) - WINDOW, ord(mark), bounds)
             if rows and fault == WELL_FORMED:
                 yield _columns(text, bounds[:rows], picks)
             line, text = line + lines, text[done:]
-        rest = text[:-BYTES].tobytes()
+        rest = text[:-WINDOW].tobytes()
         if fault == BAD_QUOTE or (rest and block is None and fault == WELL_FORMED):
             cause = "a quoted value does not end at its closing quote"
         elif fault != WELL_FORMED:

@@ -69,7 +69,7 @@ class _Log:
         self.train: list[Chunk] = []
         self.valid: list[Chunk] = []
         self.checksums: list[int] = []
-        self._shelf, self._cost = Shelf(), 0
+        self._shelf, self._cost = Shelf(how.allowance.shelf // 2), 0
 
     @property
     def shelved(self) -> bool:
@@ -106,7 +106,7 @@ class _Log:
             holdout.choose(sample, schema.columns, options) if options.valid is None else None,
             known.hashed if known else numbering.hashed(schema, sample),
             mean,
-            min(len(sample.given), holdout.MOST_ROWS) if sample.share < 1 else np.inf,
+            min(sample.room, holdout.MOST_ROWS) if sample.share < 1 else np.inf,
             # While the whole log is in memory, a method that hashes can have even the rarest keys.
             how.min_count if sample.share < 1 or known else 0,
         )
@@ -144,7 +144,8 @@ def _encode(log: _Log, settled: _Settled, numbers: numbering.Numbering) -> Corpu
     """The chunks as examples. Those of a shelved log are shuffled, and shelved in their turn."""
     options, team = log.options, log.how.team
     held = sum(team.gather(sum(np.count_nonzero(~mask) for *_, mask in log.split(settled))))
-    random, shelf = np.random.default_rng([options.seed, team.rank]), Shelf()
+    random = np.random.default_rng([options.seed, team.rank])
+    shelf = Shelf(log.how.allowance.shelf // 2)
     counts, totals, chunks, valids = np.zeros(len(numbers.dictionary.keys)), np.zeros(4), [], []
     for chunk, labels, training in log.split(settled):
         weights = np.float32(log.weights(chunk) / settled.mean_weight) if options.weight else None

@@ -24,6 +24,8 @@ class Allowance:
 
     chunk: int
     table: int
+    shelf: int = 0
+    """For rows that would otherwise go to a temporary file."""
 
     @classmethod
     def of(cls, memory: int | None) -> Self:
@@ -38,7 +40,8 @@ class Allowance:
             )
         spare = memory - _RUNTIME
         chunk = min(spare // 4, _LARGEST_CHUNK)
-        return cls(chunk, spare - 2 * chunk)
+        shelf = spare // 4 - chunk
+        return cls(chunk, spare - 2 * chunk - shelf, shelf)
 
     def ids(self, width: int) -> int:
         """How many IDs can be trained with `width` floats each."""

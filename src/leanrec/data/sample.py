@@ -14,6 +14,7 @@ from leanrec.kernels.jit import in_parallel
 from leanrec.team import Team
 
 _SPELLINGS = 64
+_AMPLE = 250_000_000  # the cost of about 10 million cells
 
 
 class Sample(NamedTuple):
@@ -22,6 +23,8 @@ class Sample(NamedTuple):
     columns: dict[str, Scanned]
     given: np.ndarray
     share: float
+    room: int
+    """How many of the log's rows could be in memory at once."""
 
 
 def _witnesses(column: Scanned) -> np.ndarray:
@@ -45,19 +48,22 @@ def _part(chunk: Chunk, rows: np.ndarray | None, name: str) -> Scanned:
 def draw(
     train: Sequence[Chunk], valid: Sequence[Chunk], label: str, most: int, team: Team
 ) -> Sample:
-    """The same sample on every rank, at a cost of about `most`. A small log is taken whole."""
+    """The same sample on every rank, at a cost of at most `most`. A small log is taken whole."""
     chunks, random = [*train, *valid], np.random.default_rng(team.rank)
-    share = min(most / sum(team.gather(sum(chunk.cost for chunk in chunks))), 1)
+    cost = sum(team.gather(sum(chunk.cost for chunk in chunks)))
+    share = 1 if cost <= most else min(most, _AMPLE) / cost
     parts = []
     for at, chunk in enumerate(chunks):
         rows, whole = np.arange(chunk.rows), share == 1
         if not whole:
             # Each class is in the sample, however rare.
             kept, codes = random.random(chunk.rows) < share, chunk[label].codes
-            kept[[np.argmax(codes == code) for code in range(min(codes.max() + 1, 8))]] = True
+            kept[[np.argmax(codes == code) for code in range(min(codes.max(), 7) + 1)]] = True
             rows = np.flatnonzero(kept)
         taken = in_parallel(partial(_part, chunk, None if whole else rows), chunk.readers)
         parts.append((taken, np.full(len(rows), at >= len(train))))
     everyone, given = zip(*(part for own in team.gather(parts) for part in own), strict=True)
     joined = in_parallel(Scanned.join, zip(*everyone, strict=True))
-    return Sample({column.name: column for column in joined}, np.concatenate(given), share)
+    mask = np.concatenate(given)
+    room = round(len(mask) / share * most / cost)
+    return Sample({column.name: column for column in joined}, mask, share, room)

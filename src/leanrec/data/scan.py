@@ -34,6 +34,7 @@ class Scanned:
     """The distinct cells, as text."""
     keys: np.ndarray
     codes: np.ndarray
+    """int32 or, straight from a shelf, the narrowest type that holds them."""
     offsets: np.ndarray | None = None
     separator: str = "|"
 
@@ -72,9 +73,7 @@ class Scanned:
         def read() -> Scanned:
             data, bounds, keys, codes, *offsets = (part[:] for part in shelved)
             cells = pa.LargeStringArray.from_buffers(len(keys), *map(pa.py_buffer, (bounds, data)))
-            return Scanned(
-                name, cells, keys, codes.astype(np.int32), next(iter(offsets), None), separator
-            )
+            return Scanned(name, cells, keys, codes, next(iter(offsets), None), separator)
 
         return read
 

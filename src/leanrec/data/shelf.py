@@ -15,10 +15,13 @@ import numpy as np
 
 
 class Shelf:
-    """Takes arrays, and gives back handles that read slices of them."""
+    """Takes arrays, and gives back handles that read slices of them.
 
-    def __init__(self) -> None:
-        self._size, self.lock = 0, threading.Lock()
+    The first `room` bytes stay in memory.
+    """
+
+    def __init__(self, room: int = 0) -> None:
+        self._room, self._size, self.lock = room, 0, threading.Lock()
 
     @cached_property
     def file(self) -> IO[bytes]:
@@ -26,9 +29,12 @@ class Shelf:
         weakref.finalize(self, file.close)
         return file
 
-    def put(self, values: np.ndarray) -> "Shelved":
+    def put(self, values: np.ndarray) -> "Shelved | np.ndarray":
         try:
             with self.lock:
+                if values.nbytes < self._room:
+                    self._room -= values.nbytes
+                    return values
                 start, self._size = self._size, self._size + values.nbytes
                 self.file.seek(start)
                 self.file.write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)

@@ -20,6 +20,7 @@ PRIMES = _P1, _P2, _P3, _P4, _P5 = tuple(
     )
 )
 _HIGH_HALVES, _DIGIT_HALVES = np.uint64(0xF0F0F0F0F0F0F0F0), np.uint64(0x3030303030303030)
+_SIXES = np.uint64(0x0606060606060606)
 _TRUE, _FALSE = (np.frombuffer(word, np.uint8) for word in (b"true", b"false"))
 _TRUE_KEY, _FALSE_KEY = -2897580954684740022, 7872179778353117818  # their XXH64
 
@@ -76,11 +77,24 @@ def _xxh64(text: np.ndarray, start: int, stop: int) -> np.uint64:
 
 
 @inline
+def _short_count(text: np.ndarray, start: int, size: int) -> int:
+    """`_integer` for 1 to 8 bytes without a sign, with no branch on their number. It reads 8."""
+    word, spare = _word(text, start, 8), uint64(64 - 8 * size)
+    digits = (word ^ _DIGIT_HALVES) << spare
+    leading_zero = (word & uint64(255) == uint64(48)) & (size > 1)
+    if leading_zero | ((digits | digits + _SIXES) & _HIGH_HALVES != 0):
+        return PADDING
+    digits = digits * uint64(10 * 2**8 + 1) >> uint64(8) & uint64(0x00FF00FF00FF00FF)
+    digits = digits * uint64(100 * 2**16 + 1) >> uint64(16) & uint64(0x0000FFFF0000FFFF)
+    return int64(digits * uint64(10_000 * 2**32 + 1) >> uint64(32))
+
+
+@inline
 def _integer(text: np.ndarray, start: int, stop: int) -> int:
     """The value of `0|-?[1-9][0-9]*` if it is an int64 that is not reserved, else PADDING."""
-    negative = text[start] == 45
+    negative = text[uint64(start)] == 45
     first = start + negative
-    if not 0 < stop - first <= 19 or (text[first] == 48 and stop - start > 1):
+    if not 0 < stop - first <= 19 or (text[uint64(first)] == 48 and stop - start > 1):
         return PADDING
     # Eight bytes at once rule out nearly all hexadecimal IDs, without a branch for each byte.
     if stop - first >= 8 and _word(text, first, 8) & _HIGH_HALVES != _DIGIT_HALVES:
@@ -126,7 +140,12 @@ def unreserved(key: int) -> int:
 
 @inline
 def _key(text: np.ndarray, start: int, stop: int, whole: bool) -> int:
-    key = MISSING if start == stop else _integer(text, start, stop)
+    if start == stop:
+        return MISSING
+    short = stop - start <= 8 and start + 8 <= len(text)
+    key = _short_count(text, start, stop - start) if short else PADDING
+    if key == PADDING:
+        key = _integer(text, start, stop)
     if key == PADDING and whole:
         key = _whole_part(text, start, stop)
     if key != PADDING:

@@ -1,13 +1,13 @@
 """Splitting delimited text into columns, with the checks that no fast parser makes in full.
 
-`text` must go on for BYTES line feeds past the `size` bytes that count.
+`text` must go on for WINDOW line feeds past the `size` bytes that count.
 """
 
 import numpy as np
-from numba import uint64
+from numba import int64, uint64
 
 from leanrec.kernels.jit import inline, serial
-from leanrec.kernels.simd import BYTES, copy_bytes, plain_bytes
+from leanrec.kernels.simd import BYTES, WINDOW, cell_ends, copy_bytes, ones
 
 WELL_FORMED, BAD_QUOTE = 0, -1
 _QUOTE, _LF, _CR, _SPACE = b'"\n\r '
@@ -36,18 +36,21 @@ def find_cells(
     """
     fields = bounds.shape[1] - 1
     rows = done = lines = inner_lines = found = at = 0
+    window, ends = 0, cell_ends(text, 0, separator)
     while rows < len(bounds):
         bounds[uint64(rows), uint64(min(found, fields))] = at
         if text[uint64(at)] == _QUOTE:
             at, inner = _past_quotes(text, at, size)
-            inner_lines += inner
-            if at < size and plain_bytes(text, at, separator):
+            if at >= size:
+                break
+            window, ends, inner_lines = at, cell_ends(text, at, separator), inner_lines + inner
+            if not ends & uint64(1):
                 return rows, done, lines, BAD_QUOTE
-        else:
-            plain = BYTES
-            while plain == BYTES:
-                plain = plain_bytes(text, at, separator)
-                at += plain
+        while not ends:
+            window += WINDOW
+            ends = cell_ends(text, window, separator)
+        below = ends - uint64(1)
+        at, ends = window + int64(ones(below & ~ends)), ends & below
         if at >= size:
             break
         found, at = found + 1, at + 1
@@ -60,7 +63,8 @@ def find_cells(
             rows += 1
         elif text[done:at].max() > _SPACE:  # a blank line is no record
             return rows, done, lines, found
-        at += text[at - 1] == _CR and text[at] == _LF
+        if text[at - 1] == _CR and text[at] == _LF:
+            window, at, ends = at + 1, at + 1, cell_ends(text, at + 1, separator)
         done, lines, inner_lines, found = at, lines + inner_lines + 1, 0, 0
     return rows, done, lines, WELL_FORMED
 

@@ -15,14 +15,15 @@ from llvmlite import ir
 from numba.core import cgutils, codegen, config, types
 from numba.extending import intrinsic, models, overload, register_model
 
-LANES, BYTES = 16, 32
+LANES, WINDOW, BYTES = 16, 64, 16
 _FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 WIDE = 64 if "+avx512f" in _FEATURES else 16
 """The lanes of a wide vector. Four of them take half of the registers."""
 
 _I16, _I32, _FLOAT = ir.IntType(16), ir.IntType(32), ir.FloatType()
 _FLOATS, _INTS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_I32, LANES)
-_TEXT, _WIDE = ir.VectorType(ir.IntType(8), BYTES), ir.VectorType(_FLOAT, WIDE)
+_WINDOW, _TEXT = (ir.VectorType(ir.IntType(8), size) for size in (WINDOW, BYTES))
+_WIDE = ir.VectorType(_FLOAT, WIDE)
 _FLAGS = ("contract",)
 
 
@@ -173,19 +174,17 @@ def prefetch(_: Any, array: Any, at: Any) -> Any:
 
 
 @intrinsic
-def plain_bytes(_: Any, text: Any, at: Any, separator: Any) -> Any:
-    """How many of the BYTES from `at` come before a separator or a line's end."""
+def cell_ends(_: Any, text: Any, at: Any, separator: Any) -> Any:
+    """A bit for each of the WINDOW bytes from `at`, set for a separator or a line's end."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        window = builder.load(
-            _address(context, builder, signature, args, _TEXT), align=1, typ=_TEXT
-        )
-        marks = _broadcast(builder, args[2], BYTES), _TEXT(10), _TEXT(13)
+        address = _address(context, builder, signature, args, _WINDOW)
+        window = builder.load(address, align=1, typ=_WINDOW)
+        marks = _broadcast(builder, args[2], WINDOW), _WINDOW(10), _WINDOW(13)
         found = reduce(builder.or_, (builder.icmp_unsigned("==", window, mark) for mark in marks))
-        first = builder.cttz(builder.bitcast(found, ir.IntType(BYTES)), ir.IntType(1)(0))
-        return builder.zext(first, ir.IntType(64))
+        return builder.bitcast(found, ir.IntType(WINDOW))
 
-    return types.int64(text, types.int64, types.uint8), emit
+    return types.uint64(text, types.int64, types.uint8), emit
 
 
 @intrinsic

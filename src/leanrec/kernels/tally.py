@@ -3,11 +3,19 @@
 import numpy as np
 from numba import int64, uint64
 
-from leanrec.kernels.hashing import PADDING, mix
+from leanrec.kernels.hashing import PADDING
 from leanrec.kernels.jit import inline, serial
 from leanrec.kernels.simd import prefetch
 
 _AHEAD = 16
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_SMALL = 2**13  # slots. A table that stays in cache is kept emptier, so that few keys collide.
+
+
+@inline
+def _home(key: int, slots: int) -> np.uint64:
+    spread = (uint64(key) ^ (uint64(key) >> uint64(32))) * _GOLDEN
+    return (spread >> uint64(32)) * uint64(slots) >> uint64(32)
 
 
 @inline
@@ -15,8 +23,8 @@ def _slot(slots: np.ndarray, keys: np.ndarray, at: int) -> np.uint64:
     """Where `keys[at]` is, or would go."""
     mask = uint64(len(slots) - 1)
     if at + _AHEAD < len(keys):
-        prefetch(slots, 2 * int64(mix(uint64(keys[at + _AHEAD])) & mask))
-    slot = mix(uint64(keys[at])) & mask
+        prefetch(slots, 2 * int64(_home(keys[uint64(at + _AHEAD)], len(slots))))
+    slot = _home(keys[at], len(slots))
     while slots[slot, 0] != keys[at] and slots[slot, 0] != PADDING:
         slot = (slot + uint64(1)) & mask
     return slot
@@ -26,12 +34,12 @@ def _slot(slots: np.ndarray, keys: np.ndarray, at: int) -> np.uint64:
 def _number(
     slots: np.ndarray, size: int, keys: np.ndarray, codes: np.ndarray, firsts: np.ndarray
 ) -> tuple[int, int]:
-    """Number keys until the table is half full. Returns how many were done, and were new."""
-    new = 0
+    """Number keys until the table is too full. Returns how many were done, and were new."""
+    new, most = 0, len(slots) // (8 if len(slots) <= _SMALL else 2)
     for at in range(len(keys)):
         slot = _slot(slots, keys, at)
         if slots[slot, 0] == PADDING:
-            if 2 * (size + new) >= len(slots):
+            if size + new >= most:
                 return at, new
             slots[slot, 0], slots[slot, 1] = keys[at], size + new
             firsts[new] = at

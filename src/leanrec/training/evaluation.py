@@ -30,7 +30,7 @@ class _Scores:
     def __init__(self, grouped: bool) -> None:
         self._grouped, self._shelf, self.count = grouped, Shelf(), 0
         self._merged, self._fresh = np.empty(0, _ROW), [np.empty(0, _ROW)]
-        self._blocks: list[tuple[Shelved, np.ndarray]] = []
+        self._blocks: list[tuple[Shelved | np.ndarray, np.ndarray]] = []
 
     def add(self, rows: np.ndarray) -> None:
         if sum(map(len, self._fresh)) >= EXACT_ROWS:

@@ -38,7 +38,7 @@ class Lesson:
     carried: Carried
 
     def state(self) -> State:
-        dictionary, carried = self.dictionary, vars(self.carried)
+        dictionary, carried = self.dictionary, dict(vars(self.carried))
         notes = {
             "options": settings(self.options),
             "schema": self.schema.model_dump(mode="json"),
@@ -48,8 +48,9 @@ class Lesson:
         return {
             **{name: getattr(dictionary, name) for name in ("keys", "counts", "starts")},
             **under("counter", dict(zip(map(str, range(99)), self.counts, strict=False))),
-            **under("head", self.carried.head),
-            **under("table", {name: value for name, value in carried.items() if name != "head"}),
+            **under("head", carried.pop("head")),
+            **under("layer", carried.pop("layer")),
+            **under("table", carried),
             "notes": {"lesson": notes},
         }
 
@@ -64,7 +65,12 @@ class Lesson:
             [counts.numpy() for counts in within("counter", state).values()],
             notes["rows"],
             Carried(
-                within("head", state), vectors, evidence, state["table/keys"], state["table/starts"]
+                within("head", state),
+                within("layer", state),
+                vectors,
+                evidence,
+                state["table/keys"],
+                state["table/starts"],
             ),
         )
 

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from leanrec.nn.curvature import measure
 from leanrec.nn.embedder import Embedder
+from leanrec.nn.gained import GainedTable
 from leanrec.nn.layer import Ids, Layer
 from leanrec.nn.method import Coach, Method, Site, Stage
 from leanrec.nn.rows import Rows
@@ -63,9 +64,7 @@ class _Rounded(Layer):
             rounded = ((scaled + half).round().clamp(min=0).minimum(2 * half) - half) * step
             inside = (scaled.abs() < half + 1) & (half > 0)
         coordinates = rounded + (exact - exact.detach()) * inside
-        owners = torch.bucketize(
-            rows, self.starts, right=True
-        )  # rows come vocabulary by vocabulary
+        owners = torch.bucketize(rows, self.starts, right=True)  # these come in order
         parts = coordinates.split(torch.bincount(owners, minlength=len(self.frames)).tolist())
         with torch.autocast(rows.device.type, enabled=False):
             return torch.cat(
@@ -136,10 +135,12 @@ class Adaptive(Method):
 
     def build(self, site: Site) -> Embedder:
         index = site.full_index()
-        return Embedder(index, TableEmbedding(index.rows, site.width), 32)
+        return Embedder(index, GainedTable(index.starts, site.width), 32)
 
     def stages(self, embedder: Embedder, site: Site, coach: Coach) -> Iterator[Stage]:
         yield Stage("Training")
+        assert isinstance(embedder.layer, GainedTable)
+        embedder.layer = embedder.layer.folded()
         yield from self.rounding(embedder, site, coach)
 
     def rounding(self, embedder: Embedder, site: Site, coach: Coach) -> Iterator[Stage]:

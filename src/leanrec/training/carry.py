@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from leanrec.nn import Embedder, Ids, Rows, Site
+from leanrec.nn.gained import GainedTable
 from leanrec.storage.keyindex import KeyIndex
 
 _FADE = 0.7  # of the evidence, at each update, because the world drifts
@@ -46,6 +47,8 @@ class Carried:
     """A network after its first whole fit, before anything was pruned or rounded."""
 
     head: dict[str, Tensor]
+    layer: dict[str, Tensor]
+    """The layer's weights that are to be kept beside its table."""
     vectors: Tensor
     evidence: Tensor
     """For each row, the curvature of the summed loss there."""
@@ -58,14 +61,17 @@ class Carried:
     def of(
         cls, head: torch.nn.Module, embedder: Embedder, site: Site, evidence: Tensor
     ) -> "Carried":
-        if embedder.keyed:
+        layer = {}
+        if isinstance(embedder.layer, GainedTable):
+            layer = {"log_gains": embedder.layer.log_gains.cpu().clone()}
+        if embedder.keyed or layer:
             vectors = embedder.layer.get_parameter("table.weight").clone()
         else:
             rows = torch.arange(embedder.index.rows, device=next(embedder.parameters()).device)
             vectors = torch.cat([embedder.layer.lookup(Ids(p, p)) for p in rows.split(65_536)])
         weights = {name: value.cpu().clone() for name, value in head.state_dict().items()}
         keys = site.keys_by_row(embedder.index)
-        return cls(weights, vectors.cpu(), evidence, keys, embedder.index.starts)
+        return cls(weights, layer, vectors.cpu(), evidence, keys, embedder.index.starts)
 
     def _sources(self, keys: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """The old row of each new one, which for a new ID is its vocabulary's unseen row."""
@@ -86,5 +92,6 @@ class Carried:
             new = np.isin(sources, self.starts)
             new[starts[:-1]] = False
             vectors, evidence = vectors[sources], evidence[sources] * torch.from_numpy(~new)
+        embedder.layer.load_state_dict(self.layer, strict=False)
         table = embedder.layer.get_submodule("table")
         embedder.layer.table = Anchored(vectors, evidence, prior, bool(table.distinct))

@@ -168,7 +168,7 @@ def rebuild(folder: Path, data: Any, changes: dict[str, Any]) -> Built:
             _log.info("The checkpoint has already learned from these rows.")
             return Built(*done)
         # The penalty on the summed loss stays as it was.
-        l2 = (options.l2 or 0) * lesson.rows / corpus.rows
+        l2 = float(f"{(options.l2 or 0) * lesson.rows / corpus.rows:.4g}")
         options = options.model_copy(update={"l2": l2})
         counted = variants.counts(corpus, options, lesson.counts)
         varied = variants.variant(corpus, options, counted)

@@ -16,6 +16,9 @@ from leanrec.nn.gained import GainedTable
 from leanrec.storage.keyindex import KeyIndex
 
 _FADE = 0.7  # of the evidence, at each update, because the world drifts
+# The L2 that a search picks is weak enough for interactions to get started. Once they have, a
+# stronger pull overfits less. A linear model has no such reason.
+_PULL = 3
 
 
 class Anchored(Rows):
@@ -25,7 +28,8 @@ class Anchored(Rows):
     scale: Tensor
 
     def __init__(self, old: Tensor, evidence: Tensor, prior: float, distinct: bool) -> None:
-        super().__init__(*old.shape, spread=0, distinct=distinct)
+        pull = _PULL if old.shape[1] > 1 else 1
+        super().__init__(*old.shape, spread=0, distinct=distinct, decay=pull)
         self.evidence = evidence
         self.register_buffer("old", old, persistent=False)
         self.register_buffer("scale", (1 + evidence / max(prior, 1)).rsqrt(), persistent=False)
@@ -37,9 +41,8 @@ class Anchored(Rows):
     def folded(self, gained: Tensor) -> tuple[Rows, Tensor]:
         """A plain table, and the evidence about its rows, given that `gained` about the changes."""
         values = torch.addcmul(self.old, self.scale[:, None], self.weight.detach())
-        return Rows.of(
-            values, distinct=self.distinct
-        ), self.evidence + gained / self.scale.cpu() ** 2
+        evidence = self.evidence + gained / self.scale.cpu() ** 2
+        return Rows.of(values, distinct=self.distinct), evidence
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
     python benchmarks/ladder.py DATA RESULTS [METHODS [BUDGETS]]
 
-Doubling the budget may cost at most 0.001 of test AUC, and `auto` may trail no method by more.
+Doubling the budget may cost at most 0.001 of test AUC, and `auto` may trail no method by more. Each
+task's chart, with all the methods, is written to RESULTS.
 """
 
 import json
@@ -12,18 +13,18 @@ from pathlib import Path
 import numpy as np
 from command import Targets, leanrec, table
 
+from leanrec.report.charts import charts
+
 BUDGETS = "8KB,16KB,32KB,64KB,128KB,256KB,512KB,1MB"
 METHODS = "table,pep,magnitude,dhe,local,hash,bloom,hashemb,hybrid,qr"
 
 
 def compared(folder, page, methods, budgets):
-    """Each model's test AUC, by method and budget."""
     if not page.exists():
         parts = [f"--{part}={folder / f'{part}.parquet'}" for part in ("valid", "test")]
         options = ["--label=label", "--budgets", budgets, "--embeddings", methods, "--out", page]
         leanrec("compare", folder / "train.parquet", *parts, *options)
-    models = json.loads(page.with_suffix(".json").read_text())["models"]
-    return {(model["embedding"], model["budget"]): model["auc"] for model in models}
+    return json.loads(page.with_suffix(".json").read_text())["models"]
 
 
 def main(data, results, methods=METHODS, budgets=BUDGETS):
@@ -32,17 +33,20 @@ def main(data, results, methods=METHODS, budgets=BUDGETS):
     for name in ("frappe", "ml1m"):
         folder, pages = Path(data, name), Path(results)
         auto = compared(folder, pages / f"{name}-auto.html", "auto", BUDGETS)
-        rivals = {}
+        rivals = []
         for method in filter(None, methods.split(",")):
-            rivals |= compared(folder, pages / f"{name}-{method}.html", method, budgets)
+            rivals += compared(folder, pages / f"{name}-{method}.html", method, budgets)
+        (pages / f"{name}.svg").write_text(charts({"models": auto + rivals})["quality"])
         rows = []
-        for (_, budget), auc in auto.items():
-            own = [(value, method) for (method, size), value in rivals.items() if size == budget]
+        for model in auto:
+            own = [
+                (one["auc"], one["embedding"]) for one in rivals if one["budget"] == model["budget"]
+            ]
             rival = "{1}, {0:.4f}".format(*max(own)) if own else ""
-            targets.at_least(auc + 0.001, max(own, default=[0])[0])
-            rows.append((f"{budget:,}", f"{auc:.4f}", rival))
+            targets.at_least(model["auc"] + 0.001, max(own, default=[0])[0])
+            rows.append((f"{model['budget']:,}", f"{model['auc']:.4f}", rival))
         table(name, ["Budget", "auto", "Best other method"], rows)
-        loss = max(-np.diff(list(auto.values())).min(), 0)
+        loss = max(-np.diff([model["auc"] for model in auto]).min(), 0)
         print(
             "\nThe most that a doubling cost: {} (at most {})".format(
                 *targets.at_most(loss, 0.001, ".4f")

@@ -20,7 +20,7 @@ from sklearn.metrics import roc_auc_score
 from torch_rechub.basic.features import SequenceFeature, SparseFeature
 from torch_rechub.models.ranking import DeepFM
 
-BATCH, RATE, L2, DROPOUT = 2048, 0.003, 1e-5, 0.1
+BATCH, RATE, L2, DROPOUT = 4096, 0.01, 1.5e-4, 0.2  # the best of ten, on validation AUC
 
 
 def encode(parts):

@@ -19,7 +19,7 @@ from command import Targets, table
 from workload import BATCH, DIM, MODELS, SIZES, THREADS, WARM_UP, generate
 
 from leanrec.data.corpus import Corpus
-from leanrec.data.dictionary import Dictionary
+from leanrec.data.dictionary import RARE, Dictionary
 from leanrec.data.examples import Examples
 from leanrec.data.schema import Column, Schema
 from leanrec.data.shards import Shards
@@ -38,12 +38,12 @@ STEPS = {"FM": 1000, "DeepFM 256-128": 500, "DeepFM 400-400-400": 400}
 def corpus(rows):
     """The workload as `train` would have read it, with a row for each of its 3M IDs."""
     schema = Schema(columns=tuple(Column(name=f"C{field}") for field in range(len(SIZES))))
-    starts = np.r_[0, np.cumsum(SIZES)]
-    keys = np.concatenate([np.arange(size) for size in SIZES])
+    starts = np.r_[0, np.cumsum(SIZES + 1)]
+    keys = np.concatenate([np.r_[RARE, :size] for size in SIZES])
 
     def examples(count, seed):
         ids, labels = generate(count, seed)
-        return Examples(schema.layout, ids + starts[:-1].astype(np.int32), [], labels)
+        return Examples(schema.layout, ids + starts[:-1].astype(np.int32) + 1, [], labels)
 
     train, counts = examples(rows, 0), np.ones(len(keys))
     train.count(counts)

@@ -79,3 +79,13 @@ def test_the_accounts_add_up(model):
         == parts["keys"] + parts["rows"]
     )
     assert report["columns"]["user"]["keys"] > 5 * report["columns"]["item"]["keys"]
+
+
+def test_columns_that_interact_with_nothing_get_small_vectors():
+    random = np.random.default_rng(0)
+    ids, traits = random.integers(30, size=(6, 30_000)), random.normal(size=(2, 30))
+    logit = 1.5 * traits[0, ids[0]] * traits[1, ids[1]] + random.logistic(size=30_000)
+    rows = dict(zip("abcdef", ids.astype(str), strict=True)) | {"label": logit > 0}
+    model = leanrec.train(rows, "label", model="fm", l2=1e-3, categorical="a,b,c,d,e,f", quiet=True)
+    sizes = [model.embeddings(name, np.arange(30)).std() for name in "abcdef"]
+    assert min(sizes[:2]) > 20 * max(sizes[2:])

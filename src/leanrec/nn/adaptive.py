@@ -135,7 +135,7 @@ class Adaptive(Method):
 
     def build(self, site: Site) -> Embedder:
         index = site.full_index()
-        return Embedder(index, GainedTable(index.starts, site.width), 32)
+        return Embedder(index, GainedTable(index.starts, site.width, site.steps), 32)
 
     def stages(self, embedder: Embedder, site: Site, coach: Coach) -> Iterator[Stage]:
         yield Stage("Training")

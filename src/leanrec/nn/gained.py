@@ -15,7 +15,8 @@ from leanrec.nn.layer import Ids, Layer
 from leanrec.nn.rows import Rows
 from leanrec.nn.table import TableEmbedding
 
-_FIRST_GAIN = 0.5
+# From a low start, only what the labels keep asking for grows. That takes time.
+_FIRST_GAIN, _LEAST_STEPS = 0.5, 1000
 
 
 class GainedTable(Layer):
@@ -23,10 +24,11 @@ class GainedTable(Layer):
 
     ends: Tensor
 
-    def __init__(self, starts: np.ndarray, width: int) -> None:
+    def __init__(self, starts: np.ndarray, width: int, steps: float) -> None:
         super().__init__(width, None)
         self.table = Rows(int(starts[-1]), width, distinct=True)
-        self.log_gains = nn.Parameter(torch.full((len(starts) - 1, width), math.log(_FIRST_GAIN)))
+        first = math.log(_FIRST_GAIN if steps >= _LEAST_STEPS else 1)
+        self.log_gains = nn.Parameter(torch.full((len(starts) - 1, width), first))
         self.register_buffer("ends", torch.tensor(starts[1:]), persistent=False)
 
     def lookup(self, ids: Ids) -> Tensor:

@@ -1,5 +1,6 @@
 """The contract of an embedding method: how a layer is sized to a budget, trained and frozen."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Protocol
@@ -35,6 +36,8 @@ class Site:
     """How many side features come with each ID."""
     earlier: int = 0
     """In an update, how many rows the table had. Its weights will replace the initial ones."""
+    steps: float = math.inf
+    """How many steps a fit will take, if `--epochs` fixes that."""
 
     @property
     def budgeted(self) -> bool:

@@ -42,6 +42,7 @@ class Feed:
             self._ids = dictionary.keys
             unseen = np.random.default_rng(seed).integers(2**62, size=len(starts))
             own = embedder.has_row(dictionary.keys, starts)
+        self._same = not network.keyed and np.array_equal(self._ids, np.arange(len(self._ids)))
         self._strangers = network.keyed and dictionary.counts[dictionary.keys == RARE].any()
         pairs = zip(dictionary.split(dictionary.counts), dictionary.split(own), strict=True)
         untrained = np.array(
@@ -53,7 +54,7 @@ class Feed:
         self.train, self.valid = corpus.train.map(self._translated), self._translated(corpus.valid)
 
     def _translated(self, examples: Examples) -> Examples:
-        return examples.translate(self._ids)
+        return examples if self._same else examples.translate(self._ids)
 
     def _batch(self, examples: Examples, picks: np.ndarray) -> Batch:
         if not len(picks):  # every rank must take every step

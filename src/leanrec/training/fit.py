@@ -61,7 +61,11 @@ class Fit:
         self._random = np.random.default_rng(0)
         self._taught: tuple[Corpus, list[np.ndarray]] | None = None
         earlier = len(run.earlier.vectors) if run.earlier else 0
-        sites = [(m, replace(site, earlier=earlier)) for m, site in recipe.sites(corpus, budgets)]
+        steps = (recipe.epochs or math.inf) * corpus.rows / recipe.batch_size
+        sites = [
+            (method, replace(site, earlier=earlier, steps=steps))
+            for method, site in recipe.sites(corpus, budgets)
+        ]
         self._choices = recipe.methods(corpus.schema)[1]
         with self._seeded():
             self._parts = [(method, site, method.build(site)) for method, site in sites]

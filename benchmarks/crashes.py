@@ -4,10 +4,10 @@ python benchmarks/crashes.py
 """
 
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -32,21 +32,19 @@ def main(folder):
     unbroken = leanrec(*line, folder / "whole")
     start_up = leanrec("inspect", folder / "whole").seconds
     line += [folder / "broken", "--checkpoint", folder / "state"]
-    kills, moments = 0, random.Random(0)
-    while kills < KILLS:
-        with subprocess.Popen(
-            [LEANREC, *line], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-        ) as run:
-            time.sleep(start_up + moments.uniform(0, 2 + 2 * unbroken.seconds / KILLS))
-            if run.poll() is not None:
+    kills, moments, same = 0, random.Random(0), []
+    while kills < KILLS:  # if a run finishes first, another is started
+        shutil.rmtree(folder / "state", ignore_errors=True)
+        while True:
+            wait = start_up + moments.uniform(0, 2 + 2 * unbroken.seconds / KILLS)
+            try:
+                subprocess.run([LEANREC, *line], capture_output=True, timeout=wait, check=True)
                 break
-            run.kill()
-            kills += 1
-    last = leanrec(*line)
-    same = (folder / "whole").read_bytes() == (folder / "broken").read_bytes()
-    print(f"Unbroken: {unbroken.seconds:.0f} s. After {kills} kills: {last.seconds:.0f} s more.")
-    print("The files are the same." if same else "The files differ.")
-    sys.exit(not same or kills < KILLS)
+            except subprocess.TimeoutExpired:
+                kills += 1
+        same.append((folder / "whole").read_bytes() == (folder / "broken").read_bytes())
+    print(f"{kills} kills in {len(same)} runs, of which {sum(same)} gave the unbroken run's file.")
+    sys.exit(not all(same))
 
 
 if __name__ == "__main__":

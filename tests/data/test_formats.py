@@ -15,7 +15,8 @@ FAST = {"model": "lr", "dim": None, "hidden": None, "epochs": 2}
 
 def columns(path, *hints):
     source = Source(path, hints or ["label"], FileOptions(), "label")
-    return {name: cells.to_pylist() for name, cells in next(source.batches(source.names)).items()}
+    batch = next(source.batches(source.names), {})
+    return {name: cells.to_pylist() for name, cells in batch.items()}
 
 
 def test_headerless_criteo_trains_and_scores_a_file_without_labels(quick, tmp_path):
@@ -100,7 +101,13 @@ def test_a_recbole_header_gives_names_and_roles(quick, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "form"), [("hour", "%y%m%d%H"), ("date", "%Y%m%d"), ("at", "%d/%m/%Y %H:%M")]
+    ("name", "form"),
+    [
+        ("hour", "%y%m%d%H"),
+        ("date", "%Y%m%d"),
+        ("at", "%d/%m/%Y %H:%M"),
+        ("at", "%d %b %Y %H:%M:%S.000"),
+    ],
 )
 def test_times_in_any_spelling_teach_the_day_of_the_week(quick, name, form):
     random = np.random.default_rng(0)
@@ -172,5 +179,5 @@ def test_libfm_corruptions_are_read_or_refused(tmp_path, corruptions):
             continue
         lines = [line.partition("#")[0].split() for line in data.decode().split("\n")]
         firsts = [words[0] if ":" not in words[0] else "" for words in lines if words]
-        assert found["label"] == firsts, bytes(data)
+        assert found.get("label", []) == firsts, bytes(data)
     assert 0.2 < refused / corruptions < 0.95

@@ -1,5 +1,7 @@
 """Damaged model files, and files whose checksum was made to match their damage."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 
@@ -108,3 +110,17 @@ def test_inconsistent_parts_under_a_valid_checksum_never_reach_a_kernel(files, f
             raise AssertionError(f"turn {turn}: {name} {key} = {node[key]!r}") from error
         assert np.all((scores >= 0) & (scores <= 1)), (turn, name, key)
     assert refused > corruptions / 2
+
+
+@pytest.mark.parametrize("value", [2**40, 2**70, -1, [], "x"])
+def test_no_setting_of_a_layer_can_hang_a_load_or_crash_it(files, fresh, value):
+    for data in files[1:3]:
+        sections = dict(container.unwrap(data, "file"))
+        trees = section.decode_all(sections["embedding"])
+        for settings in (tree["layer"][1] for tree in trees):
+            for name, before in settings.items():
+                settings[name] = value
+                sections["embedding"] = b"".join(map(section.encode, trees))
+                settings[name] = before
+                with suppress(leanrec.ModelFileError):
+                    assert np.isfinite(use(container.wrap(sections), fresh[:2].to_pylist())).all()

@@ -16,12 +16,12 @@ if TYPE_CHECKING:
 Compact = Literal["yyyymmdd", "yymmddhh"]
 _DATE = r"^(\d{4}[-/.]\d{1,2}[-/.]\d{1,2}|\d{1,2}[-/.]\d{1,2}[-/.]\d{4})([ t]\d{1,2}:\d\d.*)?$"
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_NAMED = rf"^(\d\d?[ -]{_MONTH}[ -]|{_MONTH} \d\d?,? )\d{{4}}( \d\d?:\d\d(:\d\d)?)?$"
+_NAMED = rf"^(\d\d?[ -]{_MONTH}[ -]|{_MONTH} \d\d?,? )\d{{4}}( \d\d?:\d\d(:\d\d(\.\d+)?)?)?$"
 _FORMATS = ["%Y-%m-%d %I:%M:%S %p", "%Y-%m-%d %I:%M %p"] + [
     day.replace("%b", month) + clock
     for day in ("%d %b %Y", "%d-%b-%Y", "%b %d, %Y", "%b %d %Y")
     for month in ("%b", "%B")
-    for clock in ("", " %H:%M", " %H:%M:%S")
+    for clock in ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f")
 ]
 _YEAR_LAST = r"^(\d{1,2})[-/.](\d{1,2})[-/.](\d{4})"
 _YEAR_FIRST = r"^(\d{4})[-/.](\d{1,2})[-/.](\d{1,2})"

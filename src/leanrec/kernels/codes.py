@@ -19,7 +19,7 @@ _CODE_STEP = 2.0 ** (1 - _CODE_BITS)
 
 def family(count: int, seed: int) -> Tensor:
     """int64 `[2, count]`: the odd multiplier and the addend of each of `count` hashes."""
-    start = mixed(np.array([seed + 1])).view(np.int64)
+    start = mixed(np.array([seed + 1], np.int64)).view(np.int64)
     numbers = mixed(start + np.arange(2 * count)).view(np.int64)
     return torch.from_numpy(np.array([numbers[::2] | 1, numbers[1::2]]))
 

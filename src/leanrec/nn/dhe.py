@@ -89,7 +89,7 @@ class DeepHashEmbedding(HeadAndTail):
         self.register_buffer("family", family(hashes + hashes % 2, seed))
         sizes = pairwise([hashes + side_dim, *[width] * depth])
         self.layers = nn.ModuleList(nn.Linear(*size, bias=not normalised) for size in sizes)
-        self.norms = nn.ModuleList(_NormMish(width) for _ in range(depth * normalised))
+        self.norms = nn.ModuleList(_NormMish(width) for _ in range(depth if normalised else 0))
         self.last = nn.Linear(width, embedding_dim)
         self.last.weight.detach().mul_(0.2)  # vectors start about as small as a table's
         self.last.bias.detach().zero_()

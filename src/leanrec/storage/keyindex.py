@@ -146,14 +146,17 @@ class KeyIndex:
     @classmethod
     def from_state(cls, state: Tree) -> Self:
         """The index that `state` describes. Raises ValueError if it is inconsistent."""
-        counts, widths = np.array(state["n"], np.int64), np.array(state["w"], np.int64)
+        counts, widths, least, prints = (
+            expect(np.array(state[name], np.int64), "i8", -1)
+            for name in ("n", "w", "least", "print")
+        )
         unary = np.unpackbits(expect(state["high"], "u1", -1), bitorder="little")
         gaps = np.diff(np.flatnonzero(unary), prepend=-1) - 1
         if (
             sum(state["n"]) != len(gaps)
             or counts.min() < 0
             or not 0 <= widths.min() <= widths.max() < 64
-            or not 0 <= min(state["print"]) <= max(state["print"]) <= 64
+            or not 0 <= prints.min() <= prints.max() <= 64
         ):
             raise ValueError("inconsistent keys")
         lows = bits.unpack(expect(state["low"], "u1", -1), np.repeat(widths.astype("u1"), counts))
@@ -166,5 +169,5 @@ class KeyIndex:
         ]
         if any((values[1:] <= values[:-1]).any() for values in sets):
             raise ValueError("keys out of order")
-        parts = zip(state["least"], state["print"], sets[::2], sets[1::2], strict=True)
+        parts = zip(least.tolist(), prints.tolist(), sets[::2], sets[1::2], strict=True)
         return cls([_Sets(*vocabulary) for vocabulary in parts])

@@ -58,7 +58,7 @@ def compile_quick(
     tables = *_plan(schema, reader), embedder.index.tables, counted.index.tables, counted.levels
 
     def logits(rows: PlainRows, unseen: np.ndarray) -> np.ndarray:
-        found, bounds = few.table_rows(*rows, *tables, unseen)
-        return few.few_logits(read(found), bounds, rows.size, *fused)
+        found, places, bounds = few.table_rows(*rows, *tables, unseen)
+        return few.few_logits(read(found), places, bounds, rows.size, *fused)
 
     return logits

@@ -12,6 +12,7 @@ from leanrec.budget import search
 from leanrec.budget.build import read
 from leanrec.data import memory, sources
 from leanrec.data.counts import Counts, trim
+from leanrec.data.shelf import Shelf
 from leanrec.options import TrainOptions
 from leanrec.training import evaluation
 
@@ -141,3 +142,10 @@ def test_too_little_memory_and_too_many_events_are_refused(cramped, quick, log):
     cramped(ids=10)
     with pytest.raises(leanrec.DataError, match="Raise --memory"):
         quick(log, None, user="user", item="item")
+
+
+def test_a_shelf_gives_the_same_arrays_from_memory_and_from_its_file():
+    shelf, arrays = Shelf(room=1000), [np.arange(size * 3).reshape(-1, 3) for size in (30, 30, 5)]
+    held = list(map(shelf.put, arrays))
+    assert [isinstance(one, np.ndarray) for one in held] == [True, False, True]
+    assert all(np.array_equal(one[2:9], own[2:9]) for one, own in zip(held, arrays, strict=True))

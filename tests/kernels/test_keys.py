@@ -105,7 +105,9 @@ def test_kernels_work_after_fork():
 @given(st.lists(INT64, max_size=30), st.integers(1, 70))
 def test_uniform_codes(values, hashes):
     values, family = torch.tensor(values, dtype=torch.int64), codes.family(hashes, seed=1)
-    assert torch.equal(codes.uniform(values, family), codes.uniform_plain(values, family))
+    plain = codes.uniform_plain(values, family)
+    assert torch.equal(codes.uniform(values, family), plain)
+    assert torch.equal(codes.uniform(values, family, torch.bfloat16), plain.bfloat16())
 
 
 @pytest.mark.parametrize("span", [1, 50, 9000, 10**6, 2**31 - 1])

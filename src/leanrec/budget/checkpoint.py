@@ -50,6 +50,7 @@ class Lesson:
             **under("counter", dict(zip(map(str, range(99)), self.counts, strict=False))),
             **under("head", carried.pop("head")),
             **under("layer", carried.pop("layer")),
+            **under("later", carried.pop("later")),
             **under("table", carried),
             "notes": {"lesson": notes},
         }
@@ -71,6 +72,7 @@ class Lesson:
                 evidence,
                 state["table/keys"],
                 state["table/starts"],
+                within("later", state),
             ),
         )
 

@@ -6,6 +6,9 @@ other rows back, for `Schema.read` to read or to refuse.
 
 import math
 import re
+from collections.abc import Callable
+from itertools import chain
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +20,7 @@ from leanrec.errors import DataError
 from leanrec.kernels.hashing import CELL_END, ITEM_END, joined_keys
 
 _CELL, _ITEM = chr(CELL_END), chr(ITEM_END)
+_AS_WRITTEN = frozenset((str, int))
 _PLAIN_NUMBER = re.compile(r"-?\d+(\.\d+)?", re.ASCII)
 
 
@@ -60,31 +64,28 @@ class RowReader:
     def __init__(self, schema: Schema) -> None:
         self.ids = [c for c in schema.columns if c.role in ("categorical", "list")]
         self.numeric = [c for c in schema.columns if c.role in ("numeric", "time")]
-        self._plan = [(column.name, column.role == "list") for column in self.ids]
+        names = [column.name for column in self.ids]
+        self._pick: Callable[[dict[str, Any]], Any] = (
+            itemgetter(*names) if len(names) > 1 else lambda row: [row[name] for name in names]
+        )
+        self._lists = [at for at, column in enumerate(self.ids) if column.role == "list"]
         self._kinds = np.array([(c.role == "list", c.whole) for c in self.ids], bool).reshape(-1, 2)
 
     def read(self, rows: Any) -> PlainRows | None:
         """The rows, or None unless they are a list of dicts that have only the usual cells."""
-        if type(rows) is not list or not rows:
+        if type(rows) is not list or set(map(type, rows)) != {dict}:
             return None
-        texts, numbers = [], []
         try:
-            for row in rows:
-                if type(row) is not dict:
-                    return None
-                for name, many in self._plan:
-                    cell = row[name]
-                    if many:
-                        cell = _items(cell)
-                    elif type(cell) is not str:
-                        cell = str(cell) if type(cell) is int else cell_text(cell) or ""
-                    texts.append(cell)
-                numbers += [_number(row[column.name], column) for column in self.numeric]
-            texts.append("")
-            text = _CELL.join(texts).encode()
+            cells, step = list(chain.from_iterable(map(self._pick, rows))), len(self.ids)
+            for at in self._lists:
+                cells[at::step] = map(_items, cells[at::step])
+            if not _AS_WRITTEN.issuperset(map(type, cells)):
+                cells = [c if type(c) in _AS_WRITTEN else cell_text(c) or "" for c in cells]
+            text = (f"%s{_CELL}" * len(cells) % tuple(cells)).encode()
+            numbers = [_number(row[column.name], column) for row in rows for column in self.numeric]
         except (KeyError, TypeError, ValueError, OverflowError, DataError):
             return None
-        keys, ends = joined_keys(np.frombuffer(text, np.uint8), len(texts) - 1, self._kinds)
+        keys, ends = joined_keys(np.frombuffer(text, np.uint8), len(cells), self._kinds)
         return PlainRows(keys, ends, np.array(numbers, float), len(rows)) if len(ends) else None
 
     def inputs(self, rows: PlainRows) -> Inputs:
@@ -93,7 +94,10 @@ class RowReader:
         inputs: Inputs = {
             column.name: own for column, own in zip(self.numeric, numbers, strict=True)
         }
-        for at, (name, many) in enumerate(self._plan):
+        for at, column in enumerate(self.ids):
             firsts, ends = rows.ends[at:-1:step], rows.ends[at + 1 :: step]
-            inputs[name] = Ragged.of_slices(rows.keys, firsts, ends) if many else rows.keys[firsts]
+            if column.role == "list":
+                inputs[column.name] = Ragged.of_slices(rows.keys, firsts, ends)
+            else:
+                inputs[column.name] = rows.keys[firsts]
         return inputs

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from leanrec.kernels.hashing import PRIMES, mix, mixed
 from leanrec.kernels.jit import share, threaded
+from leanrec.kernels.simd import LANES, load, store
 from leanrec.kernels.tensors import array, use_kernels
 
 _P2, _P3 = (int(prime.view(np.int64)) for prime in PRIMES[1:3])
@@ -70,13 +71,15 @@ def _uniform(tasks: int, keys: np.ndarray, hashes: np.ndarray, out: np.ndarray) 
     multipliers, addends = hashes[0], hashes[1]
     for task in prange(tasks):
         first, last = share(task, tasks, len(keys))
+        width, line = out.shape[1], np.empty(out.shape[1], np.float32)
         for at in range(first, last):
-            key, line = mix(uint64(keys[at])), out[at]
-            for one in range(len(line)):
-                top = (key * uint64(multipliers[one]) + uint64(addends[one])) >> uint64(
-                    64 - _CODE_BITS
-                )
-                line[one] = (float32(int32(top)) + float32(0.5)) * float32(_CODE_STEP) - float32(1)
+            key = mix(uint64(keys[at]))
+            for one in range(width):
+                hashed = key * uint64(multipliers[one]) + uint64(addends[one])
+                level = float32(int32(hashed >> uint64(64 - _CODE_BITS)))
+                line[one] = (level + float32(0.5)) * float32(_CODE_STEP) - float32(1)
+            for one in range(0, width, LANES):
+                store(out, at * width + one, width - one, load(line, one, width - one))
 
 
 def uniform_plain(keys: Tensor, hashes: Tensor) -> Tensor:
@@ -84,10 +87,10 @@ def uniform_plain(keys: Tensor, hashes: Tensor) -> Tensor:
     return (top(_hashes_plain(keys, hashes), _CODE_BITS) + 0.5) * _CODE_STEP - 1
 
 
-def uniform(keys: Tensor, hashes: Tensor) -> Tensor:
-    """float32 `[keys, hashes]`: about a million evenly spaced levels, strictly inside (-1, 1)."""
+def uniform(keys: Tensor, hashes: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """`[keys, hashes]`: about a million evenly spaced levels, strictly inside (-1, 1)."""
     if not use_kernels(keys):
-        return uniform_plain(keys, hashes)
-    out = torch.empty(len(keys), hashes.shape[1])
-    _uniform(array(keys), array(hashes), out.numpy())
+        return uniform_plain(keys, hashes).to(dtype)
+    out = torch.empty(len(keys), hashes.shape[1], dtype=dtype)
+    _uniform(array(keys), array(hashes), array(out))
     return out

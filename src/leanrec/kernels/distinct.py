@@ -69,7 +69,7 @@ def _by_hash(ids: np.ndarray, empty: int, found: np.ndarray, inverse: np.ndarray
 
 
 @serial
-def _number(ids: np.ndarray, empty: int, found: np.ndarray, inverse: np.ndarray) -> int:
+def number_distinct(ids: np.ndarray, empty: int, found: np.ndarray, inverse: np.ndarray) -> int:
     """The count of distinct IDs. Those that lie close together, as rows do, need no hashing."""
     if not len(ids):
         return 0
@@ -99,7 +99,7 @@ def _distinct(
     for task in prange(tasks):
         for segment in range(int64(task), segments, tasks):
             own = slice(bounds[segment], bounds[segment + 1])
-            starts[segment + 1] = _number(ids[own], empty, found[own], inverse[own])
+            starts[segment + 1] = number_distinct(ids[own], empty, found[own], inverse[own])
     starts[0] = 0
     for segment in range(segments):
         starts[segment + 1] += starts[segment]

@@ -4,6 +4,7 @@ import numpy as np
 
 from leanrec.kernels.bags import pool_rows
 from leanrec.kernels.buckets import bucket_key
+from leanrec.kernels.distinct import number_distinct
 from leanrec.kernels.find import row_of
 from leanrec.kernels.hashing import MISSING, cross
 from leanrec.kernels.head import some_logits
@@ -23,8 +24,10 @@ def table_rows(
     counters: tuple,
     levels: np.ndarray,
     unseen: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The table's row for each ID, example after example and field after field, and their bounds.
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The distinct rows of the table that are read, each ID's place among them, and fields' bounds.
+
+    The IDs come example after example, and field after field.
 
     A line of `fields` is a vocabulary, a counter or -1, and a range of `sources`. A source is an
     ID column or -1, a numeric column, a part, and a range of `edges`. `unseen[0]` counts each
@@ -55,12 +58,14 @@ def table_rows(
                     unseen[1, field] += 1
                 done += 1
             bounds[example * len(fields) + field + 1] = done
-    return rows[:done], bounds
+    found, places = np.empty(done, np.int64), np.empty(done, np.int32)
+    return found[: number_distinct(rows[:done], np.int64(-1), found, places)], places, bounds
 
 
 @serial
 def few_logits(
     vectors: np.ndarray,
+    places: np.ndarray,
     bounds: np.ndarray,
     size: int,
     dim: int,
@@ -69,9 +74,18 @@ def few_logits(
     weights: np.ndarray,
 ) -> np.ndarray:
     """The logits of `size` examples, from the vectors of the rows that `table_rows` gave."""
-    means = np.empty((len(bounds) - 1, vectors.shape[1]), np.float32)
-    pool_rows(vectors, np.arange(len(vectors), dtype=np.int32), bounds, means[:0, 0].copy(), means)
-    index = np.arange(len(means), dtype=np.int32).reshape(size, -1).T.copy()
+    fields, first = (len(bounds) - 1) // size, len(vectors)
+    matrix = np.empty((first + size * fields, vectors.shape[1]), np.float32)
+    matrix.reshape(-1)[: vectors.size] = vectors.reshape(-1)
+    index, pooled = np.empty((fields, size), np.int32), False
+    for example in range(size):
+        for field in range(fields):
+            at = example * fields + field
+            single = bounds[at + 1] - bounds[at] == 1
+            index[field, example] = places[bounds[at]] if single else first + at
+            pooled |= not single
+    if pooled:
+        pool_rows(vectors, places, bounds, np.empty(0, np.float32), matrix[first:])
     out = np.empty(size, np.float32)
-    some_logits(means, index, dim, terms, widths, weights, 0, out)
+    some_logits(matrix, index, dim, terms, widths, weights, 0, out)
     return out

@@ -11,16 +11,11 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from leanrec.kernels.jit import inline, share, threaded
-from leanrec.kernels.simd import LANES, exp, load, splat, store
+from leanrec.kernels.jit import share, threaded
+from leanrec.kernels.simd import LANES, add, exp, load, splat, store
 from leanrec.kernels.tensors import array, use_kernels
 
 EPSILON = 1e-5
-
-
-@inline
-def _add(array: np.ndarray, at: int, count: int, value: Any) -> None:
-    store(array, at, count, load(array, at, count) + value)
 
 
 @threaded
@@ -36,8 +31,8 @@ def _moments(tasks: int, values: np.ndarray, shares: np.ndarray) -> np.ndarray:
                 left = width - column
                 apart = load(values, row * width + column, left) - load(values, column, left)
                 weighted = apart * splat(shares[row])
-                _add(mine, column, LANES, weighted)
-                _add(mine, width + LANES + column, LANES, weighted * apart)
+                add(mine, column, LANES, weighted)
+                add(mine, width + LANES + column, LANES, weighted * apart)
         sums[task] = mine[:, :width]
     return sums
 
@@ -82,8 +77,8 @@ def _slopes(
                     (n + four * z * (e * (e + one) * inverse)) * inverse * load(gradient, at, left)
                 )
                 store(out, at, left, slope)
-                _add(mine, column, LANES, slope)
-                _add(
+                add(mine, column, LANES, slope)
+                add(
                     mine,
                     width + LANES + column,
                     LANES,

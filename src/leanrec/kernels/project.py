@@ -13,7 +13,7 @@ from numba import int64, prange, uint64
 from torch import Tensor
 
 from leanrec.kernels.jit import aligned, inline, serial, share, threaded
-from leanrec.kernels.simd import LANES, load, prefetch, splat, store
+from leanrec.kernels.simd import LANES, add, load, prefetch, splat, store
 from leanrec.kernels.stack import gather_fields, scatter_fields, stack, stack_plain
 from leanrec.kernels.tensors import array, compute_dtype, use_kernels
 
@@ -45,12 +45,7 @@ def _product(left: Any, right: Any, out: Any, shape: tuple[int, int, int]) -> No
                 at += across
             for below, sums in ((0, a), (1, b), (2, c), (3, d)):
                 if below <= spare:
-                    _add(out[0], out[1] + (row + below) * out[2] + column, count, sums)
-
-
-@inline
-def _add(floats: np.ndarray, at: int, count: int, value: Any) -> None:
-    store(floats, at, count, load(floats, at, count) + value)
+                    add(out[0], out[1] + (row + below) * out[2] + column, count, sums)
 
 
 @inline

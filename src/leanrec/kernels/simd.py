@@ -15,6 +15,8 @@ from llvmlite import ir
 from numba.core import cgutils, codegen, config, types
 from numba.extending import intrinsic, models, overload, register_model
 
+from leanrec.kernels.jit import inline
+
 LANES, WINDOW, BYTES = 16, 64, 16
 _FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 WIDE = 64 if "+avx512f" in _FEATURES else 16
@@ -294,3 +296,9 @@ _define(operator.add, "fadd")
 _define(operator.sub, "fsub")
 _define(operator.mul, "fmul")
 _define(operator.truediv, "fdiv")
+
+
+@inline
+def add(array: Any, at: int, count: int, value: Any) -> None:
+    """Add the first `count` lanes to the floats from `at`."""
+    store(array, at, count, load(array, at, count) + value)

@@ -29,6 +29,8 @@ from leanrec.storage.packed import Bits
 from leanrec.storage.section import Tree
 from leanrec.storage.tiered import Group, TieredRows, half_range
 
+_HARMLESS = 0.0003  # of the loss
+
 
 class _Rounded(Layer):
     """Tiered rows that still learn. The gradient passes straight through the rounding."""
@@ -156,7 +158,7 @@ class Adaptive(Method):
         )
         embedder.index, groups = arrange(tables, shares) if shares else self._nothing(site)
         embedder.layer = _Rounded(groups)
-        yield Stage("Rounding", "polish")
+        yield Stage("Rounding", "polish", enough=coach.loss * (1 + _HARMLESS))
 
     def freeze(self, embedder: Embedder) -> Embedder:
         layer = embedder.layer

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from leanrec.kernels.codes import family, uniform
 from leanrec.kernels.norm import EPSILON, mish, norm_mish
+from leanrec.kernels.tensors import compute_dtype
 from leanrec.nn.curvature import measure
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.hybrid import HeadAndTail
@@ -27,6 +28,7 @@ from leanrec.nn.table import TableEmbedding
 Code = Literal["uniform", "gaussian"]
 MAX_HASHES, MAX_DEPTH = 16_384, 16
 _MOMENTUM = 0.1
+_WARM_SAVING = 4
 
 
 class _NormMish(nn.BatchNorm1d):
@@ -95,8 +97,9 @@ class DeepHashEmbedding(HeadAndTail):
         self.last.bias.detach().zero_()
 
     def encode(self, keys: Tensor) -> Tensor:
-        """float32 `[n, hashes]`: the fixed codes of `n` keys."""
-        codes = uniform(keys, self.family)
+        """`[n, hashes]`: the fixed codes of `n` keys. float32, unless the layers take bfloat16."""
+        narrow = self.code == "uniform" and compute_dtype(self.last.weight) == torch.bfloat16
+        codes = uniform(keys, self.family, torch.bfloat16 if narrow else torch.float32)
         if self.code == "gaussian":  # Box-Muller; no code is -1, so the logarithm is finite
             first, second = codes.chunk(2, 1)
             radius, angle = (-2 * ((first + 1) / 2).log()).sqrt(), math.pi * second
@@ -104,7 +107,7 @@ class DeepHashEmbedding(HeadAndTail):
         return codes[:, : self.hashes]
 
     def tail(self, ids: Ids) -> Tensor:
-        values = self.encode(ids.keys).to(self.last.weight.dtype)
+        values = self.encode(ids.keys).to(compute_dtype(self.last.weight))
         if ids.side is not None and self.side_dim:
             values = torch.cat([values, ids.side.to(values.dtype)], 1)
         shares = None
@@ -190,7 +193,14 @@ class DeepHash(Method):
         layer.to(embedder.layer.get_parameter("table.weight").device)
         embedder.layer, embedder.index = layer, index
         matrices = [linear.get_parameter("weight") for linear in layer.layers]
-        imitate(embedder.train(), matrices, tables, side, self.imitate, coach)
+        # An update's table is close to the last one, so the last network has little to learn.
+        own = {k: weight for k, weight in layer.named_parameters() if not k.startswith("table.")}
+        earlier = coach.recall()
+        if warm := all(k in earlier and earlier[k].shape == own[k].shape for k in own):
+            layer.load_state_dict(earlier, strict=False)
+        steps = -(-self.imitate // _WARM_SAVING) if warm else self.imitate
+        imitate(embedder.train(), matrices, tables, side, steps, coach)
+        coach.remember(dict(own))
         embedder.layer = layer.folded()
         yield Stage("Fine-tuning", "polish", steps=150)
 

@@ -58,9 +58,13 @@ class Embedder(nn.Module):
         """How many vocabularies it serves, and with how many floats."""
         return len(self.index.starts) - 1, self.layer.embedding_dim
 
+    def _find(self, keys: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        rows = self.index.find(keys, starts)
+        return rows, rows != np.repeat(self.index.starts[:-1], np.diff(starts))
+
     def has_row(self, keys: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """Which keys have a row of their own."""
-        return self.index.find(keys, starts) != np.repeat(self.index.starts[:-1], np.diff(starts))
+        return self._find(keys, starts)[1]
 
     def penalty(self) -> Tensor | None:
         return self.layer.penalty()
@@ -79,12 +83,8 @@ class Embedder(nn.Module):
         if starts is None:
             rows, known = ids, None
         else:
-            found, sizes = self.index.find(ids.cpu().numpy(), starts), np.diff(starts)
-            parts = (
-                found,
-                found != np.repeat(self.index.starts[:-1], sizes),
-                np.repeat(np.arange(len(sizes)) * SALT, sizes),
-            )
+            offsets = np.repeat(np.arange(len(starts) - 1) * SALT, np.diff(starts))
+            parts = *self._find(ids.cpu().numpy(), starts), offsets
             rows, known, salts = (torch.from_numpy(part).to(ids.device) for part in parts)
             ids = ids + salts
         asked = Ids(rows, ids, counts, side, known)

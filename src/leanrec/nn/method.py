@@ -81,6 +81,8 @@ class Stage:
     """Called now and then during a `search`, with the share of it that is done."""
     steps: int = 600
     """The most steps of a `polish`."""
+    enough: float = 0
+    """The validation loss below which there is no need for a `polish`."""
     notes: dict[str, float] = field(default_factory=dict)
     """What `steer` remembers between calls. A checkpoint keeps it."""
 
@@ -89,6 +91,8 @@ class Coach(Protocol):
     """The trainer, as a method sees it between two stages."""
 
     team: Team
+    loss: float
+    """The last validation loss."""
 
     @property
     def measured_share(self) -> float:
@@ -103,6 +107,12 @@ class Coach(Protocol):
 
     def restart(self) -> None:
         """Put the backbone back to its initial weights."""
+
+    def remember(self, weights: dict[str, Tensor]) -> None:
+        """Keep weights for the next update, beside those of the first fit."""
+
+    def recall(self) -> dict[str, Tensor]:
+        """In an update, the weights that were remembered."""
 
     def hold_predictions(self) -> None:
         """From now on, train towards the network's present predictions and not the labels."""

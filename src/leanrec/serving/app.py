@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect
+from starlette.routing import Route
 
 import leanrec
 from leanrec.errors import LeanRecError
@@ -47,6 +48,15 @@ def _parse(kind: type[Message], body: bytes) -> Message:
         fault = error.errors(include_input=False)[0]
         place = ".".join(map(str, fault["loc"])) or "body"
         raise HTTPException(422, f"{place}: {fault['msg']}") from None
+
+
+def _rows(body: bytes) -> list[dict[str, Any]]:
+    """Validation copies every row, so it is left to say what is wrong."""
+    with suppress(ValueError, TypeError, KeyError):
+        rows = pydantic_core.from_json(body, cache_strings="keys")["rows"]
+        if type(rows) is list and set(map(type, rows)) == {dict}:
+            return rows
+    return _parse(messages.PredictRequest, body).rows
 
 
 class _Service:
@@ -104,7 +114,7 @@ class _Service:
         return endpoint
 
     def predict(self, model: Scorer, body: bytes) -> Any:
-        rows, most = _parse(messages.PredictRequest, body).rows, self._settings.max_rows
+        rows, most = _rows(body), self._settings.max_rows
         if len(rows) > most:
             raise HTTPException(413, f"rows: there are {len(rows):,}, and the limit is {most:,}.")
         unseen = np.zeros((2, len(model.fields)), np.int64)
@@ -138,13 +148,16 @@ def create_app(settings: Settings) -> FastAPI:
     ):
         # The endpoint reads the body itself, to stop at the limit and to parse it only once.
         content = {"application/json": {"schema": asked.model_json_schema()}}
+        endpoint = service.route(name, answer, inline)
+        # So the plain route answers, and FastAPI's, which takes longer, only describes it.
+        app.router.routes.insert(0, Route(f"/{name}", endpoint, methods=["POST"]))
         app.post(
             f"/{name}",
             name=name,
             response_model=given,
             responses={status: {"model": messages.Refusal} for status in (400, 401, 413, 422)},
             openapi_extra={"requestBody": {"required": True, "content": content}},
-        )(service.route(name, answer, inline))
+        )(endpoint)
 
     @app.get("/health")
     async def health() -> messages.Health:

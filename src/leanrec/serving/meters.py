@@ -1,5 +1,6 @@
 """The Prometheus metrics. With several workers, they add up through files in a shared folder."""
 
+import functools
 import os
 from collections.abc import Iterator
 
@@ -26,12 +27,17 @@ _IDS = _counter("ids", "IDs scored.", "column")
 _UNSEEN = _counter("unseen_ids", "IDs scored that have no row of their own.", "column")
 
 
+@functools.cache
+def _of_column(name: str) -> tuple[Counter, Counter]:
+    return _UNSEEN.labels(name), _IDS.labels(name)
+
+
 def count_ids(fields: list[str], counts: np.ndarray) -> None:
     """Take in the `unseen` counts of `predict`."""
     for name, unseen, ids in zip(fields, *counts.tolist(), strict=True):
-        if ids:
-            _IDS.labels(name).inc(ids)
-            _UNSEEN.labels(name).inc(unseen)
+        for counter, count in zip(_of_column(name), (unseen, ids), strict=True) if ids else ():
+            if count:
+                counter.inc(count)
 
 
 class _WithShares:

@@ -5,7 +5,7 @@ With `scale = sqrt(prior / (prior + evidence))` that is Bayesian updating in a L
 approximation: a row that was well known moves little, and one that is absent keeps its value.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -58,6 +58,8 @@ class Carried:
     keys: np.ndarray
     """Each row's key, if the table has a row for each ID."""
     starts: np.ndarray
+    later: dict[str, Tensor] = field(default_factory=dict)
+    """What a later stage of the method asked to keep."""
 
     @classmethod
     @torch.no_grad()

@@ -222,6 +222,14 @@ class Fit:
     def restart(self) -> None:
         self.network.head = copy.deepcopy(self._initial_head)
 
+    def remember(self, weights: dict[str, Tensor]) -> None:
+        if self.carried:
+            later = {name: value.detach().cpu().clone() for name, value in weights.items()}
+            self.carried = replace(self.carried, later=later)
+
+    def recall(self) -> dict[str, Tensor]:
+        return self._run.earlier.later if self._run.earlier else {}
+
     def _sample(self) -> Feed:
         corpus, seed = self.corpus.sample(_MEASURED_ROWS), [self._run.seed, self._stage, 1]
         return Feed(corpus, self.network.eval(), seed, self._random)

@@ -176,6 +176,8 @@ class Loop:
         if not self._losses:
             self._losses.append(self._validate())
             self._average.keep()
+        if self._losses[0] < self._stage.enough:
+            return self._losses[0]
         total = min(self._stage.steps, 3 * self._per_pass)
         for _ in self._steps(total, lambda done: _POLISH_PACE * (1 - done / total)):
             pass

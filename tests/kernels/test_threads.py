@@ -18,7 +18,7 @@ def test_a_second_team_is_held_only_while_threads_wait_for_cores(monkeypatch, wa
 
     monkeypatch.setattr(threads, "_LOOK", 0.001)
     monkeypatch.setattr(threads, "_queued", queued)
-    monkeypatch.setattr(threads, "_hold_team", held.append)
+    monkeypatch.setattr(threads, "_hold_team", lambda _, seconds: held.append(seconds))
     before = torch.get_num_threads(), threading.active_count()
     with threads.threads(3):
         assert enough.wait(60) and torch.get_num_threads() == 3

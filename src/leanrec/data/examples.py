@@ -2,13 +2,20 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from leanrec.data.shelf import Shelf
-from leanrec.kernels.batches import count_ids, side_by_side, take_columns, take_lists, translate
+from leanrec.kernels.batches import (
+    count_ids,
+    side_by_side,
+    take_columns,
+    take_lists,
+    take_rows,
+    translate,
+)
 
 
 @dataclass(frozen=True)
@@ -164,7 +171,7 @@ class Examples:
 
     def take(self, picks: np.ndarray) -> Self:
         """The picked examples."""
-        return self._each(lambda values: values.take(picks, 0), lambda lists: lists.take(picks))
+        return self._each(partial(take_rows, picks=picks), lambda lists: lists.take(picks))
 
     def slice(self, first: int, last: int) -> Self:
         """Consecutive examples, in memory."""

@@ -1,15 +1,15 @@
 """Picking a batch's examples out of a data set."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numba import prange, uint64
 
 from leanrec.kernels.hashing import mix
-from leanrec.kernels.jit import serial, share, threaded
+from leanrec.kernels.jit import in_parallel, serial, share, threaded
 from leanrec.kernels.simd import prefetch
 
-_BLOCK = 16
+_BLOCK, _ROWS = 16, 10_000
 
 
 @serial
@@ -81,25 +81,30 @@ def translate(table: np.ndarray, ids: np.ndarray) -> np.ndarray:
     return out
 
 
-@threaded
-def _turn(tasks: int, columns: np.ndarray, out: np.ndarray) -> None:
-    for task in prange(tasks):
-        first, last = share(task, tasks, len(out))
-        for block in range(first, last, 4 * _BLOCK):
-            for column in range(len(columns)):
-                for row in range(uint64(block), uint64(min(block + 4 * _BLOCK, last))):
-                    out[row, column] = columns[column, row]
+def _in_blocks(out: np.ndarray, fill: Callable[[slice], object]) -> np.ndarray:
+    """`out`, once `fill` has been given each block of its rows, on all threads."""
+    in_parallel(fill, [slice(first, first + _ROWS) for first in range(0, len(out), _ROWS)])
+    return out
+
+
+def take_rows(values: np.ndarray, picks: np.ndarray) -> np.ndarray:
+    """`values[picks]`"""
+    out = np.empty((len(picks), *values.shape[1:]), values.dtype)
+    return _in_blocks(out, lambda rows: values.take(picks[rows], 0, out[rows], "wrap"))
+
+
+@serial
+def _turn(columns: np.ndarray, out: np.ndarray) -> None:
+    for block in range(0, len(out), 4 * _BLOCK):
+        for column in range(len(columns)):
+            for row in range(uint64(block), uint64(min(block + 4 * _BLOCK, len(out)))):
+                out[row, column] = columns[column, row]
 
 
 def side_by_side(columns: Sequence[np.ndarray]) -> np.ndarray:
     """`np.stack(columns, 1)`, without a cache miss for each element."""
-    out, rows = np.empty((len(columns[0]), len(columns)), np.result_type(*columns)), 30_000
-    for first in range(0, len(out), rows):
-        _turn(
-            np.array([column[first : first + rows] for column in columns]),
-            out[first : first + rows],
-        )
-    return out
+    out = np.empty((len(columns[0]), len(columns)), np.result_type(*columns))
+    return _in_blocks(out, lambda rows: _turn(np.array([one[rows] for one in columns]), out[rows]))
 
 
 @serial

@@ -92,6 +92,8 @@ def threaded(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def in_parallel(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
     """`work` on each item, on Python's threads. It gains where serial kernels take the time."""
+    if len(items := list(items)) < 2 or _Launcher.forked or thread_count() == 1:
+        return list(map(work, items))
     with ThreadPoolExecutor(thread_count()) as pool:
         return list(pool.map(work, items))
 

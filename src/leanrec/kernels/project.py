@@ -210,7 +210,7 @@ class _Project(torch.autograd.Function):
         d_matrix, d_blocks = (torch.zeros(part.shape) for part in ctx.fused[:2])
         (units, _, dim), d_bias = d_blocks.shape, torch.zeros(len(d_blocks))
         _backward(*ctx.fused, *map(array, (gradient, d_matrix, d_blocks, d_bias)))
-        d_blocks.index_copy_(1, many, (gradient.T @ flat).view(units, len(many), dim).float())
+        d_blocks.index_copy_(1, many, (flat.T @ gradient).float().T.view(units, len(many), dim))
         scatter_fields((gradient @ rest).view(len(flat), len(many), dim), wide, owners, d_matrix)
         return d_matrix, d_blocks.flatten(1), d_bias, None, None, None, None
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-_LOOK, _RELAX = 0.1, 2  # seconds
+_LOOK, _LONGEST_HOLD = 0.1, 4  # seconds
 _CROWDED = 0.3  # of a look, spent waiting for a core
 
 
@@ -25,17 +25,20 @@ def _queued() -> float:
     return nanoseconds / 1e9
 
 
-def _hold_team(stop: threading.Event) -> None:
+def _hold_team(stop: threading.Event, seconds: float) -> None:
     """A thread's team lasts as long as the thread does."""
     torch.zeros(2**17).add_(1)
-    stop.wait(_RELAX)
+    stop.wait(seconds)
 
 
 def _watch(stop: threading.Event) -> None:
-    before = _queued()
+    """The first holds are short, because the process's own threads can crowd it for a moment."""
+    before, hold = _queued(), _LOOK
     while not stop.wait(_LOOK):
-        if _queued() - before >= _CROWDED * _LOOK:
-            holder = threading.Thread(target=_hold_team, args=(stop,))
+        crowded = _queued() - before >= _CROWDED * _LOOK
+        hold = min(2 * hold, _LONGEST_HOLD) if crowded else _LOOK
+        if crowded:
+            holder = threading.Thread(target=_hold_team, args=(stop, hold))
             holder.start()
             holder.join()
         before = _queued()

@@ -85,7 +85,8 @@ class _Tower(torch.autograd.Function):
         sums = torch.from_numpy(_slopes(array(values), array(slopes), last, array(d_out)).sum(0))
         found = [sums[1:], d_out.sum(0, keepdim=True)]
         for values, weight in reversed(ctx.layers):
-            found, slopes = [(slopes.T @ values).float(), sums[0], *found], slopes @ weight
+            d_weight = (values.T @ slopes).float().T  # oneDNN is quicker this way round
+            found, slopes = [d_weight, sums[0], *found], slopes @ weight
             sums = torch.from_numpy(_slopes(array(values), array(slopes), _NONE, _NONE).sum(0))
         return slopes, *found
 

@@ -6,6 +6,7 @@ CIKM 2019. `hidden` gives each layer's width. A layer of even width has two head
 
 from itertools import pairwise
 
+import torch
 from torch import Tensor, nn
 
 from leanrec.backbones.backbone import Backbone, Shape
@@ -26,6 +27,9 @@ class AutoInt(Backbone, name="autoint"):
         for layer, width in zip(self.layers, self.shape.hidden, strict=True):
             parts = layer(values).unflatten(2, (4, 2 - width % 2, -1)).permute(2, 0, 3, 1, 4)
             query, key, value, skip = parts.unbind()  # each [batch, heads, fields, width / heads]
-            mixed = nn.functional.scaled_dot_product_attention(query, key, value, scale=1.0)
+            if query.is_cpu and query.dtype == torch.bfloat16:  # where the fused form is far slower
+                mixed = (query @ key.mT).softmax(-1) @ value
+            else:
+                mixed = nn.functional.scaled_dot_product_attention(query, key, value, scale=1.0)
             values = (mixed + skip).relu().transpose(1, 2).flatten(2)
         return self.out(values.flatten(1)).squeeze(1) + fields.linear()

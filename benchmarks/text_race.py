@@ -56,8 +56,8 @@ def measure(folder, python, rows, targets):
         run(python, "-c", WABBIT, f"--quiet -t -i {model} -d {folder / 'test.vw'} -p {scores}")
         results.append((metrics.auc(labels, np.loadtxt(scores)), seconds))
         yield f"Vowpal Wabbit {options}", f"{results[-1][0]:.4f}", "", f"{seconds:.1f}", "", ""
-    options = ["--label=click", "--model=lr", "--embedding=table", "--epochs=1", "--lr=0.0015"]
-    options += ["--l2", 10 / rows, "--out", model]
+    options = ["--label=click", "--model=lr", "--embedding=table", "--epochs=1", "--lr=0.002"]
+    options += ["--min-count=3", "--l2", 15 / rows, "--out", model]
     leanrec("train", folder / "test.tsv", *options)  # so that nothing is compiled on the clock
     seconds = leanrec("train", folder / "train.tsv", *options).seconds
     found = targets.at_least(auc(model, folder / "test.tsv"), max(results)[0], ".4f")

@@ -112,7 +112,7 @@ def read_events(
     names = [user, item, *filter(None, [time])]
     # An event becomes an example for each negative too, and each has its own copy of the history.
     copies = (1 + options.negatives) * (HISTORY_LENGTH // 3 if with_history else 1)
-    most = (how.allowance.table + how.allowance.chunk) / copies
+    most = (how.allowance.table + how.allowance.chunk + how.allowance.shelf) / copies
     columns = scan_whole(source, dict.fromkeys(names), names[:2], advance, most)
     parts, size = [columns], columns.rows
     if options.valid is not None:

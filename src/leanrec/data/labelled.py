@@ -150,6 +150,7 @@ def _encode(log: _Log, settled: _Settled, numbers: numbering.Numbering) -> Corpu
     for chunk, labels, training in log.split(settled):
         weights = np.float32(log.weights(chunk) / settled.mean_weight) if options.weight else None
         examples = replace(numbers.examples(chunk), labels=labels, weights=weights)  # type: ignore[arg-type]
+        chunk.readers.clear()  # this was its last use, and the examples can have its memory
         share, rows = settled.most_valid / max(held, 1), np.flatnonzero(training)
         valids.append(_thinned(examples.take(np.flatnonzero(~training)), share, random))
         examples = examples.take(random.permutation(rows) if log.shelved else rows)

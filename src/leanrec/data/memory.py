@@ -9,7 +9,7 @@ from leanrec.sizes import format_size
 
 LEAST = 1_000_000_000
 _RUNTIME = 800_000_000  # PyTorch, Numba while it compiles, Arrow's buffers and one batch
-_LARGEST_CHUNK = 1_000_000_000  # a larger one shuffles no better, and misses the caches more
+_LARGEST_CHUNK = 400_000_000  # a larger one shuffles no better, and misses the caches more
 _USUAL = 8_000_000_000
 
 

@@ -79,7 +79,7 @@ def charts(result: Result) -> dict[str, str]:
             figure, text = Figure(size, layout="constrained"), io.StringIO()
             draw(axes := figure.subplots(), result)
             axes.grid(color="#e6e6e6")
-            axes.legend(frameon=False)
+            axes.legend(frameon=False, loc="best" if name == "time" else "lower right")
             figure.savefig(
                 text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
             )

@@ -87,6 +87,8 @@ def fuse(backbone: Backbone, scale: float, bias: float) -> Fused | None:
         whole = backbone(_Symbols()) + _Sum()
     except (AttributeError, TypeError):
         return None
+    if len(whole.layers) == 1:  # the kernel's tower has a hidden layer
+        return None
     hidden = [_tiled(*layer) for layer in whole.layers[:-1]]
     last = [part.flatten() for layer in whole.layers[-1:] for part in layer]
     return Fused(

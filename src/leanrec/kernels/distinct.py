@@ -8,11 +8,11 @@ from numba import int64, prange, uint64
 from torch import Tensor
 
 from leanrec.kernels.batches import translate
+from leanrec.kernels.hashing import GOLDEN
 from leanrec.kernels.jit import serial, threaded
 from leanrec.kernels.simd import ones
 from leanrec.kernels.tensors import array, use_kernels
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _MARKS, _WORDS = 2, 4  # the longest table of marks, and of 64 bits each, for each ID
 
 
@@ -57,7 +57,7 @@ def _by_hash(ids: np.ndarray, empty: int, found: np.ndarray, inverse: np.ndarray
     shift, mask, count = uint64(64 - bits), uint64((1 << bits) - 1), uint64(0)
     for at in range(len(ids)):
         key = ids[at]
-        slot = (uint64(key) * _GOLDEN) >> shift
+        slot = (uint64(key) * GOLDEN) >> shift
         while (held[slot] != key) & (held[slot] != empty):
             slot = (slot + uint64(1)) & mask
         # Whether an ID is new is a coin toss, so no branch depends on it.

@@ -19,6 +19,8 @@ PRIMES = _P1, _P2, _P3, _P4, _P5 = tuple(
         0x27D4EB2F165667C5,
     )
 )
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+"""Times a key, its high bits pick a slot in a hash table."""
 _HIGH_HALVES, _DIGIT_HALVES = np.uint64(0xF0F0F0F0F0F0F0F0), np.uint64(0x3030303030303030)
 _SIXES = np.uint64(0x0606060606060606)
 _TRUE, _FALSE = (np.frombuffer(word, np.uint8) for word in (b"true", b"false"))

@@ -3,18 +3,17 @@
 import numpy as np
 from numba import int64, uint64
 
-from leanrec.kernels.hashing import PADDING
+from leanrec.kernels.hashing import GOLDEN, PADDING
 from leanrec.kernels.jit import inline, serial
 from leanrec.kernels.simd import prefetch
 
 _AHEAD = 16
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _SMALL = 2**13  # slots. A table that stays in cache is kept emptier, so that few keys collide.
 
 
 @inline
 def _home(key: int, slots: int) -> np.uint64:
-    spread = (uint64(key) ^ (uint64(key) >> uint64(32))) * _GOLDEN
+    spread = (uint64(key) ^ (uint64(key) >> uint64(32))) * GOLDEN
     return (spread >> uint64(32)) * uint64(slots) >> uint64(32)
 
 

@@ -76,7 +76,7 @@ def _decode(
             for at in range(count):
                 position, tier = found[at, 0], uint64(found[at, 1])
                 for axis in range(width):
-                    size = bits[tier, axis] & 15
+                    size = bits[tier, axis] & 15  # at most 8 anyway, but `read` compiles shorter
                     code = float32(2 * int64(read(unsigned, position, size)) + 1 - (1 << size))
                     axes[at, axis] = code * float32(0.5) * steps[tier, axis]
                     position += size

@@ -11,14 +11,18 @@ from leanrec.kernels import bags
 from leanrec.kernels.project import project
 from leanrec.kernels.stack import stack, take
 from leanrec.kernels.sums import sums
+from leanrec.kernels.tensors import padded
 
 
 class Items:
-    """The items of a batch's lists. `vectors` is `[items, dim]`, and `lengths` is `[batch, 1]`."""
+    """The items of a batch's lists. `vectors` is `[items, dim]`, and `lengths` is `[batch, 1]`.
+
+    A few items at the end may be padding, which `sum` leaves out.
+    """
 
     def __init__(self, matrix: Tensor, rows: Tensor, offsets: Tensor, dim: int) -> None:
-        self._bags, self.vectors = (matrix, rows, offsets), take(matrix, rows)[:, :dim]
-        self._examples = torch.repeat_interleave(offsets.diff(), output_size=len(rows))
+        self._bags, self.vectors = (matrix, rows, offsets), take(matrix, padded(rows))[:, :dim]
+        self._examples = padded(torch.repeat_interleave(offsets.diff(), output_size=len(rows)))
         self.lengths = offsets.diff()[:, None]
 
     def spread(self, values: Tensor) -> Tensor:
@@ -27,7 +31,8 @@ class Items:
 
     def sum(self, weights: Tensor) -> Tensor:
         """`[batch, dim]`: each list's vectors, times their `[items, 1]` weights, added up."""
-        return bags.pool(*self._bags, weights.squeeze(1))[:, : self.vectors.shape[1]]
+        weights = weights[: len(self._bags[1]), 0]
+        return bags.pool(*self._bags, weights)[:, : self.vectors.shape[1]]
 
 
 @dataclass

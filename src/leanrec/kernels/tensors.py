@@ -27,3 +27,14 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
     """The type in which dense layers will multiply `tensor`."""
     device = tensor.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
+
+
+def padded(values: Tensor) -> Tensor:
+    """`values` and a few copies of the first, so that batches of about one length have one shape.
+
+    oneDNN compiles its product again for each new shape, which can take as long as the product.
+    """
+    if not use_kernels(values):
+        return values
+    spare = -len(values) % (1 << max(len(values).bit_length() - 6, 0))
+    return torch.cat([values, values[:1].expand(spare, *values.shape[1:])]) if spare else values

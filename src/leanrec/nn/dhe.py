@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from leanrec.kernels.codes import family, uniform
 from leanrec.kernels.norm import EPSILON, mish, norm_mish
-from leanrec.kernels.tensors import compute_dtype
+from leanrec.kernels.tensors import compute_dtype, padded
 from leanrec.nn.curvature import measure
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.hybrid import HeadAndTail
@@ -107,17 +107,20 @@ class DeepHashEmbedding(HeadAndTail):
         return codes[:, : self.hashes]
 
     def tail(self, ids: Ids) -> Tensor:
-        values = self.encode(ids.keys).to(compute_dtype(self.last.weight))
-        if ids.side is not None and self.side_dim:
-            values = torch.cat([values, ids.side.to(values.dtype)], 1)
-        shares = None
+        keys, side, shares = ids.keys, ids.side if self.side_dim else None, None
         if self.training:
-            counts = torch.ones_like(ids.keys) if ids.counts is None else ids.counts
-            shares = counts.float() / counts.sum().clamp(min=1)
+            counts = torch.ones_like(keys) if ids.counts is None else ids.counts
+            keys, side = padded(keys), None if side is None else padded(side)
+            shares = nn.functional.pad(
+                counts / counts.sum().clamp(min=1), (0, len(keys) - len(counts))
+            )
+        values = self.encode(keys).to(compute_dtype(self.last.weight))
+        if side is not None:
+            values = torch.cat([values, side.to(values.dtype)], 1)
         for depth, layer in enumerate(self.layers):
             values = layer(values)
             values = self.norms[depth](values, shares) if self.norms else mish(values)
-        return self.last(values)
+        return self.last(values)[: len(ids.keys)] if self.training else self.last(values)
 
     @torch.no_grad()
     def folded(self) -> Self:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import pairwise, starmap
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -205,20 +206,30 @@ class Examples:
 
     def batch(self, picks: np.ndarray) -> Batch:
         """The picked examples, laid out for a network."""
-        lists = [ragged.take(picks) for ragged in self.lists]
-        sizes = np.full(len(self.layout.owners) + 1, len(picks))
-        sizes[0] = 0
-        for field, ragged in zip(self.layout.lists, lists, strict=True):
-            sizes[field + 1] = len(ragged.items)
-        starts = sizes.cumsum()
-        ids = np.empty(starts[-1], self.singles.dtype)
-        take_columns(self.singles, picks, starts[self.layout.singles], ids)
-        for field, ragged in zip(self.layout.lists, lists, strict=True):
-            ids[starts[field] : starts[field + 1]] = ragged.items
-        weights = None if self.weights is None else self.weights[picks]
-        numbers = None if self.numbers is None else self.numbers[picks]
-        offsets = [ragged.offsets for ragged in lists]
-        return Batch(len(picks), ids, starts, offsets, self.labels[picks], weights, numbers)
+        return next(self.batches_of(picks, np.array([0, len(picks)])))
+
+    def batches_of(self, picks: np.ndarray, bounds: np.ndarray) -> Iterator[Batch]:
+        """A batch of each `picks[bounds[b]:bounds[b + 1]]`, which is quicker than one at a time."""
+        layout, ranges = self.layout, list(starmap(slice, pairwise(bounds.tolist())))
+        lists = [[ragged.take(picks[own]) for ragged in self.lists] for own in ranges]
+        sizes = np.zeros((len(ranges), len(layout.owners) + 1), np.int64)
+        sizes[:, 1:] = (bounds[1:] - bounds[:-1])[:, None]
+        if self.lists:
+            sizes[:, layout.lists + 1] = [[len(one.items) for one in own] for own in lists]
+        places, starts = sizes.cumsum().reshape(sizes.shape), sizes.cumsum(1)
+        every = np.empty(places[-1, -1], self.singles.dtype)
+        columns = places.take(layout.singles, 1)
+        labels = take_columns(self.singles, self.labels, picks, bounds, columns, every)
+        for at, own in enumerate(ranges):
+            ids = every[places[at, 0] : places[at, -1]]
+            for field, ragged in zip(layout.lists, lists[at], strict=True):
+                ids[starts[at, field] : starts[at, field + 1]] = ragged.items
+            weights = None if self.weights is None else self.weights[picks[own]]
+            numbers = None if self.numbers is None else self.numbers[picks[own]]
+            offsets = [ragged.offsets for ragged in lists[at]]
+            yield Batch(
+                own.stop - own.start, ids, starts[at], offsets, labels[own], weights, numbers
+            )
 
     def batches(self, size: int) -> Iterator[Batch]:
         """One pass over the examples, in order."""

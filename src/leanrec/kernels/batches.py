@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from numba import prange, uint64
+from numba import int64, prange, uint64
 
 from leanrec.kernels.hashing import mix
 from leanrec.kernels.jit import in_parallel, serial, share, threaded
 from leanrec.kernels.simd import prefetch
 
-_BLOCK, _ROWS = 16, 10_000
+_BLOCK, _AHEAD, _ROWS = 16, 32, 10_000
 
 
 @serial
@@ -39,21 +39,39 @@ def shuffled(count: int, keys: np.ndarray, first: int, last: int) -> np.ndarray:
 
 @threaded
 def take_columns(
-    tasks: int, ids: np.ndarray, picks: np.ndarray, starts: np.ndarray, out: np.ndarray
-) -> None:
-    """Write column `c` of the picked rows of `ids` to `out`, from `starts[c]` on."""
-    columns = ids.shape[1]
+    tasks: int,
+    ids: np.ndarray,
+    labels: np.ndarray,
+    picks: np.ndarray,
+    bounds: np.ndarray,
+    starts: np.ndarray,
+    out: np.ndarray,
+) -> np.ndarray:
+    """Write column `c` of the rows `picks[bounds[b]:bounds[b + 1]]` from `out[starts[b, c]]` on.
+
+    Gives the picked labels. A column goes to the thread that will read it next: fetching each row
+    twice costs less than passing the columns from one core to another.
+    """
+    columns, count, picked = ids.shape[1], len(picks), np.empty(len(picks), labels.dtype)
     flat, line = ids.reshape(-1), 64 // ids.itemsize
     for task in prange(tasks):
-        first, last = share(task, tasks, len(picks))
-        for block in range(first, last, _BLOCK):
-            stop = min(block + _BLOCK, last)
-            for ahead in range(stop, min(stop + _BLOCK, last)):
-                for column in range(0, columns + line - 1, line):
-                    prefetch(ids, picks[ahead] * columns + min(column, columns - 1))
-            for column in range(columns):
-                for at in range(uint64(block), uint64(stop)):
-                    out[uint64(starts[column]) + at] = flat[uint64(picks[at] * columns + column)]
+        labelled = int64(task) == columns % tasks
+        for batch in range(len(starts)):
+            for block in range(bounds[batch], bounds[batch + 1], _BLOCK):
+                stop = min(block + _BLOCK, bounds[batch + 1])
+                for ahead in range(uint64(block + _AHEAD), uint64(min(stop + _AHEAD, count))):
+                    for column in range(int64(task), columns + line - 1, max(line, tasks)):
+                        prefetch(ids, picks[ahead] * columns + min(column, columns - 1))
+                    if labelled:
+                        prefetch(labels, picks[ahead])
+                for column in range(int64(task), columns, tasks):
+                    to = uint64(starts[batch, column] - bounds[batch])
+                    prefetch(out, to + uint64(block + _AHEAD))
+                    for at in range(uint64(block), uint64(stop)):
+                        out[to + at] = flat[uint64(picks[at] * columns + column)]
+                for at in range(uint64(block), uint64(stop if labelled else block)):
+                    picked[at] = labels[uint64(picks[at])]
+    return picked
 
 
 @serial

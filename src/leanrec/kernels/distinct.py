@@ -11,7 +11,7 @@ from leanrec.kernels.batches import translate
 from leanrec.kernels.hashing import GOLDEN
 from leanrec.kernels.jit import serial, threaded
 from leanrec.kernels.simd import ones
-from leanrec.kernels.tensors import array, use_kernels
+from leanrec.kernels.tensors import Room, array, use_kernels
 
 _MARKS, _WORDS = 2, 4  # the longest table of marks, and of 64 bits each, for each ID
 
@@ -90,12 +90,12 @@ def _distinct(
     ids: np.ndarray,
     bounds: np.ndarray,
     empty: int,
+    found: np.ndarray,
     values: np.ndarray,
     starts: np.ndarray,
     inverse: np.ndarray,
 ) -> None:
     segments = len(bounds) - 1
-    found = np.empty(len(ids), ids.dtype)
     for task in prange(tasks):
         for segment in range(int64(task), segments, tasks):
             own = slice(bounds[segment], bounds[segment + 1])
@@ -114,6 +114,16 @@ def _distinct(
                 part[place] += first
 
 
+def distinct_arrays(
+    ids: np.ndarray, bounds: np.ndarray, room: Room
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """`distinct` for arrays."""
+    values, inverse = room("values", ids.shape, np.int64), room("inverse", ids.shape, np.int32)
+    starts, found = np.empty(len(bounds), np.int64), room("found", ids.shape, ids.dtype.type)
+    _distinct(ids, bounds, -(1 << 8 * ids.itemsize - 1), found, values, starts, inverse)
+    return values[: starts[-1]], starts, inverse
+
+
 def distinct_plain(ids: Tensor, bounds: np.ndarray) -> tuple[Tensor, np.ndarray, Tensor]:
     """`distinct` in PyTorch alone."""
     parts = [ids[start:stop].unique(return_inverse=True) for start, stop in pairwise(bounds)]
@@ -130,10 +140,8 @@ def distinct(ids: Tensor, bounds: np.ndarray) -> tuple[Tensor, np.ndarray, Tenso
     """
     if not use_kernels(ids):
         return distinct_plain(ids, bounds)
-    values, inverse = np.empty(len(ids), np.int64), np.empty(len(ids), np.int32)
-    starts = np.empty(len(bounds), np.int64)
-    _distinct(array(ids), bounds, torch.iinfo(ids.dtype).min, values, starts, inverse)
-    return torch.from_numpy(values[: starts[-1]]), starts, torch.from_numpy(inverse)
+    values, starts, inverse = distinct_arrays(array(ids), bounds, Room())
+    return torch.from_numpy(values), starts, torch.from_numpy(inverse)
 
 
 def compose(outer: Tensor, inner: Tensor) -> Tensor:

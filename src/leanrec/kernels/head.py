@@ -24,7 +24,7 @@ from leanrec.kernels.simd import (
     store_wide,
     total,
 )
-from leanrec.kernels.sums import some_sums
+from leanrec.kernels.sums import add_fields, empty_sums, finish
 
 _BLOCK = 64
 _SAMPLE, _MOST_FLOATS = 1024, 4_000_000  # examples in which to look for recurring rows; products
@@ -176,10 +176,16 @@ def some_logits(
     # The odd stride spreads the examples over the cache's sets.
     stride = -(-widths.max() // WIDE) * WIDE + LANES if tiles else 0
     values = aligned(2 * room * stride).reshape(2, room, stride)
-    vectors, found = np.empty((room, dim), np.float32), np.zeros((3, room), np.float32)
+    every = np.arange(fields if terms[1] or terms[2] else 0)
     for start in range(first, first + len(out), _BLOCK):
         size = min(_BLOCK, first + len(out) - start)
-        some_sums(matrix, index, start, vectors[:size], found[:, :size])
+        vectors, found = (
+            empty_sums(1, size, dim if terms[2] else 0)[0],
+            np.zeros((3, size), np.float32),
+        )
+        vectors.fill(0)
+        add_fields(matrix, index, every, start, dim, vectors, found)
+        finish(vectors, 0, size, found)
         if tiles:
             _find_others(
                 index[:, start : start + size], width, places, recurring, jobs, others, parts
@@ -191,7 +197,7 @@ def some_logits(
                     for at in parts[example]:
                         sums = sums + load_wide(products, at + (at >= new) * tile * known)
                     store_wide(values, example * stride + tile * WIDE, _relu(sums))
-            _later_layers(widths, weights[tiles * span :], values, jobs, found[2, :size])
+            _later_layers(widths, weights[tiles * span :], values, jobs, found[2])
         for at in range(size):
             summed = terms[1] * found[0, at] + terms[2] * found[1, at] + terms[3] * found[2, at]
             out[start - first + at] = terms[0] + summed

@@ -8,7 +8,7 @@ mean squared gradients, and the clock when it was last written. The clock adds u
 
 import numpy as np
 import torch
-from numba import float32, prange, uint64
+from numba import float32, int64, prange, uint64
 from torch import Tensor
 
 from leanrec.kernels.jit import inline, serial, share, threaded
@@ -16,66 +16,100 @@ from leanrec.kernels.simd import LANES, exp, load, prefetch, splat, sqrt, store,
 from leanrec.kernels.tensors import array, use_kernels
 
 _AHEAD = 2 * LANES
-_TURN = 64 * LANES  # threads take turns, because a large vocabulary's rows miss the cache more
+_TURN = 1024  # rows. Threads take turns, because a large vocabulary's rows miss the cache more.
+
+
+@inline
+def fetch(records: np.ndarray, rows: np.ndarray, first: int, last: int) -> None:
+    """Start fetching the records of `rows[first:last]`."""
+    size = records.shape[1]
+    for column in range(0, size + LANES - 1, LANES):
+        for at in range(uint64(first), uint64(min(last, len(rows)))):
+            prefetch(records, rows[at] * size + min(column, size - 1))
+
+
+@inline
+def _in_vectors(width: int) -> int:
+    """How many floats of a row to take as vectors. A lone linear weight is not worth one."""
+    return width - (width % LANES == 1)
 
 
 @serial
-def _blocks(task: int, tasks: int, count: int) -> np.ndarray:
-    """Where each of a thread's blocks of LANES rows starts."""
-    starts, found = np.empty(count // LANES + 1, np.int64), 0
-    for turn in range(np.int64(task) * _TURN, count, tasks * _TURN):
-        for block in range(turn, min(turn + _TURN, count), LANES):
-            starts[found], found = block, found + 1
-    return starts[:found]
+def gather_rows(records: np.ndarray, rows: np.ndarray, clock: float, out: np.ndarray) -> None:
+    """`gather` on one thread. Rows of `out` may have room to spare."""
+    (_, size), stride, source, target = records.shape, out.shape[1], records.ravel(), out.ravel()
+    width, state = size - 2, np.ones((2, LANES), np.float32)
+    whole = _in_vectors(width)
+    fetch(records, rows, 0, _AHEAD)
+    for block in range(0, len(rows), LANES):
+        fetch(records, rows, block + _AHEAD, block + _AHEAD + LANES)
+        count = min(LANES, len(rows) - block)
+        for lane in range(count):
+            at = uint64(rows[uint64(block + lane)] * size + width)
+            state[0, lane], state[1, lane] = source[at], source[at + uint64(1)]
+        waited = load(state, LANES, LANES) - splat(clock)
+        store(state, 0, LANES, exp(waited / sqrt(load(state, 0, LANES))))
+        for column in range(0, whole, LANES):
+            for lane in range(count):
+                row = load(source, rows[uint64(block + lane)] * size + column, whole - column)
+                to = (block + lane) * stride + column
+                store(target, to, whole - column, row * splat(state[0, lane]))
+        for lane in range(count if whole < width else 0):
+            weight = source[uint64(rows[uint64(block + lane)] * size + whole)]
+            target[uint64((block + lane) * stride + whole)] = weight * state[0, lane]
 
 
-@inline
-def _fetch(records: np.ndarray, row: int) -> None:
-    size = records.shape[1]
-    for column in range(0, size, LANES):
-        prefetch(records, row * size + column)
-    prefetch(records, row * size + size - 1)
-
-
-@inline
-def _decays(
-    records: np.ndarray, rows: np.ndarray, start: int, count: int, clock: float, out: np.ndarray
+@serial
+def update_rows(
+    records: np.ndarray,
+    rows: np.ndarray,
+    clock: float,
+    values: np.ndarray,
+    gradient: np.ndarray,
+    rate: float,
 ) -> None:
-    """`out[0]`: the decay that `count` rows from `start` are owed, worked out side by side."""
-    width = records.shape[1] - 2
-    for lane in range(count):
-        row = uint64(rows[start + lane])
-        out[0, lane], out[1, lane] = records[row, uint64(width)], records[row, uint64(width + 1)]
-    waited = load(out, LANES, LANES) - splat(clock)
-    store(out, 0, LANES, exp(waited / sqrt(load(out, 0, LANES))))
-
-
-@inline
-def _scale(source: np.ndarray, at: int, target: np.ndarray, to: int, width: int, by: float) -> None:
-    whole = width - (width % LANES == 1)  # a lone linear weight is not worth a vector
-    for column in range(0, whole, LANES):
-        left = whole - column
-        store(target, to + column, left, load(source, at + column, left) * splat(by))
-    if whole < width:
-        target[uint64(to + whole)] = source[uint64(at + whole)] * by
+    """`update` on one thread."""
+    (_, size), target, old, slopes = (
+        records.shape,
+        records.ravel(),
+        values.ravel(),
+        gradient.ravel(),
+    )
+    width, steps = size - 2, np.ones(LANES, np.float32)
+    whole, mean = _in_vectors(width), float32(1 / width)
+    fetch(records, rows, 0, _AHEAD)
+    for block in range(0, len(rows), LANES):
+        fetch(records, rows, block + _AHEAD, block + _AHEAD + LANES)
+        count = min(LANES, len(rows) - block)
+        for lane in range(count):
+            lone = slopes[uint64((block + lane + 1) * width - 1)]
+            steps[lane] = lone * lone if whole < width else 0
+        for column in range(0, whole, LANES):
+            for lane in range(count):
+                slope = load(slopes, (block + lane) * width + column, whole - column)
+                steps[lane] += total(slope * slope)
+        for lane in range(count):
+            at = uint64(rows[uint64(block + lane)] * size + width)
+            steps[lane] = target[at] = target[at] + steps[lane] * mean
+            target[at + uint64(1)] = clock
+        store(steps, 0, LANES, splat(rate) / sqrt(load(steps, 0, LANES)))
+        for column in range(0, whole, LANES):
+            for lane in range(count):
+                at, left = (block + lane) * width + column, whole - column
+                moved = load(old, at, left) - splat(steps[lane]) * load(slopes, at, left)
+                store(target, rows[uint64(block + lane)] * size + column, left, moved)
+        for lane in range(count if whole < width else 0):
+            at, to = uint64((block + lane) * width + whole), rows[uint64(block + lane)] * size
+            target[uint64(to + whole)] = old[at] - steps[lane] * slopes[at]
 
 
 @threaded
 def _gather(
     tasks: int, records: np.ndarray, rows: np.ndarray, clock: float, out: np.ndarray
 ) -> None:
-    width, source, target = out.shape[1], records.reshape(-1), out.reshape(-1)
-    last = len(rows)
     for task in prange(tasks):
-        decays = np.empty((2, LANES), np.float32)
-        for block in _blocks(task, tasks, last):
-            count = min(LANES, last - block)
-            _decays(records, rows, block, count, clock, decays)
-            for at in range(block, block + count):
-                _fetch(records, rows[min(at + _AHEAD, last - 1)])
-                _scale(
-                    source, rows[at] * (width + 2), target, at * width, width, decays[0, at - block]
-                )
+        for first in range(int64(task) * _TURN, len(rows), tasks * _TURN):
+            gather_rows(records, rows[first : first + _TURN], clock, out[first : first + _TURN])
 
 
 @threaded
@@ -88,43 +122,20 @@ def _update(
     gradient: np.ndarray,
     rate: float,
 ) -> None:
-    width, target, last = values.shape[1], records.reshape(-1), len(rows)
     for task in prange(tasks):
-        steps = np.empty(LANES, np.float32)
-        for block in _blocks(task, tasks, last):
-            count = min(LANES, last - block)
-            for at in range(block, block + count):
-                state, squares = uint64(rows[at] * (width + 2) + width), splat(0.0)
-                for column in range(0, width, LANES):
-                    slope = load(gradient, at * width + column, width - column)
-                    squares = squares + slope * slope
-                summed = target[state] + total(squares) * float32(1 / width)
-                target[state], target[state + uint64(1)], steps[at - block] = summed, clock, summed
-            store(steps, 0, LANES, splat(rate) / sqrt(load(steps, 0, LANES)))
-            for at in range(block, block + count):
-                _fetch(records, rows[min(at + _AHEAD, last - 1)])
-                step = splat(steps[at - block])
-                for column in range(0, width, LANES):
-                    left, source = width - column, at * width + column
-                    moved = load(values, source, left) - step * load(gradient, source, left)
-                    store(target, rows[at] * (width + 2) + column, left, moved)
+        for first in range(int64(task) * _TURN, len(rows), tasks * _TURN):
+            own = slice(first, first + _TURN)
+            update_rows(records, rows[own], clock, values[own], gradient[own], rate)
 
 
 @threaded
 def _settle(tasks: int, records: np.ndarray, clock: float) -> None:
-    width, floats = records.shape[1] - 2, records.reshape(-1)
     for task in prange(tasks):
-        first, last = share(task, tasks, len(records))
-        decays, rows = np.empty((2, LANES), np.float32), np.empty(LANES, np.int64)
-        for block in range(first, last, LANES):
-            count = min(LANES, last - block)
-            for lane in range(count):
-                rows[lane] = block + lane
-            _decays(records, rows, 0, count, clock, decays)
-            for lane in range(count):
-                at = rows[lane] * (width + 2)
-                _scale(floats, at, floats, at, width, decays[0, lane])
-                floats[at + width + 1] = 0
+        (start, stop), rows = share(task, tasks, len(records)), np.arange(_TURN)
+        for first in range(start, stop, _TURN):
+            own = records[first : min(first + _TURN, stop)]
+            gather_rows(own, rows[: len(own)], clock, own)
+            own[:, -1] = 0
 
 
 def _decayed(records: Tensor, clock: float) -> Tensor:

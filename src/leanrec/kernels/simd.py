@@ -19,7 +19,8 @@ from leanrec.kernels.jit import inline
 
 LANES, WINDOW, BYTES = 16, 64, 16
 _FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-WIDE = 64 if "+avx512f" in _FEATURES else 16
+_MASKS = "+avx512f" in _FEATURES  # a masked load or store is then as quick as a whole one
+WIDE = 64 if _MASKS else 16
 """The lanes of a wide vector. Four of them take half of the registers."""
 
 _I16, _I32, _FLOAT = ir.IntType(16), ir.IntType(32), ir.FloatType()
@@ -92,7 +93,8 @@ def load(_: Any, array: Any, at: Any, count: Any) -> Any:
         kind, name, align = _layout(array)
         address = _address(context, builder, signature, args, kind)
         slot = cgutils.alloca_once(builder, kind)
-        with builder.if_else(builder.icmp_signed(">=", args[2], args[2].type(LANES))) as branches:
+        whole = builder.icmp_signed(">=", args[2], args[2].type(LANES))
+        with builder.if_else(cgutils.false_bit if _MASKS else whole) as branches:
             with branches[0]:
                 builder.store(builder.load(address, align=align, typ=kind), slot)
             with branches[1]:
@@ -131,9 +133,22 @@ def store(_: Any, array: Any, at: Any, count: Any, value: Any) -> Any:
                 with branches[1]:
                     write(sizes[1:])
 
-        write((LANES, 8, 4, 1))  # a masked store is many times slower on AVX2
+        write((LANES, 8, 4, 1))
 
     return types.void(array, types.int64, types.int64, value), emit
+
+
+@intrinsic
+def add_pair(_: Any, source: Any, at: Any, target: Any, to: Any) -> Any:
+    """Add two floats to two others."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kind = ir.VectorType(_FLOAT, 2)
+        places = [_address(context, builder, signature, args, kind, side) for side in (0, 2)]
+        summed = builder.fadd(*(builder.load(place, align=4, typ=kind) for place in places))
+        builder.store(summed, places[1], align=4)
+
+    return types.void(source, types.int64, target, types.int64), emit
 
 
 @intrinsic

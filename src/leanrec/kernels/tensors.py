@@ -1,5 +1,7 @@
 """The meeting point of tensors and kernels."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -38,3 +40,18 @@ def padded(values: Tensor) -> Tensor:
         return values
     spare = -len(values) % (1 << max(len(values).bit_length() - 6, 0))
     return torch.cat([values, values[:1].expand(spare, *values.shape[1:])]) if spare else values
+
+
+class Room:
+    """Arrays that keep their place from step to step, and so stay in the cache of the same core."""
+
+    def __init__(self) -> None:
+        self._held: dict[str, np.ndarray] = {}
+
+    def __call__(self, name: str, shape: tuple[int, ...], dtype: type = np.float32) -> np.ndarray:
+        """An empty array that starts a cache line. It is valid until `name` is next asked for."""
+        size = math.prod(shape)
+        if (held := self._held.get(name)) is None or len(held) < size:
+            spare: np.ndarray = np.empty(size + size // 8 + 64, dtype)
+            held = self._held[name] = spare[-spare.ctypes.data % 64 // spare.itemsize :]
+        return held[:size].reshape(shape)

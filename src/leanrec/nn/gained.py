@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from leanrec.kernels.stack import take
-from leanrec.nn.layer import Ids, Layer
+from leanrec.nn.layer import Ids, Layer, Tabled
 from leanrec.nn.rows import Rows
 from leanrec.nn.table import TableEmbedding
 
@@ -34,6 +34,9 @@ class GainedTable(Layer):
     def lookup(self, ids: Ids) -> Tensor:
         owners = torch.bucketize(ids.rows, self.ends, right=True, out_int32=True)
         return self.table(ids.rows) * take(self.log_gains.exp(), owners)
+
+    def tabled(self) -> Tabled:
+        return Tabled(self.table, self.log_gains)
 
     @torch.no_grad()
     def folded(self) -> TableEmbedding:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from leanrec.kernels.stack import take
+from leanrec.nn.rows import Rows
 
 
 class Ids(NamedTuple):
@@ -21,6 +22,13 @@ class Ids(NamedTuple):
     """`[n, side_dim]`: each ID's side features, for a layer that takes them."""
     known: Tensor | None = None
     """`[n]`: whether the vocabulary has the ID. None if `rows` are the IDs themselves."""
+
+
+class Tabled(NamedTuple):
+    """A look-up that is `table(rows) * exp(log_gains[vocabulary])`, and adds no penalty."""
+
+    table: Rows
+    log_gains: Tensor | None = None
 
 
 class Layer(nn.Module):
@@ -76,6 +84,10 @@ class Layer(nn.Module):
 
     def penalty(self) -> Tensor | None:
         """A term for the loss, about the last look-up."""
+        return None
+
+    def tabled(self) -> Tabled | None:
+        """The look-up in a form that trains faster, if it has one."""
         return None
 
     def extra_repr(self) -> str:

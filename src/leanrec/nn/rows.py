@@ -49,6 +49,11 @@ class Rows(nn.Module):
     def shape(self) -> tuple[int, int]:
         return self.weight.shape[0], self.weight.shape[1]
 
+    @property
+    def anchor(self) -> tuple[Tensor, Tensor] | None:
+        """`old` and `scale`, in a table whose rows are `old + scale * weight`."""
+        return None
+
     def forward(self, rows: Tensor) -> Tensor:
         if self.reader is None:
             return nn.functional.embedding(rows, self.weight)

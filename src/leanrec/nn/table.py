@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from leanrec.nn.embedder import Embedder
-from leanrec.nn.layer import Ids, Layer
+from leanrec.nn.layer import Ids, Layer, Tabled
 from leanrec.nn.method import Method, Site
 from leanrec.nn.rows import Rows
 from leanrec.storage.packed import PackedRows
@@ -31,6 +31,10 @@ class TableEmbedding(Layer):
 
     def lookup(self, ids: Ids) -> Tensor:
         return self.table(ids.rows)
+
+    def tabled(self) -> Tabled | None:
+        plain = type(self) is TableEmbedding  # a subclass may look up in its own way
+        return Tabled(self.table) if plain and isinstance(self.table, Rows) else None
 
 
 class Table(Method):

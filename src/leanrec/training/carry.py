@@ -34,6 +34,10 @@ class Anchored(Rows):
         self.register_buffer("old", old, persistent=False)
         self.register_buffer("scale", (1 + evidence / max(prior, 1)).rsqrt(), persistent=False)
 
+    @property
+    def anchor(self) -> tuple[Tensor, Tensor]:
+        return self.old, self.scale
+
     def forward(self, rows: Tensor) -> Tensor:
         scale = self.scale.index_select(0, rows)[:, None]
         return torch.addcmul(self.old.index_select(0, rows), scale, super().forward(rows))

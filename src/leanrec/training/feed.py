@@ -14,6 +14,7 @@ from leanrec.kernels.batches import shuffled
 from leanrec.nn import Embedder
 
 _UNSEEN_EXAMPLES = 200  # per pass, for an unseen row to count as trained
+_IDS_AT_ONCE = 2_000_000  # whose batches are laid out by one call
 _SHUFFLES = 4  # rounds, the fewest whose order passes for a random one
 
 
@@ -56,10 +57,9 @@ class Feed:
     def _translated(self, examples: Examples) -> Examples:
         return examples if self._same else examples.translate(self._ids)
 
-    def _batch(self, examples: Examples, picks: np.ndarray) -> Batch:
-        if not len(picks):  # every rank must take every step
+    def _noisy(self, batch: Batch) -> Batch:
+        if not batch.size:  # every rank must take every step
             return self.valid.batch(np.arange(1))._replace(weights=np.zeros(1, np.float32))
-        batch = examples.batch(picks)
         if self._strangers:  # IDs whose keys were not kept hash anywhere, as their keys would
             places = np.flatnonzero(batch.ids == RARE)
             batch.ids[places] = self._noise.integers(2**62, size=len(places))
@@ -91,9 +91,19 @@ class Feed:
                     return
                 if last > start:
                     random = np.random.default_rng([*seed, shard + 1])
-                    examples = self._shard(shard, random)
-                    keys, rows = random.bit_generator.random_raw(_SHUFFLES), len(examples)
-                    for step in range(max(start, first) - first, min(steps, last) - first):
-                        ends = (-(-rows * at // (last - first)) for at in (step, step + 1))
-                        yield self._batch(examples, shuffled(rows, keys, *ends))
-                    del examples
+                    wanted = range(max(start, first) - first, min(steps, last) - first)
+                    yield from self._shuffled(
+                        self._shard(shard, random), random, last - first, wanted
+                    )
+
+    def _shuffled(
+        self, examples: Examples, random: np.random.Generator, steps: int, wanted: range
+    ) -> Iterator[Batch]:
+        """The `wanted` ones of `steps` batches that hold each of the examples once."""
+        keys, rows = random.bit_generator.random_raw(_SHUFFLES), len(examples)
+        ids = examples.singles.size + sum(len(ragged.items) for ragged in examples.lists)
+        together = max(_IDS_AT_ONCE * steps // max(ids, 1), 1)
+        for first in wanted[::together]:
+            ends = -(-rows * np.arange(first, min(first + together, wanted.stop) + 1) // steps)
+            picks = shuffled(rows, keys, ends[0], ends[-1])
+            yield from map(self._noisy, examples.batches_of(picks, ends - ends[0]))

@@ -65,8 +65,18 @@ class RowAdagrad:
             else:
                 values = self._read[1]
             kernels.update(self._records, rows, self._clock, values, slope, pace * self._rate)
+        self.tick(pace)
+
+    @property
+    def records(self) -> tuple[np.ndarray, float]:
+        """The records and the clock, for a kernel that takes the step itself and calls `tick`."""
+        return self._records.numpy(), self._clock
+
+    def tick(self, pace: float) -> float:
+        """Count a step at `pace`, and give its learning rate."""
         self._time += pace * self._rate * self._l2
         self._read = None
+        return pace * self._rate
 
     @property
     def squares(self) -> Tensor:

@@ -11,6 +11,7 @@ from leanrec.nn import Rows
 from leanrec.sizes import format_size
 from leanrec.team import ALONE, Team
 from leanrec.training import hardware
+from leanrec.training.direct import Direct
 from leanrec.training.exchange import Exchange, Touched
 from leanrec.training.optimiser import AdamW, RowAdagrad
 
@@ -47,26 +48,34 @@ class Trainer:
             if (group := [weight for weight in dense if (id(weight) in matrices) == decays])
         ]
         self._bfloat16 = bool(matrices) and hardware.has_bfloat16(self._device)
+        self._direct = None if self._exchange else Direct.of(network, self._tables)
 
     def step(self, batch: Batch, pace: float) -> None:
         """One step at `pace` times the learning rates. Labels may be probabilities."""
         with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bfloat16):
-            logits = self._network(batch)
+            logits = (self._direct.forward if self._direct else self._network)(batch)
         # The loss itself is never needed, only its slope.
         slope = logits.detach().sigmoid() - torch.from_numpy(batch.labels).to(self._device)
         if batch.weights is not None:
             slope *= torch.from_numpy(batch.weights).to(self._device)
+        if self._direct:
+            self._direct.backward(logits, slope, pace)
+        else:
+            self._backward(logits, slope, pace)
+        for group in self._dense:
+            group.step(pace)
+
+    def _backward(self, logits: torch.Tensor, slope: torch.Tensor, pace: float) -> None:
+        """Step the tables, and leave the dense weights with their gradients."""
         if (penalty := self._network.embedder.penalty()) is None:
             logits.backward(slope)
         else:
-            (logits @ slope + penalty * (batch.size * self._ranks)).backward()
+            (logits @ slope + penalty * (len(slope) * self._ranks)).backward()
         sums: Sequence[Touched | None] = [None] * len(self._tables)
         if self._exchange:
             sums = self._exchange.sum(self._weights, [table.touched() for table in self._tables])
         for table, touched in zip(self._tables, sums, strict=True):
             table.step(pace, touched)
-        for group in self._dense:
-            group.step(pace)
 
     def state(self) -> dict[str, torch.Tensor]:
         """Views of all that the optimisers hold."""

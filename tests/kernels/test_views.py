@@ -1,13 +1,12 @@
 """Each kernel against its plain PyTorch form, values and gradients."""
 
-from itertools import pairwise
 
 import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 
-from leanrec.kernels import bags, norm, project, shrink, stack, sums, tower
+from leanrec.kernels import bags, norm, project, recurring, shrink, stack, sums
 
 DIMS = range(1, 129)
 
@@ -71,8 +70,8 @@ def test_stack_writes_bfloat16_as_pytorch_rounds_it():
 @pytest.mark.parametrize("half", [False, True])
 @pytest.mark.parametrize("share", [0.3, 5])
 def test_project(monkeypatch, half, share):
-    monkeypatch.setattr(project, "_LEAST_WORK", 0)
-    monkeypatch.setattr(project, "_FEW", dict.fromkeys([torch.float32, torch.bfloat16], share))
+    monkeypatch.setattr(recurring, "_LEAST_WORK", 0)
+    monkeypatch.setattr(recurring, "_FEW", (share, share))
     for dim in DIMS:
         matrix, index, owners, starts = batch(dim, 1)
         layer = torch.nn.Linear(5 * dim, 1 + dim * 7 % 150)
@@ -81,19 +80,6 @@ def test_project(monkeypatch, half, share):
         assert ("_Project" in fast.grad_fn.name()) == (dim >= 8)
         plain = project.project_plain(matrix, index, layer.weight, layer.bias)
         assert_same(fast, plain, [matrix, *layer.parameters()], 0.02 if half else 1e-4)
-
-
-@pytest.mark.parametrize("depth", [0, 1, 2])
-def test_tower(depth):
-    for width in DIMS[::3]:
-        torch.manual_seed(width)
-        widths = [width, *[131 - width, 20][:depth], 1]
-        layers = torch.nn.ModuleList(torch.nn.Linear(*sizes) for sizes in pairwise(widths))
-        values = torch.randn(37, width, requires_grad=True)
-        fast, plain = (form(values + 0, layers) for form in (tower.tower, tower.tower_plain))
-        assert_same(fast, plain, [values, *layers.parameters()])
-        with torch.autocast("cpu", torch.bfloat16):
-            assert_close(tower.tower(values.bfloat16(), layers), plain, rtol=0, atol=0.02)
 
 
 def test_bags():

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from leanrec.backbones.fields import Fields
 from leanrec.data.examples import Layout
-from leanrec.kernels.tower import tower, tower_plain
 
 
 @dataclass(frozen=True)
@@ -71,4 +70,6 @@ class Tower(nn.Module):
         values = fields.through(self.first)
         if self.extra is not None:
             values = values + self.extra(extra)
-        return (tower if self.training else tower_plain)(values, self.rest)  # type: ignore[arg-type]
+        for layer in self.rest:
+            values = layer(values.relu_())
+        return values.squeeze(1).float()

@@ -1,6 +1,7 @@
 """A batch's embedded fields, as the views that backbones ask for."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -53,14 +54,10 @@ class Fields:
     other views is the mean of its items."""
     numbers: Tensor | None = None
     """`[batch, numbers]`: the continuous features, if the model has any."""
-    terms: Tensor | tuple[Tensor, Tensor] | None = None
-    """`linear` and `pairwise`, once they are known."""
 
-    @property
-    def _sums(self) -> Tensor | tuple[Tensor, Tensor]:
-        if self.terms is None:
-            self.terms = sums(self.matrix, self.index, self.owners, self.starts, self.dim)
-        return self.terms
+    @cached_property
+    def _sums(self) -> tuple[Tensor, Tensor]:
+        return sums(self.matrix, self.index, self.owners, self.starts, self.dim)
 
     def linear(self) -> Tensor:
         """`[batch]`: the sum of the linear weights."""

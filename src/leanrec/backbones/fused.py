@@ -17,7 +17,7 @@ from leanrec.kernels.simd import WIDE
 
 
 @dataclass(frozen=True)
-class _Sum:
+class Sum:
     """A value of the backbone, as a symbol. Any other operation on it raises TypeError."""
 
     linear: int = 0
@@ -25,29 +25,29 @@ class _Sum:
     layers: tuple[tuple[Tensor, Tensor], ...] = ()
     rectified: bool = False
 
-    def __add__(self, other: "_Sum") -> "_Sum":
+    def __add__(self, other: "Sum") -> "Sum":
         towers = [one for one in (self, other) if one.layers]
         if len(towers) > 1 or any(one.rectified or len(one.layers[-1][1]) > 1 for one in towers):
             return NotImplemented
         terms = self.linear + other.linear, self.pairwise + other.pairwise
-        return _Sum(*terms, self.layers + other.layers)
+        return Sum(*terms, self.layers + other.layers)
 
-    def relu_(self) -> "_Sum":
+    def relu_(self) -> "Sum":
         return replace(self, rectified=True) if self.layers else NotImplemented
 
-    def squeeze(self, dim: int) -> "_Sum":
+    def squeeze(self, dim: int) -> "Sum":
         return self
 
-    def float(self) -> "_Sum":
+    def float(self) -> "Sum":
         return self
 
     @classmethod
     def __torch_function__(
         cls, function: Callable[..., Any], types: Any, args: Any, kwargs: Any = None
-    ) -> "_Sum":
-        if function is not nn.functional.linear or args[0] != _Sum(0, 0, args[0].layers, True):
+    ) -> "Sum":
+        if function is not nn.functional.linear or args[0] != Sum(0, 0, args[0].layers, True):
             return NotImplemented
-        return _Sum(layers=(*args[0].layers, args[1:]))
+        return Sum(layers=(*args[0].layers, args[1:]))
 
 
 class _Symbols:
@@ -55,14 +55,25 @@ class _Symbols:
 
     numbers = None
 
-    def linear(self) -> _Sum:
-        return _Sum(linear=1)
+    def linear(self) -> Sum:
+        return Sum(linear=1)
 
-    def pairwise(self) -> _Sum:
-        return _Sum(pairwise=1)
+    def pairwise(self) -> Sum:
+        return Sum(pairwise=1)
 
-    def through(self, layer: nn.Linear) -> _Sum:
-        return _Sum(layers=((layer.weight, layer.bias),))
+    def through(self, layer: nn.Linear) -> Sum:
+        return Sum(layers=((layer.weight, layer.bias),))
+
+
+def trace(backbone: Backbone) -> Sum | None:
+    """What the backbone adds up, if it is a simple sum."""
+    if backbone.shape.layout.numbers:
+        return None
+    try:
+        whole = backbone(_Symbols()) + Sum()
+    except (AttributeError, TypeError):
+        return None
+    return None if len(whole.layers) == 1 else whole  # the kernels' tower has a hidden layer
 
 
 class Fused(NamedTuple):
@@ -81,13 +92,7 @@ def _tiled(weight: Tensor, bias: Tensor) -> Tensor:
 
 def fuse(backbone: Backbone, scale: float, bias: float) -> Fused | None:
     """`scale * backbone + bias`, if the kernel can work it out. The weights are copied."""
-    if backbone.shape.layout.numbers:
-        return None
-    try:
-        whole = backbone(_Symbols()) + _Sum()
-    except (AttributeError, TypeError):
-        return None
-    if len(whole.layers) == 1:  # the kernel's tower has a hidden layer
+    if (whole := trace(backbone)) is None:
         return None
     hidden = [_tiled(*layer) for layer in whole.layers[:-1]]
     last = [part.flatten() for layer in whole.layers[-1:] for part in layer]

@@ -7,7 +7,7 @@ from numba import int64, prange, uint64
 
 from leanrec.kernels.hashing import mix
 from leanrec.kernels.jit import in_parallel, serial, share, threaded
-from leanrec.kernels.simd import prefetch
+from leanrec.kernels.simd import claim, prefetch
 
 _BLOCK, _AHEAD, _ROWS = 16, 32, 10_000
 
@@ -66,7 +66,7 @@ def take_columns(
                         prefetch(labels, picks[ahead])
                 for column in range(int64(task), columns, tasks):
                     to = uint64(starts[batch, column] - bounds[batch])
-                    prefetch(out, to + uint64(block + _AHEAD))
+                    claim(out, to + uint64(block + _AHEAD))
                     for at in range(uint64(block), uint64(stop)):
                         out[to + at] = flat[uint64(picks[at] * columns + column)]
                 for at in range(uint64(block), uint64(stop if labelled else block)):

@@ -1,8 +1,8 @@
 """A table's whole part in a training step, as one kernel on the way in and one on the way back.
 
-They run the kernels of `rows` and `sums` one vocabulary at a time, while its rows are in cache.
-A vector is `gains[vocabulary] * (old[row] + scale[row] * weights[row])`. Empty `gains`, or empty
-`old` and `scale`, are left out of that.
+They run the kernels of `rows`, `sums` and `slopes` one vocabulary at a time, while its rows are in
+cache. A vector is `gains[vocabulary] * (old[row] + scale[row] * weights[row])`. Empty `gains`, or
+empty `old` and `scale`, are left out of that.
 """
 
 import numpy as np
@@ -10,8 +10,9 @@ from numba import int64, prange
 
 from leanrec.kernels.jit import inline, share, threaded
 from leanrec.kernels.rows import fetch, gather_rows, update_rows
-from leanrec.kernels.simd import LANES, add, load, splat, store
-from leanrec.kernels.sums import add_owners, fields_of, join_groups, owner_slopes
+from leanrec.kernels.simd import LANES, load, splat, store
+from leanrec.kernels.slopes import Sources, owner_slopes
+from leanrec.kernels.sums import add_owners, join_groups
 
 _AHEAD = 16
 
@@ -60,20 +61,20 @@ def read(
     old: np.ndarray,
     scale: np.ndarray,
     rows: np.ndarray,
-    starts: np.ndarray,
-    index: np.ndarray,
-    owners: np.ndarray,
-    dim: int,
     weights: np.ndarray,
     matrix: np.ndarray,
+    index: np.ndarray,
+    owners: np.ndarray,
+    starts: np.ndarray,
+    dim: int,
     sums: np.ndarray,
     terms: np.ndarray,
 ) -> None:
     """Fill in the `weights` of `rows`, and their vectors in `matrix`, which may be the same array.
 
-    `sums` and `terms` have room for each thread, as in `add_owners`, or are empty.
+    `sums` and `terms` come from `sum_room`.
     """
-    groups, batch = min(tasks, len(starts) - 1), index.shape[1]
+    groups, batch = len(terms), index.shape[1]
     for group in prange(groups):
         for owner in range(int64(group), len(starts) - 1, groups):
             own = slice(starts[owner], starts[owner + 1])
@@ -82,9 +83,8 @@ def read(
                 _anchor(weights[own], rows[own], old, scale, matrix[own])
             if len(gains):
                 _gain(matrix[own] if len(old) else weights[own], gains[owner], matrix[own])
-        if len(terms):
-            add_owners(matrix, index, owners, int64(group), dim, sums, terms)
-    for task in prange(tasks if len(terms) else 0):
+        add_owners(matrix, index, owners, int64(group), dim, sums, terms)
+    for task in prange(tasks):
         first, last = share(task, tasks, batch)
         join_groups(sums, terms, first, last)
 
@@ -98,21 +98,15 @@ def write(
     old: np.ndarray,
     scale: np.ndarray,
     rows: np.ndarray,
-    starts: np.ndarray,
-    index: np.ndarray,
-    owners: np.ndarray,
-    dim: int,
     weights: np.ndarray,
     matrix: np.ndarray,
-    sums: np.ndarray,
-    d_terms: np.ndarray,
-    d_matrix: np.ndarray,
+    index: np.ndarray,
+    owners: np.ndarray,
+    starts: np.ndarray,
+    given: Sources,
     rate: float,
 ) -> np.ndarray:
-    """Step the rows that were read, and give the slope of the gains' logarithms.
-
-    `d_terms` is `[batch, 2]`, and `d_matrix` the slope by any other way. One of them may be empty.
-    """
+    """Step the rows that were read, and give the slope of the gains' logarithms."""
     vocabularies, width, d_gains = len(starts) - 1, matrix.shape[1], np.empty_like(gains)
     longest = 0
     for owner in range(vocabularies):
@@ -122,14 +116,7 @@ def write(
         for owner in range(int64(task), vocabularies, tasks):
             first, last = starts[owner], starts[owner + 1]
             own, slopes = slice(first, last), room[: last - first]
-            if len(d_terms):
-                fields = fields_of(owners, owner)
-                owner_slopes(matrix[own], index, fields, first, dim, sums[0], d_terms, slopes)
-                for at in range(0, slopes.size if len(d_matrix) else 0, LANES):
-                    left = slopes.size - at
-                    add(slopes, at, left, load(d_matrix, first * width + at, left))
-            else:
-                slopes = d_matrix[own]
+            owner_slopes(matrix[own], index, owners, owner, first, given, slopes)
             if len(gains):
                 _sum_products(slopes, matrix[own], d_gains[owner])
                 _gain(slopes, gains[owner], slopes)

@@ -10,7 +10,7 @@ from torch import Tensor
 from leanrec.kernels.batches import translate
 from leanrec.kernels.hashing import GOLDEN
 from leanrec.kernels.jit import serial, threaded
-from leanrec.kernels.simd import ones
+from leanrec.kernels.simd import claim, ones
 from leanrec.kernels.tensors import Room, array, use_kernels
 
 _MARKS, _WORDS = 2, 4  # the longest table of marks, and of 64 bits each, for each ID
@@ -99,6 +99,8 @@ def _distinct(
     for task in prange(tasks):
         for segment in range(int64(task), segments, tasks):
             own = slice(bounds[segment], bounds[segment + 1])
+            for line in range(own.start, own.stop, 16):  # another core may have read the last ones
+                claim(inverse, line)
             starts[segment + 1] = number_distinct(ids[own], empty, found[own], inverse[own])
     starts[0] = 0
     for segment in range(segments):

@@ -24,7 +24,7 @@ from leanrec.kernels.simd import (
     store_wide,
     total,
 )
-from leanrec.kernels.sums import add_fields, empty_sums, finish
+from leanrec.kernels.sums import add_fields, finish
 
 _BLOCK = 64
 _SAMPLE, _MOST_FLOATS = 1024, 4_000_000  # examples in which to look for recurring rows; products
@@ -176,13 +176,14 @@ def some_logits(
     # The odd stride spreads the examples over the cache's sets.
     stride = -(-widths.max() // WIDE) * WIDE + LANES if tiles else 0
     values = aligned(2 * room * stride).reshape(2, room, stride)
-    every = np.arange(fields if terms[1] or terms[2] else 0)
+    every, pieces = (
+        np.arange(fields if terms[1] or terms[2] else 0),
+        -(-dim // LANES) * (terms[2] != 0),
+    )
     for start in range(first, first + len(out), _BLOCK):
         size = min(_BLOCK, first + len(out) - start)
-        vectors, found = (
-            empty_sums(1, size, dim if terms[2] else 0)[0],
-            np.zeros((3, size), np.float32),
-        )
+        vectors = aligned(pieces * size * LANES).reshape(pieces, size, LANES)
+        found = np.zeros((3, size), np.float32)
         vectors.fill(0)
         add_fields(matrix, index, every, start, dim, vectors, found)
         finish(vectors, 0, size, found)

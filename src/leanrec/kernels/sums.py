@@ -5,16 +5,32 @@
 which are `starts[o]:starts[o + 1]`.
 """
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numba import float32, int64, prange, uint64
 from torch import Tensor
 
-from leanrec.kernels.jit import aligned, inline, serial, share, threaded
-from leanrec.kernels.simd import LANES, add, add_pair, load, splat, store, total
-from leanrec.kernels.tensors import array, use_kernels
+from leanrec.kernels.jit import inline, serial, share, thread_count, threaded
+from leanrec.kernels.simd import LANES, add, load, splat, total
+from leanrec.kernels.slopes import Sources, matrix_slopes
+from leanrec.kernels.tensors import Room, array, use_kernels
+
+
+class Summary(NamedTuple):
+    """A batch's fields, and what they add up to."""
+
+    matrix: np.ndarray
+    rows: np.ndarray
+    """The fields' `index`."""
+    owners: np.ndarray
+    starts: np.ndarray
+    sums: np.ndarray
+    """`[parts, batch, LANES]`: each example's summed vector, in whole parts."""
+    terms: np.ndarray
+    """`[2, batch]`: the linear and the pairwise term."""
 
 
 @inline
@@ -61,13 +77,6 @@ def add_fields(
                     linear[one] += u + (v + floats[uint64(m + dim)] * float32(fourth))
 
 
-@serial
-def empty_sums(groups: int, count: int, dim: int) -> np.ndarray:
-    """`[groups, parts, count, LANES]`: room for the examples' summed vectors, in whole parts."""
-    parts = -(-dim // LANES)
-    return aligned(groups * parts * count * LANES).reshape(groups, parts, count, LANES)
-
-
 @inline
 def finish(sums: np.ndarray, first: int, last: int, terms: np.ndarray) -> None:
     """Turn `terms[1]` from the vectors' summed squares into the pairwise term."""
@@ -77,55 +86,6 @@ def finish(sums: np.ndarray, first: int, last: int, terms: np.ndarray) -> None:
             summed = load(sums, (part * sums.shape[1] + int64(one)) * LANES, LANES)
             squared = squared + summed * summed
         terms[1, one] = float32(0.5) * (total(squared) - terms[1, one])
-
-
-@serial
-def owner_slopes(
-    values: np.ndarray,
-    index: np.ndarray,
-    fields: np.ndarray,
-    first: int,
-    dim: int,
-    sums: np.ndarray,
-    slopes: np.ndarray,
-    out: np.ndarray,
-) -> None:
-    """The slope of `values`, the matrix's rows from `first` on, which only `fields` read.
-
-    `slopes` is `[batch, 2]`, for the two terms. A vector's slope is `sum(d * sums) - sum(d) *
-    vector` over the examples that read it, or zero if `sums` has no parts.
-    """
-    (count, width), batch, floats = values.shape, len(slopes), out.ravel()
-    pulls, totals = aligned(count * LANES * (len(sums) > 0)), np.zeros((count, 2), np.float32)
-    if dim and not len(sums):
-        floats.fill(0)
-    for part in range(max(len(sums), 1)):
-        pulls.fill(0)
-        for field in fields:
-            rows = index[field]
-            for one in range(batch):
-                row = rows[one] - first
-                if part == 0:
-                    add_pair(slopes, one * 2, totals, row * 2)
-                if len(sums):
-                    pull = splat(slopes[one, 1]) * load(sums, (part * batch + one) * LANES, LANES)
-                    add(pulls, row * LANES, LANES, pull)
-        for row in range(count if len(sums) else 0):
-            at, left = row * width + part * LANES, dim - part * LANES
-            itself = splat(totals[row, 1]) * load(values, at, left)
-            store(out, at, left, load(pulls, row * LANES, LANES) - itself)
-    for row in range(count if width > dim else 0):
-        floats[uint64(row * width + dim)] = totals[row, 0]
-
-
-@serial
-def fields_of(owners: np.ndarray, owner: int) -> np.ndarray:
-    """The places of `owner` in `owners`."""
-    fields, count = np.empty(len(owners), np.int64), 0
-    for field in range(len(owners)):
-        fields[count] = field
-        count += owners[field] == owner
-    return fields[:count]
 
 
 @serial
@@ -144,8 +104,11 @@ def add_owners(
     """
     sums[group].fill(0)
     terms[group].fill(0)
-    fields = fields_of(owners % len(terms), group)
-    add_fields(matrix, index, fields, 0, dim, sums[group], terms[group])
+    fields, count = np.empty(len(owners), np.int64), 0
+    for field in range(len(owners)):
+        fields[count] = field
+        count += owners[field] % len(terms) == group
+    add_fields(matrix, index, fields[:count], 0, dim, sums[group], terms[group])
 
 
 @serial
@@ -169,36 +132,48 @@ def join_groups(sums: np.ndarray, terms: np.ndarray, first: int, last: int) -> N
 
 @threaded
 def _forward(
-    tasks: int, matrix: np.ndarray, index: np.ndarray, owners: np.ndarray, dim: int
-) -> tuple[np.ndarray, np.ndarray]:
-    groups, batch = min(tasks, len(index)), index.shape[1]
-    sums, terms = empty_sums(groups, batch, dim), np.empty((groups, 2, batch), np.float32)
-    for group in prange(groups):
-        add_owners(matrix, index, owners, int64(group), dim, sums, terms)
-    for task in prange(tasks):
-        first, last = share(task, tasks, batch)
-        join_groups(sums, terms, first, last)
-    return sums[0], terms[0]
-
-
-@threaded
-def _backward(
     tasks: int,
     matrix: np.ndarray,
     index: np.ndarray,
     owners: np.ndarray,
-    starts: np.ndarray,
     dim: int,
     sums: np.ndarray,
-    slopes: np.ndarray,
-    out: np.ndarray,
+    terms: np.ndarray,
 ) -> None:
+    for group in prange(len(terms)):
+        add_owners(matrix, index, owners, int64(group), dim, sums, terms)
     for task in prange(tasks):
-        for owner in range(int64(task), len(starts) - 1, tasks):
-            first, last, fields = starts[owner], starts[owner + 1], fields_of(owners, owner)
-            owner_slopes(
-                matrix[first:last], index, fields, first, dim, sums, slopes, out[first:last]
-            )
+        first, last = share(task, tasks, index.shape[1])
+        join_groups(sums, terms, first, last)
+
+
+def sum_room(room: Room, owners: int, batch: int, dim: int) -> tuple[np.ndarray, np.ndarray]:
+    """`sums` and `terms` for each group: one for each thread that has an owner."""
+    groups = min(thread_count(), owners)
+    return room("sums", (groups, -(-dim // LANES), batch, LANES)), room("terms", (groups, 2, batch))
+
+
+def summarise(
+    matrix: Tensor,
+    index: Tensor,
+    owners: np.ndarray,
+    starts: np.ndarray,
+    dim: int,
+    pairwise: bool,
+    room: Room,
+) -> Summary:
+    """The kernel's work, without autograd. The second term is zero unless it is `pairwise`."""
+    fields = array(matrix), array(index), owners
+    sums, terms = sum_room(room, len(starts) - 1, index.shape[1], dim * pairwise)
+    _forward(*fields, dim, sums, terms)
+    return Summary(*fields, starts, sums[0], terms[0])
+
+
+def summary_slope(summary: Summary, sources: Sources) -> Tensor:
+    """The slope of the matrix."""
+    out = torch.empty(summary.matrix.shape)
+    matrix_slopes(*summary[:4], sources, out.numpy())
+    return out
 
 
 class _Sums(torch.autograd.Function):
@@ -206,16 +181,21 @@ class _Sums(torch.autograd.Function):
     def forward(
         ctx: Any, matrix: Tensor, index: Tensor, owners: np.ndarray, starts: np.ndarray, dim: int
     ) -> tuple[Tensor, Tensor]:
-        values, rows = array(matrix), array(index)
-        sums, terms = _forward(values, rows, owners, dim)
-        ctx.inputs = values, rows, owners, starts, dim, sums
-        return torch.from_numpy(terms[0]), torch.from_numpy(terms[1])
+        ctx.summary, ctx.dim = summarise(matrix, index, owners, starts, dim, True, Room()), dim
+        ctx.set_materialize_grads(False)
+        return torch.from_numpy(ctx.summary.terms[0]), torch.from_numpy(ctx.summary.terms[1])
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        out = torch.empty(ctx.inputs[0].shape)
-        _backward(*ctx.inputs, torch.stack(gradients, 1).numpy(), out.numpy())
-        return out, None, None, None, None
+        summary, times = ctx.summary, np.eye(2, dtype=np.float32)
+        parts = [
+            summary_slope(summary, Sources(ctx.dim, sums, array(slopes), own))
+            for sums, slopes, own in zip(
+                (summary.sums[:0], summary.sums), gradients, times, strict=True
+            )
+            if slopes is not None
+        ]
+        return functools.reduce(Tensor.add_, parts), None, None, None, None
 
 
 def sums_plain(matrix: Tensor, index: Tensor, dim: int) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,8 @@ import torch
 
 from leanrec.backbones import Network
 from leanrec.data.examples import Batch
+from leanrec.kernels.sums import summarise, summary_slope
+from leanrec.kernels.tensors import Room
 from leanrec.nn import Rows
 from leanrec.sizes import format_size
 from leanrec.team import ALONE, Team
@@ -14,6 +16,7 @@ from leanrec.training import hardware
 from leanrec.training.direct import Direct
 from leanrec.training.exchange import Exchange, Touched
 from leanrec.training.optimiser import AdamW, RowAdagrad
+from leanrec.training.summed import Summed
 
 TABLE_RATE = 60
 """The tables' learning rate, as a multiple of the dense layers'."""
@@ -48,29 +51,39 @@ class Trainer:
             if (group := [weight for weight in dense if (id(weight) in matrices) == decays])
         ]
         self._bfloat16 = bool(matrices) and hardware.has_bfloat16(self._device)
-        self._direct = None if self._exchange else Direct.of(network, self._tables)
+        self._summed, self._room = Summed.of(network.head, network.dim, self._bfloat16), Room()
+        self._direct = Direct.of(network, self._tables) if self._summed and team.size == 1 else None
 
     def step(self, batch: Batch, pace: float) -> None:
         """One step at `pace` times the learning rates. Labels may be probabilities."""
-        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bfloat16):
-            logits = (self._direct.forward if self._direct else self._network)(batch)
-        # The loss itself is never needed, only its slope.
-        slope = logits.detach().sigmoid() - torch.from_numpy(batch.labels).to(self._device)
-        if batch.weights is not None:
-            slope *= torch.from_numpy(batch.weights).to(self._device)
-        if self._direct:
-            self._direct.backward(logits, slope, pace)
+        if self._summed and self._direct:
+            summary = self._direct.read(batch, self._network.dim, self._summed.pairwise)
+            self._direct.write(self._summed.step(summary, batch), pace)
         else:
-            self._backward(logits, slope, pace)
+            self._step_tables(*self._forward(batch), batch.size, pace)
         for group in self._dense:
             group.step(pace)
 
-    def _backward(self, logits: torch.Tensor, slope: torch.Tensor, pace: float) -> None:
-        """Step the tables, and leave the dense weights with their gradients."""
-        if (penalty := self._network.embedder.penalty()) is None:
-            logits.backward(slope)
-        else:
-            (logits @ slope + penalty * (len(slope) * self._ranks)).backward()
+    def _forward(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        """The last value that autograd knows, and its slope. The loss itself is never needed."""
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bfloat16):
+            fields = self._network.fields(batch)
+            if self._summed:
+                ids = fields.index, fields.owners, fields.starts, fields.dim
+                summary = summarise(fields.matrix, *ids, self._summed.pairwise, self._room)
+                return fields.matrix, summary_slope(summary, self._summed.step(summary, batch))
+            logits = self._network.head(fields)
+        slope = logits.detach().sigmoid() - torch.from_numpy(batch.labels).to(self._device)
+        if batch.weights is not None:
+            slope *= torch.from_numpy(batch.weights).to(self._device)
+        return logits, slope
+
+    def _step_tables(self, last: torch.Tensor, slope: torch.Tensor, size: int, pace: float) -> None:
+        """Leave the dense weights with their gradients."""
+        if (penalty := self._network.embedder.penalty()) is not None:
+            torch.autograd.backward([last, penalty * (size * self._ranks)], [slope, None])
+        elif last.requires_grad:
+            last.backward(slope)
         sums: Sequence[Touched | None] = [None] * len(self._tables)
         if self._exchange:
             sums = self._exchange.sum(self._weights, [table.touched() for table in self._tables])

@@ -1,0 +1,109 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.testing import assert_close
+
+from leanrec.backbones import Backbone, Network, Shape
+from leanrec.backbones.fused import trace
+from leanrec.backbones.network import Head
+from leanrec.data.examples import Examples, Layout
+from leanrec.kernels import project, recurring, sums
+from leanrec.kernels.lowering import BFLOAT16
+from leanrec.kernels.tensors import Room
+from leanrec.nn import Embedder, TableEmbedding
+from leanrec.nn.gained import GainedTable
+from leanrec.storage.keyindex import KeyIndex
+from leanrec.training import hardware, summed
+from leanrec.training.carry import Anchored
+from leanrec.training.direct import Direct
+from leanrec.training.summed import Summed
+from leanrec.training.trainer import Trainer
+
+SIZES, OWNERS = [3, 400, 40, 9, 2000], (0, 1, 1, 2, 3, 4, 4)
+
+
+def network_of(model, dim, gained=False, anchored=False, hidden=(12, 6)):
+    torch.manual_seed(0)
+    kind, layout = Backbone.registry[model], Layout(OWNERS, (False,) * len(OWNERS))
+    index = KeyIndex.build([np.arange(size - 1) for size in SIZES], [False] * len(SIZES))
+    width = dim + kind.has_linear
+    layer = GainedTable(index.starts, width, 1e9) if gained else TableEmbedding(index.rows, width)
+    if anchored:
+        layer.table = Anchored(layer.table.weight.detach(), 5 * torch.rand(index.rows), 1, True)
+    head = Head(kind(Shape(layout, dim, hidden)))
+    head.rescale(0.8, -0.3)
+    return Network(Embedder(index, layer, 32), head)
+
+
+def examples_of(network):
+    random, starts = np.random.default_rng(0), network.embedder.index.starts
+    ids = np.stack([random.integers(*starts[v : v + 2], 1000) for v in OWNERS], 1).astype(np.int32)
+    labels, weights = random.random((2, 1000), np.float32)
+    return Examples(network.layout, ids, [], labels, weights)
+
+
+def trained(network):
+    trainer = Trainer(network, rate=0.002, l2=0.3)
+    for batch in examples_of(network).batches(301):
+        trainer.step(batch, 0.9)
+    squares = trainer.squares
+    trainer.release()
+    return network.state_dict() | {"squares": squares}
+
+
+def both(monkeypatch, network):
+    """The weights after the kernels' steps, and after those of autograd."""
+    monkeypatch.setattr(hardware, "has_bfloat16", lambda device: False)
+    assert Trainer(copy.deepcopy(network), 1, 1)._summed
+    fast = trained(copy.deepcopy(network))
+    for module in (summed, sums, project):
+        monkeypatch.setattr(module, "use_kernels", lambda tensor: False)
+    return fast, trained(copy.deepcopy(network))
+
+
+MODELS = [("lr", 0), ("fm", 1), ("fm", 16), ("deepfm", 21), ("wide-deep", 8), ("mlp", 17)]
+
+
+@pytest.mark.parametrize(("gained", "anchored"), [(0, 0), (1, 0), (0, 1), (1, 1)])
+@pytest.mark.parametrize(("model", "dim"), MODELS)
+def test_the_direct_step_is_the_one_that_autograd_takes(monkeypatch, model, dim, gained, anchored):
+    network = network_of(model, dim, gained, anchored)
+    assert Trainer(copy.deepcopy(network), 1, 1)._direct
+    assert_close(*both(monkeypatch, network), atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("model", "dim"), MODELS)
+def test_so_is_the_step_of_the_head_alone(monkeypatch, model, dim):
+    monkeypatch.setattr(Direct, "of", lambda *_: None)
+    assert_close(*both(monkeypatch, network_of(model, dim)), atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("half", [False, True] if BFLOAT16 else [False])
+@pytest.mark.parametrize("few", [0, 0.2, 1])
+def test_the_towers_slopes_at_every_shape(monkeypatch, few, half):
+    monkeypatch.setattr(recurring, "_LEAST_WORK", 0)
+    monkeypatch.setattr(recurring, "_FEW", (few, few))
+    for module in (sums, project):
+        monkeypatch.setattr(module, "use_kernels", lambda tensor: False)
+    random = np.random.default_rng(0)
+    for dim in [*range(1, 36), 48, 64, 127, 128]:
+        hidden = tuple(random.integers(1, 150, 1 + dim % 3).tolist())
+        network = network_of("deepfm", dim, hidden=hidden)
+        batch = examples_of(network).batch(np.arange(1 + (dim - 1) * 37 % 400))
+        fields, weights = network.fields(batch), list(network.head.backbone.parameters())
+        logits, labels = network.head(fields), torch.from_numpy(batch.labels)
+        loss = binary_cross_entropy_with_logits(logits, labels, torch.from_numpy(batch.weights))
+        wanted = torch.autograd.grad(
+            loss * batch.size, [fields.matrix, network.head.bias, *weights]
+        )
+        ids = fields.index, fields.owners, fields.starts, dim
+        summary = sums.summarise(fields.matrix, *ids, True, Room())
+        head = Summed(network.head, dim, trace(network.head.backbone), half)
+        found = sums.summary_slope(summary, head.step(summary, batch))
+        found = [found, network.head.bias.grad, *(weight.grad for weight in weights)]
+        for one, other in zip(found, wanted, strict=True):
+            # Rounding to bfloat16 puts a few units on the other side of their ReLU.
+            assert (one - other).norm() <= (0.15 if half else 1e-4) * other.norm() + 1e-5

@@ -45,6 +45,7 @@ class _Launcher:
     """What every threaded kernel of this process shares."""
 
     lock = threading.Lock()  # Numba's fallback thread pool takes one caller at a time
+    local = threading.local()  # each thread has its own count
     forked = False
 
     @classmethod
@@ -62,10 +63,10 @@ def thread_count() -> int:
         return numba.get_num_threads()
     wanted = torch.get_num_threads()
     count = min(wanted, numba.config.NUMBA_NUM_THREADS)
-    if numba.get_num_threads() != count:
+    if getattr(_Launcher.local, "count", 0) != count:  # asking Numba takes two locks
         numba.set_num_threads(count)
-    if torch.get_num_threads() != wanted:  # starting Numba's pool resets it
-        torch.set_num_threads(wanted)
+        torch.set_num_threads(wanted)  # starting Numba's pool resets it
+        _Launcher.local.count = count
     return count
 
 

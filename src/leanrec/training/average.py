@@ -4,7 +4,7 @@ Training keeps its learning rate high, and the noise of that regularises rare ro
 removes the noise, so no schedule has to know how long training will last.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -20,12 +20,18 @@ def _copy(tensor: Tensor) -> Tensor:
 
 
 class Average:
-    """Holds the average and the best state so far, beside the network's own weights."""
+    """Holds the average and the best state so far, beside the network's own weights.
 
-    def __init__(self, network: nn.Module) -> None:
+    `homes` has each weight's data from before the trainer, which leaves some behind as copies.
+    """
+
+    def __init__(self, network: nn.Module, homes: Mapping[Tensor, Tensor]) -> None:
         tensors = [*network.parameters(), *network.buffers()]
         self._live = [tensor for tensor in tensors if tensor.is_floating_point()]
-        self._mean = [_copy(tensor) for tensor in self._live]
+        self._mean = [
+            _copy(live) if (home := homes.get(live, live)).data_ptr() == live.data_ptr() else home
+            for live in self._live
+        ]
         self._best: list[Tensor] = []
         self._count, self._kept = 0, False
 

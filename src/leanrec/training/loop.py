@@ -61,8 +61,9 @@ class Loop:
         self._bar, self._pause, self._rows = bar, pause, feed.corpus.rows
         self._per_pass = feed.steps_per_pass(recipe.batch_size)
         decay = recipe.l2 * self._rows / self._per_pass
+        homes = {weight: weight.data for weight in network.parameters()}
         self.trainer = Trainer(network, recipe.lr, decay, feed.corpus.team)
-        self._average = None if stage.kind == "search" else Average(network)
+        self._average = None if stage.kind == "search" else Average(network, homes)
         self._losses: list[float] = []
         self.done, self.gave_up = 0, False
 

@@ -13,6 +13,7 @@ import numpy as np
 from numba import float32, int64, prange, uint64
 
 from leanrec.kernels.jit import aligned, inline, serial, threaded
+from leanrec.kernels.lowering import BFLOAT16
 from leanrec.kernels.simd import LANES, add, load, prefetch, splat, store
 
 
@@ -24,7 +25,9 @@ class Sources(NamedTuple):
     slopes: np.ndarray
     times: np.ndarray
     many: np.ndarray = np.empty(0, np.int64)
-    d_many: np.ndarray = np.empty((0, 0, 0), np.float32)
+    d_many: np.ndarray = np.empty(
+        (0, 0, 0), np.int16 if BFLOAT16 else np.float32
+    )  # one compile for both
     runs: np.ndarray = np.empty((0, 4), np.int64)
     d_few: np.ndarray = np.empty((0, 0), np.float32)
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from leanrec.backbones.backbone import Backbone
 from leanrec.backbones.fields import Fields
 from leanrec.backbones.fused import Fused, fuse
+from leanrec.data.dictionary import Dictionary
 from leanrec.data.examples import Batch, Examples
 from leanrec.kernels import bags
 from leanrec.kernels.distinct import compose, distinct
@@ -59,6 +60,12 @@ class Network(nn.Module):
     @property
     def keyed(self) -> bool:
         return self.embedder.keyed or self.side is not None
+
+    def ids_of(self, dictionary: Dictionary) -> np.ndarray:
+        """What it takes for each of the dictionary's codes: rows if it can, and otherwise keys."""
+        if isinstance(self.embedder, Embedder) and not self.keyed:
+            return dictionary.rows(self.embedder.index).astype(np.int32)
+        return dictionary.keys
 
     def embed(self, keys: Tensor, starts: np.ndarray, counts: Tensor | None = None) -> Tensor:
         """The vectors of keys whose vocabularies begin at `starts`."""

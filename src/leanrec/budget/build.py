@@ -8,6 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from leanrec.backbones import Network
 from leanrec.budget import modelfile, variants
 from leanrec.budget.checkpoint import Lesson, opened
 from leanrec.budget.config import settings
@@ -33,6 +36,7 @@ from leanrec.training.progress import progress
 from leanrec.training.recipe import Recipe, backbone_named
 
 _FADE = 0.7  # of an ID's count, at each update
+_SCORED_ROWS = 32_768
 
 _log = logging.getLogger(__name__)
 
@@ -68,11 +72,17 @@ def read(data: Any, options: TrainOptions, team: Team = ALONE, **how: Any) -> Co
         return read_corpus(data, options, reading, advance)
 
 
+def _valid_logits(network: Network, corpus: Corpus) -> np.ndarray:
+    ids, valid = network.ids_of(corpus.dictionary), corpus.valid
+    parts = (valid.slice(at, at + _SCORED_ROWS) for at in range(0, len(valid), _SCORED_ROWS))
+    return np.concatenate([network.logits(part.translate(ids)) for part in parts])
+
+
 def _write(fit: Fit, found: Plan, options: TrainOptions) -> bytes:
     """The file of a fit, calibrated."""
     network, recipe, corpus = fit.finish(), fit.recipe, fit.corpus
-    valid = corpus.valid.translate(corpus.dictionary.keys)
-    scale, shift = calibrate(valid.labels, network.logits(valid), valid.weights)
+    valid = corpus.valid
+    scale, shift = calibrate(valid.labels, _valid_logits(network, corpus), valid.weights)
     network.head.rescale(scale, shift + math.log(options.negative_rate))
     sections = modelfile.encode(corpus, network, found.dense_bits)
 
@@ -81,7 +91,7 @@ def _write(fit: Fit, found: Plan, options: TrainOptions) -> bytes:
     saved = ModelFile.read(
         modelfile.write(corpus.schema, recipe, figures, sections), "The new model"
     )
-    logits = saved.network.logits(valid) - math.log(options.negative_rate)
+    logits = _valid_logits(saved.network, corpus) - math.log(options.negative_rate)
     quality = metrics.summary(valid.labels, logits, valid.weights)
     figures |= {name: quality[name] or 0 for name in ("rows", "auc", "log_loss")}
     figures["auc"] -= options.optimism[0]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from leanrec.data.narrow import Narrow
 from leanrec.data.shelf import Shelf
 from leanrec.kernels.batches import (
     count_ids,
@@ -180,7 +181,12 @@ class Examples:
 
     def shelve(self, shelf: Shelf) -> Self:
         """The same examples on a shelf, where only `len` and `slice` work on them."""
-        return self._each(shelf.put, lambda lists: Ragged._make(map(shelf.put, lists)))
+
+        def put(values: np.ndarray) -> Any:
+            narrow = values is self.singles and values.size
+            return Narrow(values, shelf) if narrow else shelf.put(values)
+
+        return self._each(put, lambda lists: Ragged._make(map(put, lists)))
 
     @staticmethod
     def join(parts: Sequence["Examples"]) -> "Examples":

@@ -133,11 +133,11 @@ class _Settled(NamedTuple):
     least_count: int
 
 
-def _thinned(examples: Examples, share: float, random: np.random.Generator) -> Examples:
-    """About `share` of the examples, and at least one of each class that they have."""
-    kept = random.random(len(examples)) < share
-    kept[[pick(examples.labels) for pick in (np.argmin, np.argmax) if len(kept)]] = True
-    return examples.take(np.flatnonzero(kept))
+def _thinned(labels: np.ndarray, share: float, random: np.random.Generator) -> np.ndarray:
+    """A mask of about `share` of the labels, with at least one of each class that they have."""
+    kept = random.random(len(labels)) < share
+    kept[[pick(labels) for pick in (np.argmin, np.argmax) if len(kept)]] = True
+    return kept
 
 
 def _encode(log: _Log, settled: _Settled, numbers: numbering.Numbering) -> Corpus:
@@ -148,16 +148,22 @@ def _encode(log: _Log, settled: _Settled, numbers: numbering.Numbering) -> Corpu
     shelf = Shelf(log.how.allowance.shelf // 2)
     counts, totals, chunks, valids = np.zeros(len(numbers.dictionary.keys)), np.zeros(4), [], []
     for chunk, labels, training in log.split(settled):
-        weights = np.float32(log.weights(chunk) / settled.mean_weight) if options.weight else None
-        examples = replace(numbers.examples(chunk), labels=labels, weights=weights)  # type: ignore[arg-type]
+        weights = None
+        if options.weight:
+            weights = (log.weights(chunk) / settled.mean_weight).astype(np.float32)
+        rows, others = np.flatnonzero(training), np.flatnonzero(~training)
+        others = others[_thinned(labels[others], settled.most_valid / max(held, 1), random)]
+        parts = random.permutation(rows) if log.shelved else rows, others
+        examples, valid = (
+            replace(part, labels=labels[own], weights=None if weights is None else weights[own])
+            for part, own in zip(numbers.examples(chunk, *parts, counts), parts, strict=True)
+        )
         chunk.readers.clear()  # this was its last use, and the examples can have its memory
-        share, rows = settled.most_valid / max(held, 1), np.flatnonzero(training)
-        valids.append(_thinned(examples.take(np.flatnonzero(~training)), share, random))
-        examples = examples.take(random.permutation(rows) if log.shelved else rows)
-        examples.count(counts)
+        valids.append(valid)
         own = np.ones(len(rows)) if examples.weights is None else examples.weights
         totals += len(rows), examples.labels.sum(), own.sum(), (own * examples.labels).sum()
         chunks.append(examples.shelve(shelf) if log.shelved else examples)
+        del examples
 
     valid = Examples.join([part for own in team.gather(valids) for part in own])
     count, positives, weight, positive_weight = team.total(totals).tolist()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import pyarrow.compute as pc
@@ -13,22 +14,21 @@ from leanrec.data.sample import Sample
 from leanrec.data.scan import Chunk
 from leanrec.data.schema import Field, Schema
 from leanrec.data.sources import in_column
-from leanrec.kernels.batches import count_ids, translate
+from leanrec.kernels.batches import count_ids, pick_codes
 from leanrec.kernels.hashing import crossed
 from leanrec.kernels.jit import in_parallel
 from leanrec.storage.keyindex import KeyIndex
 from leanrec.team import Team
 
 _SLACK = 3  # IDs that are counted, for each that can be admitted
+_Cells = tuple[np.ndarray, np.ndarray, np.ndarray | None]
 
 
-def _cells(
-    schema: Schema, chunk: Chunk, field: Field
-) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+def _cells(schema: Schema, chunk: Chunk, field: Field) -> _Cells:
     """Some keys, each of the field's cells as a place among them, and list offsets."""
 
-    def keyed(name: str, part: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-        column, feature = chunk[name], schema.columns[schema.names.index(name)]
+    def keyed(name: str, part: int) -> _Cells:
+        column, feature = chunk[name], schema.by_name[name]
         as_scanned = feature.role in ("categorical", "list") and not feature.whole
         with in_column(name):
             keys = column.keys if as_scanned else feature.keys(column.cells)[part]
@@ -55,10 +55,9 @@ def _count(
 
 def hashed(schema: Schema, sample: Sample) -> list[bool]:
     """Which vocabularies hold hashed text, and not integers only."""
-    features = {feature.name: feature for feature in schema.columns}
 
     def holds_text(field: Field) -> bool:
-        feature, cells = features[field.columns[0]], sample.columns[field.columns[0]].cells
+        feature, cells = schema.by_name[field.columns[0]], sample.columns[field.columns[0]].cells
         long = (pc.max(pc.binary_length(cells)).as_py() or 0) > 19
         ids = feature.role in ("categorical", "list")
         return len(field.columns) > 1 or (ids and (long or not feature.whole))
@@ -94,6 +93,20 @@ def admit(
     return [own.keys for own in counts]
 
 
+def _picked(
+    rows: np.ndarray, counts: np.ndarray, fields: list[_Cells]
+) -> list[np.ndarray | Ragged]:
+    """Some rows of one vocabulary's fields, whose keys have been turned into codes."""
+    found: list[np.ndarray | Ragged] = []
+    for codes, places, offsets in fields:
+        if offsets is None:
+            found.append(pick_codes(codes, places, rows, counts))
+        else:
+            items, ends = Ragged(places, offsets).take(rows)
+            found.append(Ragged(pick_codes(codes, items, np.arange(len(items)), counts), ends))
+    return found
+
+
 class Numbering:
     """Gives the admitted keys their codes. Each vocabulary's first code stands for all others."""
 
@@ -109,13 +122,19 @@ class Numbering:
         """The int32 codes of one vocabulary's keys."""
         return self._index.find_in(owner, keys).astype(np.int32)
 
-    def examples(self, chunk: Chunk) -> Examples:
-        """The chunk's rows, without their labels."""
-        fields: list[np.ndarray | Ragged] = []
-        for owner, field in zip(self._schema.layout.owners, self._schema.fields, strict=True):
-            keys, places, offsets = _cells(self._schema, chunk, field)
-            codes = translate(self.codes(owner, keys), places)
-            fields.append(codes if offsets is None else Ragged(codes, offsets))
-        columns = ((feature, chunk[feature.name]) for feature in self._schema.continuous_columns)
+    def examples(
+        self, chunk: Chunk, train: np.ndarray, valid: np.ndarray, counts: np.ndarray
+    ) -> list[Examples]:
+        """The chunk's rows `train` and `valid`, without labels. The former add to `counts`."""
+        schema, layout = self._schema, self._schema.layout
+        coded: list[list[_Cells]] = [[] for _ in schema.vocabularies]
+        for owner, field in zip(layout.owners, schema.fields, strict=True):
+            keys, places, offsets = _cells(schema, chunk, field)
+            coded[owner].append((self.codes(owner, keys), places, offsets))
+        columns = ((feature, chunk[feature.name]) for feature in schema.continuous_columns)
         numbers = [one.continuous(one.values(own.cells))[own.codes] for one, own in columns]
-        return Examples.of(self._schema.layout, fields, numbers)
+        found = []
+        for rows, counted in ((train, counts), (valid, counts[:0])):
+            fields = chain(*in_parallel(partial(_picked, rows, counted), coded))
+            found.append(Examples.of(layout, list(fields), [values[rows] for values in numbers]))
+        return found

@@ -179,6 +179,10 @@ class Schema(BaseModel):
     def fields(self) -> list[Field]:
         return [field for group in self.vocabularies for field in group]
 
+    @cached_property
+    def by_name(self) -> dict[str, Column]:
+        return {column.name: column for column in self.columns}
+
     def field_of(self, column: str) -> int:
         """The number of a column's first field."""
         return [field.columns for field in self.fields].index((column,))

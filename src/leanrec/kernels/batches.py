@@ -99,6 +99,21 @@ def translate(table: np.ndarray, ids: np.ndarray) -> np.ndarray:
     return out
 
 
+@serial
+def pick_codes(
+    table: np.ndarray, places: np.ndarray, picks: np.ndarray, counts: np.ndarray
+) -> np.ndarray:
+    """`table[places[picks]]`, each of which adds one to `counts` unless that is empty."""
+    out, found = np.empty(len(picks), table.dtype), np.zeros(len(table), np.int32)
+    for at in range(len(picks)):
+        place = uint64(places[uint64(picks[at])])
+        out[at] = table[place]
+        found[place] += 1
+    for place in range(len(table) if len(counts) else 0):
+        counts[uint64(table[place])] += found[place]
+    return out
+
+
 def _in_blocks(out: np.ndarray, fill: Callable[[slice], object]) -> np.ndarray:
     """`out`, once `fill` has been given each block of its rows, on all threads."""
     in_parallel(fill, [slice(first, first + _ROWS) for first in range(0, len(out), _ROWS)])

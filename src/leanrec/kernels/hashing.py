@@ -4,10 +4,12 @@ import numpy as np
 from numba import int64, uint64
 
 from leanrec.kernels.jit import inline, serial
+from leanrec.kernels.simd import prefetch
 
 PADDING = -(2**63)
 MISSING = PADDING + 1
 ITEM_END, CELL_END = 30, 31
+_AHEAD = 128  # cells
 
 PRIMES = _P1, _P2, _P3, _P4, _P5 = tuple(
     np.uint64(prime)
@@ -96,10 +98,10 @@ def _integer(text: np.ndarray, start: int, stop: int) -> int:
     """The value of `0|-?[1-9][0-9]*` if it is an int64 that is not reserved, else PADDING."""
     negative = text[uint64(start)] == 45
     first = start + negative
-    if not 0 < stop - first <= 19 or (text[uint64(first)] == 48 and stop - start > 1):
-        return PADDING
     # Eight bytes at once rule out nearly all hexadecimal IDs, without a branch for each byte.
     if stop - first >= 8 and _word(text, first, 8) & _HIGH_HALVES != _DIGIT_HALVES:
+        return PADDING
+    if not 0 < stop - first <= 19 or (text[uint64(first)] == 48 and stop - start > 1):
         return PADDING
     value = uint64(0)
     for at in range(first, stop):
@@ -163,6 +165,8 @@ def _key(text: np.ndarray, start: int, stop: int, whole: bool) -> int:
 def text_keys(text: np.ndarray, offsets: np.ndarray, whole: bool, keys: np.ndarray) -> None:
     """Fill `keys` for the strings of an Arrow array. With `whole`, `7.0` is read as `7`."""
     for row in range(len(keys)):
+        prefetch(offsets, row + _AHEAD)
+        prefetch(text, offsets[row] + 8 * _AHEAD)
         keys[row] = _key(text, int64(offsets[row]), int64(offsets[row + 1]), whole)
 
 

@@ -6,12 +6,12 @@
 import numpy as np
 from numba import int64, uint64
 
-from leanrec.kernels.jit import inline, serial
-from leanrec.kernels.simd import BYTES, WINDOW, cell_ends, copy_bytes, ones
+from leanrec.kernels.jit import inline, serial, share
+from leanrec.kernels.simd import BYTES, WINDOW, cell_ends, claim, copy_bytes, ones, prefetch
 
 WELL_FORMED, BAD_QUOTE = 0, -1
 _QUOTE, _LF, _CR, _SPACE = b'"\n\r '
-_ROWS = 256  # that are copied together, so that their text stays in cache
+_ROWS = 64  # that are copied together, so that their text stays in cache
 
 
 @inline
@@ -77,6 +77,18 @@ def _unquote(text: np.ndarray, at: int, stop: int, out: np.ndarray, to: int) -> 
     return to
 
 
+@inline
+def _fetch(text: np.ndarray, bounds: np.ndarray, first: int, part: int, parts: int) -> None:
+    """One of `parts` of the block from row `first`. The processor cannot foresee these reads."""
+    first, last = min(first, len(bounds) - 1), min(first + _ROWS, len(bounds) - 1)
+    start, stop = share(part, parts, bounds[last, 0] - bounds[first, 0])
+    for line in range(start, stop, WINDOW):
+        prefetch(text, bounds[first, 0] + line)
+    start, stop = share(part, parts, _ROWS * bounds.shape[1])
+    for line in range(start, stop, WINDOW // 4):
+        prefetch(bounds, last * bounds.shape[1] + line)
+
+
 @serial
 def copy_cells(
     text: np.ndarray, bounds: np.ndarray, picks: np.ndarray
@@ -97,14 +109,21 @@ def copy_cells(
     for block in range(0, len(bounds), _ROWS):
         for column, field in enumerate(picks):
             to = offsets[column, block]
+            _fetch(text, bounds, block + _ROWS, column, len(picks))
+            for row in range(0, _ROWS, 8):
+                claim(offsets, column * offsets.shape[1] + block + _ROWS + row)
+            size = to - offsets[column, max(block - _ROWS, 0)]
+            for line in range(size, 2 * size + WINDOW, WINDOW):
+                claim(out, to + line)
             for row in range(uint64(block), uint64(min(block + _ROWS, len(bounds)))):
                 at, stop = bounds[row, uint64(field)], bounds[row, uint64(field + 1)] - 1
                 if text[uint64(at)] == _QUOTE:
                     to = _unquote(text, at + 1, stop - 1, out, to)
                 else:
                     copy_bytes(text, at, out, to)
-                    for more in range(BYTES, stop - at, BYTES):
-                        copy_bytes(text, at + more, out, to + more)
+                    if stop - at > BYTES:
+                        for more in range(BYTES, stop - at, BYTES):
+                            copy_bytes(text, at + more, out, to + more)
                     to += stop - at
                 offsets[column, row + uint64(1)] = to
     return out, offsets

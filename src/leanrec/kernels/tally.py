@@ -7,7 +7,7 @@ from leanrec.kernels.hashing import GOLDEN, PADDING
 from leanrec.kernels.jit import inline, serial
 from leanrec.kernels.simd import prefetch
 
-_AHEAD = 16
+_AHEAD = 32
 _SMALL = 2**13  # slots. A table that stays in cache is kept emptier, so that few keys collide.
 
 

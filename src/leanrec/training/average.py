@@ -6,6 +6,7 @@ removes the noise, so no schedule has to know how long training will last.
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +26,7 @@ class Average:
     `homes` has each weight's data from before the trainer, which leaves some behind as copies.
     """
 
-    def __init__(self, network: nn.Module, homes: Mapping[Tensor, Tensor]) -> None:
+    def __init__(self, network: nn.Module, homes: Mapping[Any, Tensor]) -> None:
         tensors = [*network.parameters(), *network.buffers()]
         self._live = [tensor for tensor in tensors if tensor.is_floating_point()]
         self._mean = [

@@ -36,11 +36,11 @@ class Feed:
         dictionary, embedder = corpus.dictionary, network.embedder
         self.corpus, self._seed, self._noise, self._targets = corpus, seed, noise, targets
         starts, owners = dictionary.starts, np.array(corpus.schema.layout.owners)
+        self._ids = network.ids_of(dictionary)
         if isinstance(embedder, Embedder) and not network.keyed:
-            rows, unseen = dictionary.rows(embedder.index), embedder.index.starts
-            self._ids, own = rows.astype(np.int32), rows != np.repeat(unseen[:-1], dictionary.sizes)
+            unseen = embedder.index.starts
+            own = self._ids != np.repeat(unseen[:-1], dictionary.sizes)
         else:
-            self._ids = dictionary.keys
             unseen = np.random.default_rng(seed).integers(2**62, size=len(starts))
             own = embedder.has_row(dictionary.keys, starts)
         self._same = not network.keyed and np.array_equal(self._ids, np.arange(len(self._ids)))

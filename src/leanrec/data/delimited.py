@@ -54,18 +54,18 @@ def _open_utf8(path: Path, header: Header, encoding: str | None) -> io.BufferedR
     return buffered
 
 
-def _blocks(path: Path, header: Header, mark: bytes, encoding: str | None) -> Iterator[bytes]:
-    """The UTF-8 below the header, with `mark` between the cells."""
-    separator, first = header.separator.encode(), header.line == 0
-    spacing = re.compile(rb'("[^"]*")|' + re.escape(separator) + b" +")
-    with _open_utf8(path, header, encoding) as stream:
-        while text := stream.read(_BLOCK):
-            if header.spaced or mark != separator:  # what is replaced must not be cut
-                text += stream.readline(MAX_LINE_BYTES)
-            text, first = text.removeprefix(codecs.BOM_UTF8) if first else text, False
-            if header.spaced:
-                text = spacing.sub(lambda match: match[1] or separator, text)
-            yield text if mark == separator else text.replace(separator, mark)
+def _fill(stream: io.BufferedReader, header: Header, mark: bytes, out: np.ndarray) -> int:
+    """Read a block into `out`, with `mark` between the cells. Gives its length."""
+    separator = header.separator.encode()
+    if not header.spaced and mark == separator:
+        return stream.readinto(out[:_BLOCK].data)
+    text = stream.read(_BLOCK) + stream.readline(MAX_LINE_BYTES)  # what is replaced must not be cut
+    if header.spaced:
+        spacing = rb'("[^"]*")|' + re.escape(separator) + b" +"
+        text = re.sub(spacing, lambda match: match[1] or separator, text)
+    text = text.replace(separator, mark)
+    out[: len(text)] = np.frombuffer(text, np.uint8)
+    return len(text)
 
 
 def _columns(text: np.ndarray, bounds: np.ndarray, picks: Sequence[int]) -> pa.RecordBatch:
@@ -78,29 +78,40 @@ def _columns(text: np.ndarray, bounds: np.ndarray, picks: Sequence[int]) -> pa.R
     return pa.record_batch(columns, names=list(map(str, picks)))
 
 
+def _cause(fault: int, rest: int, ended: bool, header: Header) -> str | None:
+    """What is wrong with the row at which a block's last `rest` bytes start, if anything is."""
+    if fault == BAD_QUOTE or (rest and ended and fault == WELL_FORMED):
+        return "a quoted value does not end at its closing quote"
+    if fault != WELL_FORMED:
+        against = "the header" if header.line else "the first"
+        return f"the row has {fault} fields, and {against} has {len(header.names)}"
+    if rest > MAX_LINE_BYTES:
+        return f"the row is over {MAX_LINE_BYTES:,} bytes long, or has an unclosed quote"
+    return None
+
+
 def read(
     path: Path, header: Header, picks: Sequence[int], encoding: str | None
 ) -> Iterator[pa.RecordBatch]:
     """The columns at the positions `picks`, in batches."""
     mark = header.separator.encode() if len(header.separator.encode()) == 1 else _STAND_IN
-    line, rest, fields = header.line + 1, b"", len(header.names)
+    line, fields, rest, ended = header.line + 1, len(header.names), 0, False
     bounds = np.empty((_BLOCK_CELLS // (fields + 8), fields + 1), np.int32)
-    for block in itertools.chain(_blocks(path, header, mark, encoding), [None]):
-        text = np.frombuffer(b"".join([rest, block or b"\n", b"\n" * WINDOW]), np.uint8)
-        rows, fault = len(bounds), WELL_FORMED
-        while rows == len(bounds) and fault == WELL_FORMED:
-            rows, done, lines, fault = find_cells(text, len(text) - WINDOW, ord(mark), bounds)
-            if rows and fault == WELL_FORMED:
-                yield _columns(text, bounds[:rows], picks)
-            line, text = line + lines, text[done:]
-        rest = text[:-WINDOW].tobytes()
-        if fault == BAD_QUOTE or (rest and block is None and fault == WELL_FORMED):
-            cause = "a quoted value does not end at its closing quote"
-        elif fault != WELL_FORMED:
-            against = "the header" if header.line else "the first"
-            cause = f"the row has {fault} fields, and {against} has {fields}"
-        elif len(rest) > MAX_LINE_BYTES:
-            cause = f"the row is over {MAX_LINE_BYTES:,} bytes long, or has an unclosed quote"
-        else:
-            continue
-        raise DataError(f"{path}, line {line}: {cause}. Mend or remove the row.")
+    room, first = np.empty(_BLOCK + 2 * MAX_LINE_BYTES + WINDOW + 1, np.uint8), header.line == 0
+    with _open_utf8(path, header, encoding) as stream:
+        while not ended:
+            ended = not (size := _fill(stream, header, mark, room[rest:]))
+            text = room[: rest + size + ended + WINDOW]
+            text[rest + size :] = ord("\n")
+            if first and text[:3].tobytes() == codecs.BOM_UTF8:
+                text = text[3:]
+            rows, fault, first = len(bounds), WELL_FORMED, False
+            while rows == len(bounds) and fault == WELL_FORMED:
+                rows, done, lines, fault = find_cells(text, len(text) - WINDOW, ord(mark), bounds)
+                if rows and fault == WELL_FORMED:
+                    yield _columns(text, bounds[:rows], picks)
+                line, text = line + lines, text[done:]
+            rest = len(text) - WINDOW
+            room[:rest] = text[:rest]
+            if cause := _cause(fault, rest, ended, header):
+                raise DataError(f"{path}, line {line}: {cause}. Mend or remove the row.")

@@ -34,7 +34,7 @@ class Scanned:
     """The distinct cells, as text."""
     keys: np.ndarray
     codes: np.ndarray
-    """int32 or, straight from a shelf, the narrowest type that holds them."""
+    """int32 or, in a log of several chunks, the narrowest type that holds them."""
     offsets: np.ndarray | None = None
     separator: str = "|"
 
@@ -67,7 +67,7 @@ class Scanned:
         """Move the column to the shelf. Gives the function that reads it back."""
         name, separator, text = self.name, self.separator, reading.buffers(self.cells)
         lists = [] if self.offsets is None else [self.offsets]
-        narrow = self.codes.astype(np.min_scalar_type(len(self.keys)))
+        narrow = self.codes.astype(np.min_scalar_type(len(self.keys)), copy=False)
         shelved = [shelf.put(part) for part in (*text, self.keys, narrow, *lists)]
 
         def read() -> Scanned:
@@ -112,13 +112,15 @@ class _Scanner:
     def number(self, cells: pa.Array, keys: np.ndarray, places: np.ndarray | slice) -> None:
         codes, firsts = self._tally.add(keys)
         self._codes.append(codes[places].astype(np.min_scalar_type(len(self._tally))))
-        self._cells.append(new := reading.text(cells.take(firsts)))
-        self.cost += _CODE_BYTES * len(self._codes[-1]) + _CELL_BYTES * len(new) + 2 * new.nbytes
+        self.cost += _CODE_BYTES * len(self._codes[-1])
+        if len(firsts) or not self._cells:
+            self._cells.append(new := reading.text(cells.take(firsts)))
+            self.cost += _CELL_BYTES * len(new) + 2 * new.nbytes
 
-    def result(self) -> Scanned:
+    def result(self, narrow: bool = False) -> Scanned:
         """The column. Its parts are let go, so that they are not held twice."""
         cells = pa.concat_arrays(self._cells)
-        codes = np.concatenate(self._codes, dtype=np.int32)
+        codes = np.concatenate(self._codes, dtype=None if narrow else np.int32)
         column = Scanned(self._name, cells, self._tally.keys(), codes)
         del self._cells, self._codes, self._tally
         if self._list:
@@ -147,7 +149,7 @@ class Chunk:
         """A CRC of all the cells."""
         value = 0
         for column in map(self.__getitem__, sorted(self.readers)):
-            for part in (column.keys, column.codes, column.offsets):
+            for part in (column.keys, column.codes.astype(np.int32, copy=False), column.offsets):
                 value = zlib.crc32(b"" if part is None else part.data, value)
         return value
 
@@ -187,7 +189,7 @@ def scan(
         rows, cost = rows + added, sum(scanner.cost for scanner in scanners)
         advance(added)
         if cost >= most:
-            yield Chunk.of(rows, cost, in_parallel(_Scanner.result, scanners))
+            yield Chunk.of(rows, cost, in_parallel(methodcaller("result", True), scanners))
             rows, scanners = 0, []
     if rows:
         yield Chunk.of(rows, cost, in_parallel(_Scanner.result, scanners))

@@ -1,6 +1,5 @@
 """Each kernel against its plain PyTorch form, values and gradients."""
 
-
 import numpy as np
 import pytest
 import torch
@@ -97,7 +96,7 @@ def test_bags():
 
 def test_take():
     matrix, index, _, _ = batch(19, 0)
-    assert_same(stack.take(matrix, index[1].long()), matrix[index[1]], matrix)
+    assert_same(bags.take(matrix, index[1].long()), matrix[index[1]], matrix)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.03)])

@@ -13,7 +13,7 @@ from leanrec.data.examples import Examples, Layout
 from leanrec.kernels import project, recurring, sums
 from leanrec.kernels.lowering import BFLOAT16
 from leanrec.kernels.tensors import Room
-from leanrec.nn import Embedder, TableEmbedding
+from leanrec.nn import Embedder, PrunedEmbedding, TableEmbedding
 from leanrec.nn.gained import GainedTable
 from leanrec.storage.keyindex import KeyIndex
 from leanrec.training import hardware, summed
@@ -73,6 +73,25 @@ def test_the_direct_step_is_the_one_that_autograd_takes(monkeypatch, model, dim,
     network = network_of(model, dim, gained, anchored)
     assert Trainer(copy.deepcopy(network), 1, 1)._direct
     assert_close(*both(monkeypatch, network), atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("model", "dim"), MODELS)
+def test_so_is_that_of_a_pruned_table(monkeypatch, model, dim):
+    network = network_of(model, dim)
+    layer = network.embedder.layer = PrunedEmbedding(*network.embedder.layer.table.shape)
+    assert not Trainer(copy.deepcopy(network), 1, 1)._direct
+    layer.steer(0.6)
+    layer.rewind()
+    assert Trainer(copy.deepcopy(network), 1, 1)._direct
+    assert_close(*both(monkeypatch, network), atol=2e-5, rtol=1e-4)
+
+
+def test_a_subclass_keeps_its_own_look_up():
+    class Doubled(TableEmbedding):
+        def lookup(self, ids):
+            return 2 * super().lookup(ids)
+
+    assert Doubled(3, 2).tabled() is None
 
 
 @pytest.mark.parametrize(("model", "dim"), MODELS)

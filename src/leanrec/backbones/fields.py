@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from leanrec.kernels import bags
+from leanrec.kernels.bags import take
 from leanrec.kernels.project import project
-from leanrec.kernels.stack import stack, take
+from leanrec.kernels.stack import stack
 from leanrec.kernels.sums import sums
 from leanrec.kernels.tensors import padded
 

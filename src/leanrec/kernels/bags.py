@@ -4,18 +4,27 @@ from typing import Any
 
 import numpy as np
 import torch
+from numba import float32, prange, uint64
 from torch import Tensor
 
-from leanrec.kernels.jit import inline, serial
-from leanrec.kernels.simd import LANES, load, splat, store, total
+from leanrec.kernels.jit import inline, serial, share, threaded
+from leanrec.kernels.simd import LANES, add, claim, in_vectors, load, prefetch, splat, store, total
 from leanrec.kernels.tensors import array, use_kernels
 
 _NONE = np.empty(0, np.float32)
+_AHEAD = 16  # items
 
 
 @inline
-def _weight(weights: np.ndarray, item: int, even: float) -> float:
-    return weights[item] if len(weights) else even
+def _weight(weights: np.ndarray, item: int, length: int) -> float:
+    return weights[uint64(item)] if len(weights) else float32(1) / float32(length)
+
+
+@inline
+def _fetch(matrix: np.ndarray, index: np.ndarray, item: int) -> None:
+    at = index[uint64(min(item + _AHEAD, len(index) - 1))] * matrix.shape[1]
+    prefetch(matrix, at)
+    prefetch(matrix, at + matrix.shape[1] - 1)
 
 
 @serial
@@ -25,37 +34,100 @@ def pool_rows(
     """The forward kernel. With no `weights`, it takes means."""
     batch, width = out.shape
     for bag in range(batch):
-        even = np.float32(1 / max(offsets[bag + 1] - offsets[bag], 1))
+        first, last = offsets[bag], offsets[bag + 1]
         for column in range(0, width, LANES):
-            summed = splat(0.0)
-            for item in range(offsets[bag], offsets[bag + 1]):
-                row = load(matrix, index[item] * width + column, width - column)
-                summed = summed + splat(_weight(weights, item, even)) * row
+            summed, item = splat(0.0), first
+            while item < last:  # most lists are too short for the unrolled loop of a `range`
+                _fetch(matrix, index, item)
+                row = load(matrix, index[uint64(item)] * width + column, width - column)
+                summed, item = summed + splat(_weight(weights, item, last - first)) * row, item + 1
             store(out, bag * width + column, width - column, summed)
 
 
-@serial
-def _backward(
+@threaded
+def _pool(
+    tasks: int,
     matrix: np.ndarray,
     index: np.ndarray,
     offsets: np.ndarray,
     weights: np.ndarray,
-    gradient: np.ndarray,
-    d_matrix: np.ndarray,
-    d_weights: np.ndarray,
+    out: np.ndarray,
 ) -> None:
-    batch, width = gradient.shape
-    for bag in range(batch):
-        even = np.float32(1 / max(offsets[bag + 1] - offsets[bag], 1))
-        for column in range(0, width, LANES):
-            left = width - column
-            slope = load(gradient, bag * width + column, left)
+    for task in prange(tasks):
+        first, last = share(task, tasks, len(out))
+        pool_rows(matrix, index, offsets[first:], weights, out[first:last])
+
+
+@serial
+def _spread_some(
+    index: np.ndarray,
+    offsets: np.ndarray,
+    weights: np.ndarray,
+    gradient: np.ndarray,
+    first: int,
+    out: np.ndarray,
+) -> None:
+    """The slope of the matrix's rows from `first`."""
+    width, floats, slopes = out.shape[1], out.ravel(), gradient.ravel()
+    places, count = np.empty((len(index) + _AHEAD + 1, 2), np.int64), 0
+    shares, bag, whole = np.empty(len(places), np.float32), 0, in_vectors(width)
+    for item in range(offsets[0], offsets[-1]):
+        while item >= offsets[uint64(bag + 1)]:
+            bag += 1
+        row, to = index[uint64(item)] - first, uint64(count)
+        places[to, 0], places[to, 1] = row * width, bag * width
+        shares[to] = _weight(weights, item, offsets[uint64(bag + 1)] - offsets[uint64(bag)])
+        count += uint64(row) < uint64(len(out))
+    floats.fill(0)
+    for one in range(count):
+        claim(floats, places[one + _AHEAD, 0])
+        claim(floats, places[one + _AHEAD, 0] + width - 1)
+        prefetch(slopes, places[one + _AHEAD, 1])
+        at, source, column = places[one, 0], places[one, 1], 0
+        while column < whole:
+            slope = load(slopes, source + column, whole - column)
+            add(floats, at + column, whole - column, splat(shares[one]) * slope)
+            column += LANES
+        if whole < width:
+            floats[uint64(at + whole)] += shares[one] * slopes[uint64(source + whole)]
+
+
+@threaded
+def _spread(
+    tasks: int,
+    index: np.ndarray,
+    offsets: np.ndarray,
+    weights: np.ndarray,
+    gradient: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    for task in prange(tasks):
+        first, last = share(task, tasks, len(out))
+        _spread_some(index, offsets, weights, gradient, first, out[first:last])
+
+
+@threaded
+def _dots(
+    tasks: int,
+    matrix: np.ndarray,
+    index: np.ndarray,
+    offsets: np.ndarray,
+    queries: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Each item's row times its list's query."""
+    batch, width = queries.shape
+    for task in prange(tasks):
+        first, last = share(task, tasks, batch)
+        for bag in range(first, last):
             for item in range(offsets[bag], offsets[bag + 1]):
-                at, weight = index[item] * width + column, splat(_weight(weights, item, even))
-                if len(d_matrix):
-                    store(d_matrix, at, left, load(d_matrix, at, left) + weight * slope)
-                if len(d_weights):
-                    d_weights[item] += total(slope * load(matrix, at, left))
+                _fetch(matrix, index, item)
+                summed, at, column = splat(0.0), index[uint64(item)] * width, 0
+                while column < width:
+                    query = load(queries, bag * width + column, width - column)
+                    summed = summed + query * load(matrix, at + column, width - column)
+                    column += LANES
+                out[uint64(item)] = total(summed)
 
 
 class _Pool(torch.autograd.Function):
@@ -66,15 +138,18 @@ class _Pool(torch.autograd.Function):
         given = _NONE if weights is None else array(weights)
         ctx.inputs = array(matrix), array(index), array(offsets), given
         out = torch.empty(len(offsets) - 1, matrix.shape[1])
-        pool_rows(*ctx.inputs, out.numpy())
+        _pool(*ctx.inputs, out.numpy())
         return out
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        d_matrix, learned = torch.zeros(ctx.inputs[0].shape), ctx.needs_input_grad[3]
-        d_weights = torch.zeros(len(ctx.inputs[3]) * learned)
-        _backward(*ctx.inputs, array(gradients[0]), d_matrix.numpy(), d_weights.numpy())
-        return d_matrix, None, None, d_weights if learned else None
+        (matrix, *bags, weights), gradient = ctx.inputs, array(gradients[0])
+        d_matrix, d_weights = torch.empty(matrix.shape), None
+        _spread(*bags, weights, gradient, d_matrix.numpy())
+        if ctx.needs_input_grad[3]:
+            d_weights = torch.zeros(len(weights))
+            _dots(matrix, *bags, gradient, d_weights.numpy())
+        return d_matrix, None, None, d_weights
 
 
 def pool_plain(
@@ -98,22 +173,36 @@ def pool(matrix: Tensor, index: Tensor, offsets: Tensor, weights: Tensor | None 
     return _Pool.apply(matrix, index.int(), offsets, None if weights is None else weights.float())
 
 
+def take(matrix: Tensor, rows: Tensor) -> Tensor:
+    """`matrix[rows]` for one-dimensional `rows`, with a faster backward pass than PyTorch's."""
+    if not use_kernels(matrix) or matrix.dtype != torch.float32:
+        return torch.nn.functional.embedding(rows, matrix)
+    return _Pool.apply(matrix, rows.int(), torch.arange(len(rows) + 1), None)
+
+
+def combine(matrix: Tensor, index: Tensor, weights: Tensor | None = None) -> Tensor:
+    """`[lists, width]`: the sum of each line of `index`'s rows, times `weights` of its shape."""
+    offsets = torch.arange(0, index.numel() + 1, index.shape[1], device=index.device)
+    weights = matrix.new_ones(index.shape) if weights is None else weights
+    return pool(matrix, index.flatten(), offsets, weights.flatten())
+
+
 class _Dots(torch.autograd.Function):
     """The other half of `_Pool`: each one's forward pass is part of the other's backward pass."""
 
     @staticmethod
     def forward(ctx: Any, matrix: Tensor, index: Tensor, queries: Tensor) -> Tensor:
-        offsets, out = np.arange(len(index) + 1) * index.shape[1], torch.zeros(index.shape)
+        offsets, out = np.arange(len(index) + 1) * index.shape[1], torch.empty(index.shape)
         ctx.bags, ctx.queries = (array(matrix), array(index).ravel(), offsets), array(queries)
-        _backward(*ctx.bags, _NONE, ctx.queries, _NONE.reshape(0, 0), out.numpy().ravel())
+        _dots(*ctx.bags, ctx.queries, out.numpy().ravel())
         return out
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         weights = array(gradients[0]).ravel()
-        d_matrix, d_queries = torch.zeros(ctx.bags[0].shape), torch.empty(ctx.queries.shape)
-        pool_rows(*ctx.bags, weights, d_queries.numpy())
-        _backward(*ctx.bags, weights, ctx.queries, d_matrix.numpy(), _NONE)
+        d_matrix, d_queries = torch.empty(ctx.bags[0].shape), torch.empty(ctx.queries.shape)
+        _pool(*ctx.bags, weights, d_queries.numpy())
+        _spread(*ctx.bags[1:], weights, ctx.queries, d_matrix.numpy())
         return d_matrix, None, d_queries
 
 

@@ -1,8 +1,8 @@
 """A table's whole part in a training step, as one kernel on the way in and one on the way back.
 
 They run the kernels of `rows`, `sums` and `slopes` one vocabulary at a time, while its rows are in
-cache. A vector is `gains[vocabulary] * (old[row] + scale[row] * weights[row])`. Empty `gains`, or
-empty `old` and `scale`, are left out of that.
+cache. A vector is `gains[vocabulary] * mask[row] * (old[row] + scale[row] * weights[row])`, and an
+empty array is left out of that.
 """
 
 import numpy as np
@@ -10,7 +10,7 @@ from numba import int64, prange
 
 from leanrec.kernels.jit import inline, share, threaded
 from leanrec.kernels.rows import fetch, gather_rows, update_rows
-from leanrec.kernels.simd import LANES, load, splat, store
+from leanrec.kernels.simd import LANES, load, prefetch, splat, store
 from leanrec.kernels.slopes import Sources, owner_slopes
 from leanrec.kernels.sums import add_owners, join_groups
 
@@ -30,6 +30,17 @@ def _anchor(
             store(
                 out, at * width + column, left, load(old, rows[at] * width + column, left) + change
             )
+
+
+@inline
+def _mask(values: np.ndarray, rows: np.ndarray, mask: np.ndarray, out: np.ndarray) -> None:
+    width = out.shape[1]
+    for at in range(len(rows)):
+        prefetch(mask, rows[min(at + 2 * _AHEAD, len(rows) - 1)] * width)
+        for column in range(0, width, LANES):
+            left = width - column
+            kept = load(mask, rows[at] * width + column, left)
+            store(out, at * width + column, left, load(values, at * width + column, left) * kept)
 
 
 @inline
@@ -60,6 +71,7 @@ def read(
     gains: np.ndarray,
     old: np.ndarray,
     scale: np.ndarray,
+    mask: np.ndarray,
     rows: np.ndarray,
     weights: np.ndarray,
     matrix: np.ndarray,
@@ -81,8 +93,12 @@ def read(
             gather_rows(records, rows[own], clock, weights[own])
             if len(old):
                 _anchor(weights[own], rows[own], old, scale, matrix[own])
+            if len(mask):
+                _mask((matrix if len(old) else weights)[own], rows[own], mask, matrix[own])
             if len(gains):
-                _gain(matrix[own] if len(old) else weights[own], gains[owner], matrix[own])
+                _gain(
+                    (matrix if len(old) or len(mask) else weights)[own], gains[owner], matrix[own]
+                )
         add_owners(matrix, index, owners, int64(group), dim, sums, terms)
     for task in prange(tasks):
         first, last = share(task, tasks, batch)
@@ -97,6 +113,7 @@ def write(
     gains: np.ndarray,
     old: np.ndarray,
     scale: np.ndarray,
+    mask: np.ndarray,
     rows: np.ndarray,
     weights: np.ndarray,
     matrix: np.ndarray,
@@ -120,6 +137,8 @@ def write(
             if len(gains):
                 _sum_products(slopes, matrix[own], d_gains[owner])
                 _gain(slopes, gains[owner], slopes)
+            if len(mask):
+                _mask(slopes, rows[own], mask, slopes)
             for at in range(len(slopes) if len(old) else 0):
                 for column in range(width):
                     slopes[at, column] *= scale[rows[first + at]]

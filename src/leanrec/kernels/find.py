@@ -5,10 +5,14 @@ from numba import int64, prange, uint64
 
 from leanrec.kernels.bits import read
 from leanrec.kernels.hashing import MISSING, mix
-from leanrec.kernels.jit import inline, serial, share, threaded
+from leanrec.kernels.jit import inline, serial, threaded
+from leanrec.kernels.simd import prefetch
 
 SMALL = 2**48
 """Keys of lesser magnitude are always stored exactly: nearly all of them are integer IDs."""
+
+_AHEAD, _TURN = 8, 1024  # keys
+_CACHED = 4096  # buckets
 
 SET = np.dtype(
     [
@@ -43,26 +47,50 @@ def _row(entry: np.void, directory: np.ndarray, words: np.ndarray, value: np.uin
 
 
 @inline
+def _asked(tables: tuple, owner: int, key: int) -> tuple[int, np.uint64]:
+    """The set in which a key would be, and its value there. The set is -1 if it can be in none."""
+    least, print_bits = tables[0][owner], tables[1][owner]
+    if key == MISSING:
+        return 2 * owner, uint64(0)
+    if print_bits and not -SMALL < key < SMALL:
+        return 2 * owner + 1, mix(uint64(key)) >> uint64(64 - print_bits)
+    return 2 * owner if key >= least else -1, uint64(key) - uint64(least) + uint64(1)
+
+
+@inline
 def row_of(tables: tuple, owner: int, key: int) -> int:
     """The row of a key in one vocabulary, which has two of the sets in `KeyIndex.tables`."""
-    least, print_bits, sets, directory, words = tables
-    exact, row = sets[2 * owner], -1
-    if key == MISSING:
-        row = _row(exact, directory, words, uint64(0))
-    elif print_bits[owner] and not -SMALL < key < SMALL:
-        value = mix(uint64(key)) >> uint64(64 - print_bits[owner])
-        row = _row(sets[2 * owner + 1], directory, words, value)
-    elif key >= least[owner]:
-        row = _row(exact, directory, words, uint64(key) - uint64(least[owner]) + uint64(1))
-    return row if row >= 0 else exact["first_row"] - 1
+    (sets, directory, words), (place, value) = tables[2:], _asked(tables, owner, key)
+    row = _row(sets[place], directory, words, value) if place >= 0 else -1
+    return row if row >= 0 else sets[2 * owner]["first_row"] - 1
+
+
+@inline
+def _fetch(tables: tuple, owner: int, key: int, bucket_too: bool) -> None:
+    """Start fetching a key's place in the directory or, once that is here, its bucket."""
+    (sets, directory, words), (place, value) = tables[2:], _asked(tables, owner, key)
+    entry = sets[max(place, 0)]
+    bucket = min(value >> uint64(entry["low_bits"]), uint64(entry["buckets"]))
+    at = entry["directory_at"] + int64(bucket)
+    if bucket_too:
+        prefetch(words, (entry["bits_at"] + directory[at] * entry["low_bits"]) // 64)
+        prefetch(words, (entry["bits_at"] + (directory[at] + 8) * entry["low_bits"]) // 64)
+    else:
+        prefetch(directory, at)
 
 
 @serial
 def _find_some(
     keys: np.ndarray, bounds: np.ndarray, tables: tuple, first: int, last: int, rows: np.ndarray
 ) -> None:
+    sets = tables[2]
     for owner in range(len(bounds) - 1):
-        for at in range(max(bounds[owner], first), min(bounds[owner + 1], last)):
+        stop = min(bounds[owner + 1], last)
+        large = sets[2 * owner]["buckets"] + sets[2 * owner + 1]["buckets"] > _CACHED
+        for at in range(max(bounds[owner], first), stop):
+            if large:
+                _fetch(tables, owner, keys[min(at + 2 * _AHEAD, stop - 1)], False)
+                _fetch(tables, owner, keys[min(at + _AHEAD, stop - 1)], True)
             rows[at] = row_of(tables, owner, keys[at])
 
 
@@ -71,5 +99,7 @@ def find(tasks: int, keys: np.ndarray, bounds: np.ndarray, tables: tuple, rows: 
     """Fill `rows`. Vocabulary `v` has the keys `bounds[v]:bounds[v + 1]`."""
     least, print_bits, sets, directory, words = tables  # a parallel loop cannot take the tuple
     for task in prange(tasks):
-        first, last = share(task, tasks, len(keys))
-        _find_some(keys, bounds, (least, print_bits, sets, directory, words), first, last, rows)
+        # Threads take turns, because a large vocabulary's keys miss the cache more.
+        for first in range(int64(task) * _TURN, len(keys), tasks * _TURN):
+            own = least, print_bits, sets, directory, words
+            _find_some(keys, bounds, own, first, first + _TURN, rows)

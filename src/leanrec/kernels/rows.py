@@ -12,7 +12,7 @@ from numba import float32, int64, prange, uint64
 from torch import Tensor
 
 from leanrec.kernels.jit import inline, serial, share, threaded
-from leanrec.kernels.simd import LANES, exp, load, prefetch, splat, sqrt, store, total
+from leanrec.kernels.simd import LANES, exp, in_vectors, load, prefetch, splat, sqrt, store, total
 from leanrec.kernels.tensors import array, use_kernels
 
 _AHEAD = 2 * LANES
@@ -28,18 +28,12 @@ def fetch(records: np.ndarray, rows: np.ndarray, first: int, last: int) -> None:
             prefetch(records, rows[at] * size + min(column, size - 1))
 
 
-@inline
-def _in_vectors(width: int) -> int:
-    """How many floats of a row to take as vectors. A lone linear weight is not worth one."""
-    return width - (width % LANES == 1)
-
-
 @serial
 def gather_rows(records: np.ndarray, rows: np.ndarray, clock: float, out: np.ndarray) -> None:
     """`gather` on one thread. Rows of `out` may have room to spare."""
     (_, size), stride, source, target = records.shape, out.shape[1], records.ravel(), out.ravel()
     width, state = size - 2, np.ones((2, LANES), np.float32)
-    whole = _in_vectors(width)
+    whole = in_vectors(width)
     fetch(records, rows, 0, _AHEAD)
     for block in range(0, len(rows), LANES):
         fetch(records, rows, block + _AHEAD, block + _AHEAD + LANES)
@@ -76,7 +70,7 @@ def update_rows(
         gradient.ravel(),
     )
     width, steps = size - 2, np.ones(LANES, np.float32)
-    whole, mean = _in_vectors(width), float32(1 / width)
+    whole, mean = in_vectors(width), float32(1 / width)
     fetch(records, rows, 0, _AHEAD)
     for block in range(0, len(rows), LANES):
         fetch(records, rows, block + _AHEAD, block + _AHEAD + LANES)

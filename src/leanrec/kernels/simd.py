@@ -51,6 +51,8 @@ def _mask(builder: Any, count: Any) -> Any:
 
 def _layout(array: Any) -> tuple[Any, str, int]:
     """The LLVM vector type, its name and its alignment. An int16 array holds bfloat16."""
+    if array.dtype == types.boolean:
+        return ir.VectorType(ir.IntType(8), LANES), f"v{LANES}i8", 1
     if array.dtype == types.int16:
         return HALVES, f"v{LANES}i16", 2
     return FLOATS, f"v{LANES}f32", 4
@@ -58,7 +60,7 @@ def _layout(array: Any) -> tuple[Any, str, int]:
 
 @intrinsic
 def load(_: Any, array: Any, at: Any, count: Any) -> Any:
-    """The floats from `at`; lanes past `count` are zero."""
+    """The floats or booleans from `at`; lanes past `count` are zero."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind, name, align = _layout(array)
@@ -75,6 +77,8 @@ def load(_: Any, array: Any, at: Any, count: Any) -> Any:
         value = builder.load(slot)
         if kind is FLOATS:
             return value
+        if kind is not HALVES:
+            return builder.uitofp(value, FLOATS)
         return builder.bitcast(builder.shl(builder.zext(value, INTS), INTS(16)), FLOATS)
 
     return vector(array, types.int64, types.int64), emit
@@ -283,3 +287,9 @@ _define(operator.truediv, "fdiv")
 def add(array: Any, at: int, count: int, value: Any) -> None:
     """Add the first `count` lanes to the floats from `at`."""
     store(array, at, count, load(array, at, count) + value)
+
+
+@inline
+def in_vectors(width: int) -> int:
+    """How many floats of a row to take as vectors. A lone linear weight is not worth one."""
+    return width - (width % LANES == 1)

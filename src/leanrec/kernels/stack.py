@@ -85,11 +85,3 @@ def stack(matrix: Tensor, index: Tensor, owners: np.ndarray, dim: int) -> Tensor
     if not use_kernels(matrix):
         return stack_plain(matrix, index, dim)
     return _Stack.apply(matrix, index, owners, dim, compute_dtype(matrix))
-
-
-def take(matrix: Tensor, rows: Tensor) -> Tensor:
-    """`matrix[rows]` for one-dimensional `rows`, with a faster backward pass than PyTorch's."""
-    if not use_kernels(matrix) or matrix.dtype != torch.float32:
-        return torch.nn.functional.embedding(rows, matrix)
-    owner = np.zeros(1, np.int64)
-    return _Stack.apply(matrix, rows[None].int(), owner, matrix.shape[1], matrix.dtype).squeeze(1)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from leanrec.kernels.stack import take
+from leanrec.kernels.bags import take
 from leanrec.nn.layer import Ids, Layer, Tabled
 from leanrec.nn.rows import Rows
 from leanrec.nn.table import TableEmbedding

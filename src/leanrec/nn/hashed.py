@@ -7,6 +7,7 @@ embedding (Serra and Karatzoglou, RecSys 2017). There is no vocabulary.
 from pydantic import Field
 from torch import Tensor
 
+from leanrec.kernels.bags import combine
 from leanrec.kernels.codes import buckets, family
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.layer import Ids, Layer
@@ -23,10 +24,14 @@ def hashed_table(rows: int, width: int, hashes: int) -> Rows:
     return Rows(rows, width, spread=INITIAL_SPREAD / hashes**0.5)
 
 
-def hashed_rows(table: Rows, keys: Tensor, hashes: Tensor) -> Tensor:
-    """`[keys, hashes, width]`: the rows that each key hashes to."""
+def hashed_sum(table: Rows, keys: Tensor, hashes: Tensor, weights: Tensor | None = None) -> Tensor:
+    """`[keys, width]`: the sum of the rows that each key hashes to, times any `weights`."""
     picked = buckets(keys, hashes, table.shape[0])
-    return table(picked.flatten()).view(*picked.shape, table.shape[1])
+    if isinstance(table, Rows) and table.reader:  # in training, the rows are read without a copy
+        return combine(*table.read(picked), weights)
+    rows = table(picked.flatten()).view(*picked.shape, table.shape[1])
+    first, *others = (rows if weights is None else rows * weights[..., None]).unbind(1)
+    return sum(others, first)
 
 
 class HashedEmbedding(Layer):
@@ -51,8 +56,7 @@ class HashedEmbedding(Layer):
         self.register_buffer("family", family(hashes, seed))
 
     def lookup(self, ids: Ids) -> Tensor:
-        components = hashed_rows(self.table, ids.keys, self.family)
-        return components.squeeze(1) if components.shape[1] == 1 else components.sum(1)
+        return hashed_sum(self.table, ids.keys, self.family)
 
 
 class Hash(Method):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from leanrec.kernels.codes import family
 from leanrec.nn.embedder import Embedder
-from leanrec.nn.hashed import MAX_HASHES, hashed_rows, hashed_table
+from leanrec.nn.hashed import MAX_HASHES, hashed_sum, hashed_table
 from leanrec.nn.layer import Ids, Layer
 from leanrec.nn.method import Method, Site
 from leanrec.nn.rows import Rows
@@ -37,8 +37,7 @@ class WeightedHashEmbedding(Layer):
         self.register_buffer("family", family(hashes, seed))
 
     def lookup(self, ids: Ids) -> Tensor:
-        weights = 1 + self.importance(ids.rows)
-        return (hashed_rows(self.table, ids.keys, self.family) * weights[..., None]).sum(1)
+        return hashed_sum(self.table, ids.keys, self.family, 1 + self.importance(ids.rows))
 
 
 class WeightedHash(Method):

@@ -10,9 +10,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from leanrec.kernels.bags import take
 from leanrec.kernels.codes import family
 from leanrec.nn.embedder import Embedder
-from leanrec.nn.hashed import hashed_rows, hashed_table
+from leanrec.nn.hashed import hashed_sum, hashed_table
 from leanrec.nn.layer import Ids, Layer
 from leanrec.nn.method import Method, Site
 from leanrec.nn.rows import Rows
@@ -43,8 +44,11 @@ class HeadAndTail(Layer):
         heads, tails = own.nonzero().squeeze(1), (~own).nonzero().squeeze(1)
         first = self.head(ids.rows[heads])
         rest = self.tail(Ids(*(None if part is None else part[tails] for part in ids)))  # type: ignore[arg-type]
-        order = torch.cat([heads, tails]).argsort()
-        return torch.cat([first, rest.to(first.dtype)]).index_select(0, order)
+        places = torch.cat([heads, tails])
+        order = torch.empty_like(places).scatter_(
+            0, places, torch.arange(len(own), device=own.device)
+        )
+        return take(torch.cat([first, rest.to(first.dtype)]), order)
 
 
 class HybridEmbedding(HeadAndTail):
@@ -68,7 +72,7 @@ class HybridEmbedding(HeadAndTail):
         self.register_buffer("family", family(2, seed))
 
     def tail(self, ids: Ids) -> Tensor:
-        return hashed_rows(self.table, ids.keys, self.family).sum(1)
+        return hashed_sum(self.table, ids.keys, self.family)
 
 
 class Hybrid(Method):

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from leanrec.kernels.stack import take
+from leanrec.kernels.bags import take
 from leanrec.nn.rows import Rows
 
 
@@ -25,10 +25,11 @@ class Ids(NamedTuple):
 
 
 class Tabled(NamedTuple):
-    """A look-up that is `table(rows) * exp(log_gains[vocabulary])`, and adds no penalty."""
+    """A look-up that is `table(rows) * mask[rows] * exp(log_gains[vocabulary])`."""
 
     table: Rows
     log_gains: Tensor | None = None
+    mask: Tensor | None = None
 
 
 class Layer(nn.Module):
@@ -89,6 +90,10 @@ class Layer(nn.Module):
     def tabled(self) -> Tabled | None:
         """The look-up in a form that trains faster, if it has one."""
         return None
+
+    def keeps(self, base: type["Layer"]) -> bool:
+        """Whether it looks up as `base` does, with no penalty, so that `base.tabled` holds."""
+        return type(self).lookup is base.lookup and type(self).penalty is Layer.penalty
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in self.settings.items())

@@ -11,7 +11,7 @@ from pydantic import Field
 from torch import Tensor
 
 from leanrec.nn.embedder import Embedder
-from leanrec.nn.layer import Ids, Layer
+from leanrec.nn.layer import Ids, Layer, Tabled
 from leanrec.nn.method import Coach, Method, Site, Stage, largest
 from leanrec.nn.rows import Rows
 from leanrec.nn.table import TableEmbedding
@@ -33,6 +33,9 @@ class MaskedEmbedding(Layer):
 
     def lookup(self, ids: Ids) -> Tensor:
         return self.table(ids.rows) * self.mask.index_select(0, ids.rows)
+
+    def tabled(self) -> Tabled | None:
+        return Tabled(self.table, mask=self.mask) if self.keeps(MaskedEmbedding) else None
 
     @torch.no_grad()
     def importance(self) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from leanrec.errors import ModelFileError, OptionError
-from leanrec.kernels.stack import take
+from leanrec.kernels.bags import take
 from leanrec.nn.embedder import Embedder
 from leanrec.storage import container, section
 

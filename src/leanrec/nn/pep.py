@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from leanrec.kernels.shrink import shrink
 from leanrec.nn.embedder import Embedder
-from leanrec.nn.layer import Ids
+from leanrec.nn.layer import Ids, Tabled
 from leanrec.nn.magnitude import MaskedEmbedding, Pruning
 from leanrec.nn.method import Coach, Site, Stage
 from leanrec.nn.rows import Rows
@@ -70,6 +70,10 @@ class PrunedEmbedding(MaskedEmbedding):
             return super().lookup(ids)
         s = self.s(ids.rows) if isinstance(self.s, Rows) else self.s
         return shrink(self.table(ids.rows), s, self.offset)
+
+    def tabled(self) -> Tabled | None:
+        masked = self.keeps(PrunedEmbedding) and not self.searching
+        return Tabled(self.table, mask=self.mask) if masked else None
 
     @torch.no_grad()
     def importance(self, every: int = 1) -> Tensor:

@@ -40,10 +40,9 @@ class QREmbedding(Layer):
 
     def lookup(self, ids: Ids) -> Tensor:
         buckets = self.remainders.shape[0]
-        remainder, quotient = (
-            self.remainders(ids.rows % buckets),
-            self.quotients(ids.rows // buckets),
-        )
+        quotients = ids.rows // buckets
+        remainder = self.remainders(ids.rows - quotients * buckets)
+        quotient = self.quotients(quotients)
         return remainder * (1 + quotient) if self.product else remainder + quotient
 
 

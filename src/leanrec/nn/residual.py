@@ -15,8 +15,7 @@ from torch import Tensor
 
 from leanrec.data.examples import Ragged
 from leanrec.data.graph import interest_graph
-from leanrec.kernels.bags import dots, pool
-from leanrec.kernels.stack import take
+from leanrec.kernels.bags import dots, pool, take
 from leanrec.nn.adaptive import Adaptive
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.layer import Ids, Layer

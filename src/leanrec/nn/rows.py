@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from leanrec.kernels.stack import take
+from leanrec.kernels.bags import take
 
 INITIAL_SPREAD = 0.05
 

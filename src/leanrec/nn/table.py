@@ -33,8 +33,8 @@ class TableEmbedding(Layer):
         return self.table(ids.rows)
 
     def tabled(self) -> Tabled | None:
-        plain = type(self) is TableEmbedding  # a subclass may look up in its own way
-        return Tabled(self.table) if plain and isinstance(self.table, Rows) else None
+        table = self.table
+        return Tabled(table) if self.keeps(TableEmbedding) and isinstance(table, Rows) else None
 
 
 class Table(Method):

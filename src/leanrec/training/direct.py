@@ -1,5 +1,6 @@
 """The step of a network whose IDs read one table, with that table kept out of autograd."""
 
+from collections.abc import Mapping
 from typing import Self
 
 import numpy as np
@@ -12,7 +13,7 @@ from leanrec.kernels.distinct import distinct_arrays
 from leanrec.kernels.slopes import Sources
 from leanrec.kernels.sums import Summary, sum_room
 from leanrec.kernels.tensors import Room, array
-from leanrec.nn import Embedder
+from leanrec.nn import Embedder, Rows
 from leanrec.nn.layer import Tabled
 from leanrec.training.optimiser import RowAdagrad
 
@@ -27,15 +28,16 @@ class Direct:
         self._layout, self._owners = network.layout, np.array(network.layout.owners)
         anchor = tabled.table.anchor
         self._anchor = tuple(map(array, anchor)) if anchor else (_NONE, _NONE.ravel())
+        self._mask = _NONE.astype(bool) if tabled.mask is None else array(tabled.mask)
 
     @classmethod
-    def of(cls, network: Network, tables: list[RowAdagrad]) -> Self | None:
+    def of(cls, network: Network, tables: Mapping[Rows, RowAdagrad]) -> Self | None:
         """For a network on the CPU that can take this path."""
         embedder = network.embedder
         if not isinstance(embedder, Embedder) or network.keyed or len(network.layout.lists):
             return None
         tabled = embedder.layer.tabled()
-        return cls(network, tabled, *tables) if tabled else None
+        return cls(network, tabled, tables[tabled.table]) if tabled else None
 
     def read(self, batch: Batch, dim: int, pairwise: bool) -> Summary:
         """`kernels.sums.summarise` of the batch's vectors."""
@@ -44,11 +46,11 @@ class Direct:
         rows, starts, index = distinct_arrays(batch.ids, bounds, room)
         gains = _NONE if self._log_gains is None else np.exp(array(self._log_gains))
         matrix = weights = room("weights", (len(rows), records.shape[1] - 2))
-        if len(gains) or len(self._anchor[0]):
+        if len(gains) or len(self._anchor[0]) or len(self._mask):
             matrix = room("matrix", weights.shape)
         fields = matrix, index.reshape(len(self._owners), batch.size), self._owners, starts
         sums, terms = sum_room(room, len(starts) - 1, batch.size, dim * pairwise)
-        self._read = records, clock, gains, *self._anchor, rows, weights, *fields
+        self._read = records, clock, gains, *self._anchor, self._mask, rows, weights, *fields
         kernels.read(*self._read, dim, sums, terms)
         return Summary(*fields, sums[0], terms[0])
 

@@ -52,7 +52,9 @@ class Trainer:
         ]
         self._bfloat16 = bool(matrices) and hardware.has_bfloat16(self._device)
         self._summed, self._room = Summed.of(network.head, network.dim, self._bfloat16), Room()
-        self._direct = Direct.of(network, self._tables) if self._summed and team.size == 1 else None
+        self._direct = None
+        if self._summed and team.size == 1:
+            self._direct = Direct.of(network, dict(zip(tables, self._tables, strict=True)))
 
     def step(self, batch: Batch, pace: float) -> None:
         """One step at `pace` times the learning rates. Labels may be probabilities."""

@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,8 +10,8 @@ from torch.testing import assert_close
 from leanrec.backbones import Backbone, Network, Shape
 from leanrec.backbones.fused import trace
 from leanrec.backbones.network import Head
-from leanrec.data.examples import Examples, Layout
-from leanrec.kernels import project, recurring, sums
+from leanrec.data.examples import Examples, Layout, Ragged
+from leanrec.kernels import bags, project, recurring, sums
 from leanrec.kernels.lowering import BFLOAT16
 from leanrec.kernels.tensors import Room
 from leanrec.nn import Embedder, PrunedEmbedding, TableEmbedding
@@ -25,9 +26,12 @@ from leanrec.training.trainer import Trainer
 SIZES, OWNERS = [3, 400, 40, 9, 2000], (0, 1, 1, 2, 3, 4, 4)
 
 
-def network_of(model, dim, gained=False, anchored=False, hidden=(12, 6)):
+def network_of(model, dim, gained=False, anchored=False, hidden=(12, 6), lists=()):
     torch.manual_seed(0)
-    kind, layout = Backbone.registry[model], Layout(OWNERS, (False,) * len(OWNERS))
+    kind, layout = (
+        Backbone.registry[model],
+        Layout(OWNERS, tuple(field in lists for field in range(len(OWNERS)))),
+    )
     index = KeyIndex.build([np.arange(size - 1) for size in SIZES], [False] * len(SIZES))
     width = dim + kind.has_linear
     layer = GainedTable(index.starts, width, 1e9) if gained else TableEmbedding(index.rows, width)
@@ -40,9 +44,13 @@ def network_of(model, dim, gained=False, anchored=False, hidden=(12, 6)):
 
 def examples_of(network):
     random, starts = np.random.default_rng(0), network.embedder.index.starts
-    ids = np.stack([random.integers(*starts[v : v + 2], 1000) for v in OWNERS], 1).astype(np.int32)
+    fields = []
+    for owner, is_list in zip(OWNERS, network.layout.is_list, strict=True):
+        lengths = random.integers(4, size=1000) if is_list else np.ones(1000, int)
+        ids = random.integers(*starts[owner : owner + 2], lengths.sum()).astype(np.int32)
+        fields.append(Ragged.of(ids, lengths) if is_list else ids)
     labels, weights = random.random((2, 1000), np.float32)
-    return Examples(network.layout, ids, [], labels, weights)
+    return replace(Examples.of(network.layout, fields), labels=labels, weights=weights)
 
 
 def trained(network):
@@ -59,7 +67,7 @@ def both(monkeypatch, network):
     monkeypatch.setattr(hardware, "has_bfloat16", lambda device: False)
     assert Trainer(copy.deepcopy(network), 1, 1)._summed
     fast = trained(copy.deepcopy(network))
-    for module in (summed, sums, project):
+    for module in (bags, summed, sums, project):
         monkeypatch.setattr(module, "use_kernels", lambda tensor: False)
     return fast, trained(copy.deepcopy(network))
 
@@ -67,10 +75,13 @@ def both(monkeypatch, network):
 MODELS = [("lr", 0), ("fm", 1), ("fm", 16), ("deepfm", 21), ("wide-deep", 8), ("mlp", 17)]
 
 
+@pytest.mark.parametrize("lists", [(), (2, 3)])
 @pytest.mark.parametrize(("gained", "anchored"), [(0, 0), (1, 0), (0, 1), (1, 1)])
 @pytest.mark.parametrize(("model", "dim"), MODELS)
-def test_the_direct_step_is_the_one_that_autograd_takes(monkeypatch, model, dim, gained, anchored):
-    network = network_of(model, dim, gained, anchored)
+def test_the_direct_step_is_the_one_that_autograd_takes(
+    monkeypatch, model, dim, gained, anchored, lists
+):
+    network = network_of(model, dim, gained, anchored, lists=lists)
     assert Trainer(copy.deepcopy(network), 1, 1)._direct
     assert_close(*both(monkeypatch, network), atol=2e-5, rtol=1e-4)
 

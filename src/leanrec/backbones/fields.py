@@ -7,12 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from leanrec.data.examples import Batch, Layout
 from leanrec.kernels import bags
 from leanrec.kernels.bags import take
 from leanrec.kernels.project import project
 from leanrec.kernels.stack import stack
 from leanrec.kernels.sums import sums
 from leanrec.kernels.tensors import padded
+
+Lists = dict[int, tuple[Tensor, Tensor]]
 
 
 class Items:
@@ -50,7 +53,7 @@ class Fields:
     starts: np.ndarray
     """Where each run starts."""
     dim: int
-    lists: dict[int, tuple[Tensor, Tensor]]
+    lists: Lists
     """A list field's items as rows of the matrix, and where each list starts. Its vector in the
     other views is the mean of its items."""
     numbers: Tensor | None = None
@@ -87,3 +90,21 @@ class Fields:
     def through(self, layer: nn.Linear) -> Tensor:
         """`layer(flat())`, with less arithmetic."""
         return project(self.matrix, self.index, self.owners, self.starts, layer.weight, layer.bias)
+
+
+def arrange(
+    layout: Layout, batch: Batch, starts: np.ndarray, inverse: Tensor
+) -> tuple[Tensor, np.ndarray, np.ndarray, Lists]:
+    """`index`, `owners`, `starts` and `lists`, from the place of each ID among the distinct ones.
+
+    The mean of each list is to be one more row of the matrix, and each list field is their owner.
+    """
+    owners = np.array(layout.owners)
+    if not batch.offsets:
+        return inverse.view(len(owners), batch.size), owners, starts, {}
+    rows, lists = list(inverse.split(np.diff(batch.starts).tolist())), {}
+    for field, bounds in zip(layout.lists.tolist(), batch.offsets, strict=True):
+        lists[field] = rows[field], torch.from_numpy(bounds).to(inverse.device)
+        owners[field], starts = len(starts) - 1, np.append(starts, starts[-1] + batch.size)
+        rows[field] = torch.arange(*starts[-2:].tolist(), dtype=torch.int32, device=inverse.device)
+    return torch.stack(rows), owners, starts, lists

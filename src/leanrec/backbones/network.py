@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from leanrec.backbones.backbone import Backbone
-from leanrec.backbones.fields import Fields
+from leanrec.backbones.fields import Fields, arrange
 from leanrec.backbones.fused import Fused, fuse
 from leanrec.data.dictionary import Dictionary
 from leanrec.data.examples import Batch, Examples
@@ -45,7 +45,6 @@ class Network(nn.Module):
         super().__init__()
         self.embedder, self.head, self.side = embedder, head, side
         self.layout, self.dim = head.backbone.shape.layout, head.backbone.shape.dim
-        self._owners = np.array(self.layout.owners)
         self.fused: Fused | None = None
 
     def fuse(self) -> None:
@@ -75,7 +74,7 @@ class Network(nn.Module):
         return self.embedder(keys, starts, counts, side)
 
     def fields(self, batch: Batch) -> Fields:
-        """The batch's fields. The mean of each list becomes one more row of the matrix."""
+        """The batch's fields."""
         ids, device = torch.from_numpy(batch.ids).to(self.device), self.device
         values, starts, inverse = distinct(ids, batch.starts[self.layout.first_fields])
         if ids.dtype == torch.int32:
@@ -89,17 +88,10 @@ class Network(nn.Module):
             counted = self.training and self.embedder.costly
             matrix = self.embed(values, starts, torch.bincount(inverse) if counted else None)
         numbers = None if batch.numbers is None else torch.from_numpy(batch.numbers).to(device)
-        if not batch.offsets:
-            index = inverse.view(len(self._owners), batch.size)
-            return Fields(matrix, index, self._owners, starts, self.dim, {}, numbers)
-        rows, owners = list(inverse.split(np.diff(batch.starts).tolist())), self._owners.copy()
-        parts, lists = [matrix], {}
-        for field, bounds in zip(self.layout.lists.tolist(), batch.offsets, strict=True):
-            lists[field] = rows[field], torch.from_numpy(bounds).to(device)
-            parts.append(bags.pool(matrix, *lists[field]))
-            owners[field], starts = len(starts) - 1, np.append(starts, starts[-1] + batch.size)
-            rows[field] = torch.arange(*starts[-2:], dtype=torch.int32, device=device)
-        return Fields(torch.cat(parts), torch.stack(rows), owners, starts, self.dim, lists, numbers)
+        index, owners, starts, lists = arrange(self.layout, batch, starts, inverse)
+        if lists:
+            matrix = torch.cat([matrix, *(bags.pool(matrix, *own) for own in lists.values())])
+        return Fields(matrix, index, owners, starts, self.dim, lists, numbers)
 
     def forward(self, batch: Batch) -> Tensor:
         fields = self.fields(batch)

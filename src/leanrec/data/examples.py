@@ -79,15 +79,9 @@ class Ragged(NamedTuple):
         """The items of one list."""
         return self.items[self.offsets[one] : self.offsets[one + 1]]
 
-    def lengths(self, picks: np.ndarray) -> np.ndarray:
-        return self.offsets[picks + 1] - self.offsets[picks]
-
     def take(self, picks: np.ndarray) -> Self:
         """The picked lists."""
-        lengths = self.lengths(picks)
-        items = np.empty(lengths.sum(), self.items.dtype)
-        take_lists(self.items, self.offsets, picks, items)
-        return self.of(items, lengths)
+        return type(self)(*take_lists(self.items, self.offsets, picks))
 
     def slice(self, first: int, last: int) -> "Ragged":
         """Consecutive lists."""

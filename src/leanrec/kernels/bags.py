@@ -7,8 +7,8 @@ import torch
 from numba import float32, prange, uint64
 from torch import Tensor
 
-from leanrec.kernels.jit import inline, serial, share, threaded
-from leanrec.kernels.simd import LANES, add, claim, in_vectors, load, prefetch, splat, store, total
+from leanrec.kernels.jit import aligned, inline, serial, share, threaded
+from leanrec.kernels.simd import LANES, add, in_vectors, load, prefetch, splat, store, total
 from leanrec.kernels.tensors import array, use_kernels
 
 _NONE = np.empty(0, np.float32)
@@ -32,20 +32,24 @@ def pool_rows(
     matrix: np.ndarray, index: np.ndarray, offsets: np.ndarray, weights: np.ndarray, out: np.ndarray
 ) -> None:
     """The forward kernel. With no `weights`, it takes means."""
-    batch, width = out.shape
+    (batch, width), floats, target = out.shape, matrix.ravel(), out.ravel()
+    whole = max(in_vectors(width), 1)
     for bag in range(batch):
-        first, last = offsets[bag], offsets[bag + 1]
-        for column in range(0, width, LANES):
-            summed, item = splat(0.0), first
-            while item < last:  # most lists are too short for the unrolled loop of a `range`
+        first, last, column = offsets[bag], offsets[bag + 1], 0
+        while column < whole:  # too short for the unrolled loop of a `range`
+            summed, lone, item = splat(0.0), float32(0), first
+            while item < last:
                 _fetch(matrix, index, item)
-                row = load(matrix, index[uint64(item)] * width + column, width - column)
-                summed, item = summed + splat(_weight(weights, item, last - first)) * row, item + 1
-            store(out, bag * width + column, width - column, summed)
+                at, weight = index[uint64(item)] * width, _weight(weights, item, last - first)
+                summed = summed + splat(weight) * load(floats, at + column, whole - column)
+                lone, item = lone + weight * floats[uint64(at + width - 1)], item + 1
+            target[uint64((bag + 1) * width - 1)] = lone
+            store(target, bag * width + column, whole - column, summed)
+            column += LANES
 
 
 @threaded
-def _pool(
+def pool_into(
     tasks: int,
     matrix: np.ndarray,
     index: np.ndarray,
@@ -53,6 +57,7 @@ def _pool(
     weights: np.ndarray,
     out: np.ndarray,
 ) -> None:
+    """`pool_rows` on all threads."""
     for task in prange(tasks):
         first, last = share(task, tasks, len(out))
         pool_rows(matrix, index, offsets[first:], weights, out[first:last])
@@ -68,32 +73,43 @@ def _spread_some(
     out: np.ndarray,
 ) -> None:
     """The slope of the matrix's rows from `first`."""
-    width, floats, slopes = out.shape[1], out.ravel(), gradient.ravel()
-    places, count = np.empty((len(index) + _AHEAD + 1, 2), np.int64), 0
-    shares, bag, whole = np.empty(len(places), np.float32), 0, in_vectors(width)
-    for item in range(offsets[0], offsets[-1]):
-        while item >= offsets[uint64(bag + 1)]:
-            bag += 1
-        row, to = index[uint64(item)] - first, uint64(count)
-        places[to, 0], places[to, 1] = row * width, bag * width
+    (rows, width), floats, slopes = out.shape, out.ravel(), gradient.ravel()
+    opened = np.zeros(len(index) + 1, np.int32)
+    for bag in range(1, len(offsets)):
+        opened[uint64(offsets[bag])] += 1
+    places, shares = (
+        np.empty((len(index) + _AHEAD + 1, 2), np.int64),
+        np.empty(len(opened), np.float32),
+    )
+    bag = count = 0
+    for item in range(offsets[-1]):  # neither a list's end nor whose row it is makes a branch
+        bag, row, to = bag + opened[item], index[item] - first, uint64(count)
+        places[to, 0], places[to, 1] = row, bag * width
         shares[to] = _weight(weights, item, offsets[uint64(bag + 1)] - offsets[uint64(bag)])
-        count += uint64(row) < uint64(len(out))
-    floats.fill(0)
-    for one in range(count):
-        claim(floats, places[one + _AHEAD, 0])
-        claim(floats, places[one + _AHEAD, 0] + width - 1)
-        prefetch(slopes, places[one + _AHEAD, 1])
-        at, source, column = places[one, 0], places[one, 1], 0
-        while column < whole:
-            slope = load(slopes, source + column, whole - column)
-            add(floats, at + column, whole - column, splat(shares[one]) * slope)
-            column += LANES
-        if whole < width:
-            floats[uint64(at + whole)] += shares[one] * slopes[uint64(source + whole)]
+        count += uint64(row) < uint64(rows)
+    whole, sums, lones = in_vectors(width), aligned(rows * LANES), np.zeros(rows, np.float32)
+    for column in range(0, max(whole, 1), LANES):
+        sums.fill(0)
+        for one in range(count):
+            row, source = places[one, 0], places[one, 1]
+            prefetch(sums, places[one + _AHEAD, 0] * LANES)
+            prefetch(slopes, places[one + _AHEAD, 1] + column)
+            add(
+                sums,
+                row * LANES,
+                LANES,
+                splat(shares[one]) * load(slopes, source + column, whole - column),
+            )
+            if column == 0:
+                lones[uint64(row)] += shares[one] * slopes[uint64(source + width - 1)]
+        for row in range(rows):
+            floats[uint64((row + 1) * width - 1)] = lones[row]
+            if whole:
+                store(floats, row * width + column, whole - column, load(sums, row * LANES, LANES))
 
 
 @threaded
-def _spread(
+def spread(
     tasks: int,
     index: np.ndarray,
     offsets: np.ndarray,
@@ -101,6 +117,7 @@ def _spread(
     gradient: np.ndarray,
     out: np.ndarray,
 ) -> None:
+    """The backward kernel: the matrix's slope, from the `gradient` of the lists' vectors."""
     for task in prange(tasks):
         first, last = share(task, tasks, len(out))
         _spread_some(index, offsets, weights, gradient, first, out[first:last])
@@ -138,14 +155,14 @@ class _Pool(torch.autograd.Function):
         given = _NONE if weights is None else array(weights)
         ctx.inputs = array(matrix), array(index), array(offsets), given
         out = torch.empty(len(offsets) - 1, matrix.shape[1])
-        _pool(*ctx.inputs, out.numpy())
+        pool_into(*ctx.inputs, out.numpy())
         return out
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (matrix, *bags, weights), gradient = ctx.inputs, array(gradients[0])
         d_matrix, d_weights = torch.empty(matrix.shape), None
-        _spread(*bags, weights, gradient, d_matrix.numpy())
+        spread(*bags, weights, gradient, d_matrix.numpy())
         if ctx.needs_input_grad[3]:
             d_weights = torch.zeros(len(weights))
             _dots(matrix, *bags, gradient, d_weights.numpy())
@@ -201,8 +218,8 @@ class _Dots(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         weights = array(gradients[0]).ravel()
         d_matrix, d_queries = torch.empty(ctx.bags[0].shape), torch.empty(ctx.queries.shape)
-        _pool(*ctx.bags, weights, d_queries.numpy())
-        _spread(*ctx.bags[1:], weights, ctx.queries, d_matrix.numpy())
+        pool_into(*ctx.bags, weights, d_queries.numpy())
+        spread(*ctx.bags[1:], weights, ctx.queries, d_matrix.numpy())
         return d_matrix, None, d_queries
 
 

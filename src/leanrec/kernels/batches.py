@@ -75,13 +75,22 @@ def take_columns(
 
 
 @serial
-def take_lists(items: np.ndarray, offsets: np.ndarray, picks: np.ndarray, out: np.ndarray) -> None:
-    """Write the picked lists to `out`, one after another."""
-    to = 0
-    for pick in picks:
-        for at in range(offsets[pick], offsets[pick + 1]):
-            out[to] = items[at]
-            to += 1
+def take_lists(
+    items: np.ndarray, offsets: np.ndarray, picks: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The picked lists' items, one list after another, and their offsets."""
+    firsts, ends = np.empty(len(picks), np.int64), np.zeros(len(picks) + 1, np.int64)
+    for at in range(len(picks)):
+        prefetch(offsets, picks[min(at + _AHEAD, len(picks) - 1)])
+        firsts[at] = offsets[picks[at]]
+        ends[at + 1] = ends[at] + offsets[picks[at] + 1] - firsts[at]
+    out = np.empty(ends[-1], items.dtype)
+    for at in range(len(picks)):
+        prefetch(items, firsts[min(at + _BLOCK, len(picks) - 1)])
+        source, to = uint64(firsts[at]), uint64(ends[at])
+        for item in range(uint64(ends[at + 1]) - to):
+            out[to + item] = items[source + item]
+    return out, ends
 
 
 @threaded

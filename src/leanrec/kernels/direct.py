@@ -10,7 +10,7 @@ from numba import int64, prange
 
 from leanrec.kernels.jit import inline, share, threaded
 from leanrec.kernels.rows import fetch, gather_rows, update_rows
-from leanrec.kernels.simd import LANES, load, prefetch, splat, store
+from leanrec.kernels.simd import LANES, add, load, prefetch, splat, store
 from leanrec.kernels.slopes import Sources, owner_slopes
 from leanrec.kernels.sums import add_owners, join_groups
 
@@ -84,9 +84,9 @@ def read(
 ) -> None:
     """Fill in the `weights` of `rows`, and their vectors in `matrix`, which may be the same array.
 
-    `sums` and `terms` come from `sum_room`.
+    `sums` and `terms` come from `sum_room`, or are empty if the matrix is not yet whole.
     """
-    groups, batch = len(terms), index.shape[1]
+    groups, batch = len(terms) or tasks, index.shape[1]
     for group in prange(groups):
         for owner in range(int64(group), len(starts) - 1, groups):
             own = slice(starts[owner], starts[owner + 1])
@@ -99,8 +99,9 @@ def read(
                 _gain(
                     (matrix if len(old) or len(mask) else weights)[own], gains[owner], matrix[own]
                 )
-        add_owners(matrix, index, owners, int64(group), dim, sums, terms)
-    for task in prange(tasks):
+        if len(terms):
+            add_owners(matrix, index, owners, int64(group), dim, sums, terms)
+    for task in prange(tasks if len(terms) else 0):
         first, last = share(task, tasks, batch)
         join_groups(sums, terms, first, last)
 
@@ -121,9 +122,13 @@ def write(
     owners: np.ndarray,
     starts: np.ndarray,
     given: Sources,
+    d_items: np.ndarray,
     rate: float,
 ) -> np.ndarray:
-    """Step the rows that were read, and give the slope of the gains' logarithms."""
+    """Step the rows that were read, and give the slope of the gains' logarithms.
+
+    `d_items` is their slope as the items of lists, and may be empty.
+    """
     vocabularies, width, d_gains = len(starts) - 1, matrix.shape[1], np.empty_like(gains)
     longest = 0
     for owner in range(vocabularies):
@@ -134,6 +139,13 @@ def write(
             first, last = starts[owner], starts[owner + 1]
             own, slopes = slice(first, last), room[: last - first]
             owner_slopes(matrix[own], index, owners, owner, first, given, slopes)
+            for at in range(0, slopes.size if len(d_items) else 0, LANES):
+                add(
+                    slopes,
+                    at,
+                    slopes.size - at,
+                    load(d_items, first * width + at, slopes.size - at),
+                )
             if len(gains):
                 _sum_products(slopes, matrix[own], d_gains[owner])
                 _gain(slopes, gains[owner], slopes)

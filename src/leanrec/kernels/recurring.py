@@ -59,7 +59,8 @@ def _plus_tile(tile: Any, floats: np.ndarray, at: int) -> Any:
 @inline
 def _store_tile(floats: np.ndarray, at: int, count: int, tile: Any) -> None:
     for part in range(4):
-        store(floats, at + part * LANES, count - part * LANES, tile[part])
+        if count > part * LANES:
+            store(floats, at + part * LANES, count - part * LANES, tile[part])
 
 
 @serial

@@ -102,10 +102,11 @@ def matrix_slopes(
     owners: np.ndarray,
     starts: np.ndarray,
     given: Sources,
+    first: int,
     out: np.ndarray,
 ) -> None:
-    """`owner_slopes` for every owner."""
+    """`owner_slopes` for the owners from `first` on."""
     for task in prange(tasks):
-        for owner in range(int64(task), len(starts) - 1, tasks):
+        for owner in range(first + int64(task), len(starts) - 1, tasks):
             own = slice(starts[owner], starts[owner + 1])
             owner_slopes(matrix[own], index, owners, owner, starts[owner], given, out[own])

@@ -131,7 +131,7 @@ def join_groups(sums: np.ndarray, terms: np.ndarray, first: int, last: int) -> N
 
 
 @threaded
-def _forward(
+def add_up(
     tasks: int,
     matrix: np.ndarray,
     index: np.ndarray,
@@ -140,6 +140,7 @@ def _forward(
     sums: np.ndarray,
     terms: np.ndarray,
 ) -> None:
+    """The forward kernel, into the first group of `sum_room`'s arrays."""
     for group in prange(len(terms)):
         add_owners(matrix, index, owners, int64(group), dim, sums, terms)
     for task in prange(tasks):
@@ -165,14 +166,14 @@ def summarise(
     """The kernel's work, without autograd. The second term is zero unless it is `pairwise`."""
     fields = array(matrix), array(index), owners
     sums, terms = sum_room(room, len(starts) - 1, index.shape[1], dim * pairwise)
-    _forward(*fields, dim, sums, terms)
+    add_up(*fields, dim, sums, terms)
     return Summary(*fields, starts, sums[0], terms[0])
 
 
 def summary_slope(summary: Summary, sources: Sources) -> Tensor:
     """The slope of the matrix."""
     out = torch.empty(summary.matrix.shape)
-    matrix_slopes(*summary[:4], sources, out.numpy())
+    matrix_slopes(*summary[:4], sources, 0, out.numpy())
     return out
 
 

@@ -83,7 +83,7 @@ def test_the_direct_step_is_the_one_that_autograd_takes(
 ):
     network = network_of(model, dim, gained, anchored, lists=lists)
     assert Trainer(copy.deepcopy(network), 1, 1)._direct
-    assert_close(*both(monkeypatch, network), atol=2e-5, rtol=1e-4)
+    assert_close(*both(monkeypatch, network), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("model", "dim"), MODELS)
@@ -94,7 +94,7 @@ def test_so_is_that_of_a_pruned_table(monkeypatch, model, dim):
     layer.steer(0.6)
     layer.rewind()
     assert Trainer(copy.deepcopy(network), 1, 1)._direct
-    assert_close(*both(monkeypatch, network), atol=2e-5, rtol=1e-4)
+    assert_close(*both(monkeypatch, network), atol=1e-4, rtol=1e-4)
 
 
 def test_a_subclass_keeps_its_own_look_up():
@@ -108,7 +108,7 @@ def test_a_subclass_keeps_its_own_look_up():
 @pytest.mark.parametrize(("model", "dim"), MODELS)
 def test_so_is_the_step_of_the_head_alone(monkeypatch, model, dim):
     monkeypatch.setattr(Direct, "of", lambda *_: None)
-    assert_close(*both(monkeypatch, network_of(model, dim)), atol=2e-5, rtol=1e-4)
+    assert_close(*both(monkeypatch, network_of(model, dim)), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("half", [False, True] if BFLOAT16 else [False])

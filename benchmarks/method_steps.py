@@ -89,9 +89,16 @@ def comparisons(folder):
         lambda: dhe_seconds(ours, has_bfloat16(CPU)),
     )
     data = corpus(40 * BATCH)
-    fits = [start_fit(data, "DeepFM 256-128", name) for name in ("table", "pep")]
-    timers = [lambda fit=fit: BATCH / step_speed(fit, 40) for fit in fits]
-    yield "PEP search step, beside a table's", 1 / 1.15, *timers
+
+    def steps(model, name):
+        return lambda: BATCH / step_speed(start_fit(data, model, name), 40)
+
+    deep = "DeepFM 256-128"
+    yield "PEP search step, beside a table's", 1 / 1.15, steps(deep, "table"), steps(deep, "pep")
+    for model in (deep, "FM"):
+        for name in ("adaptive", "bloom", "hash", "hashemb", "hybrid", "magnitude", "pep", "qr"):
+            title = f"`{name}` step of {model}, beside a table's"
+            yield title, 0.5, steps(model, "table"), steps(model, name)
     task, options = labelled(folder, "beauty", 0.4), {"model": "deepfm", "hidden": "256,128"}
     reference = pass_timer(task, options | {"embedding": "table", "dim": 16})
     for name in sorted(set(Method.registry) - {"table", "dhe", "adaptive"}):  # it trains a table

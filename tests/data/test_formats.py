@@ -59,6 +59,12 @@ def test_libfm_fields_are_found_from_their_ranges(quick, log, tmp_path):
         model.predict(path)
 
 
+@pytest.mark.parametrize("end", ["\r", "\r\n"])
+def test_a_libfm_comment_ends_with_its_line(tmp_path, end):
+    (path := tmp_path / "a.libfm").write_bytes(f"1 3:1 9:1 # why{end}0 4:1 8:1{end}".encode())
+    assert columns(path) == {"label": ["1", "0"], "field1of2_id": [3, 4], "field2of2_id": [9, 8]}
+
+
 def test_libfm_and_libffm_lose_no_feature_and_no_value(tmp_path):
     (path := tmp_path / "a.libfm").write_text(
         "1 qid:7 9:1 2:0.5 # why\n0 qid:8\n-1 qid:8 4:1 2:-3e1 5:0\n"

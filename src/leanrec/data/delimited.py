@@ -31,10 +31,10 @@ def is_gzip(path: Path) -> bool:
     return path.suffix.lower() == ".gz"
 
 
-def open_text(path: Path, encoding: str | None) -> TextIO:
-    """The file's text, with its line endings as they are."""
+def open_text(path: Path, encoding: str | None, newline: str | None = "") -> TextIO:
+    """The file's text, with its line endings as they are unless `newline` is None."""
     opener: Any = gzip.open if is_gzip(path) else open
-    return opener(path, "rt", encoding=encoding or "utf-8", newline="")
+    return opener(path, "rt", encoding=encoding or "utf-8", newline=newline)
 
 
 def top_lines(path: Path, encoding: str | None) -> list[str]:

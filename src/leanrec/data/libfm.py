@@ -111,7 +111,7 @@ def _parse(path: Path, texts: list[str], first: int) -> _Block:
 
 
 def _blocks(path: Path, encoding: str | None) -> Iterator[_Block]:
-    with open_text(path, encoding) as stream:
+    with open_text(path, encoding, newline=None) as stream:
         line = 1
         while text := stream.read(_BLOCK):
             rest = stream.readline(MAX_LINE_BYTES)

@@ -91,7 +91,7 @@ def comparisons(folder):
     data = corpus(40 * BATCH)
 
     def steps(model, name):
-        return lambda: BATCH / step_speed(start_fit(data, model, name), 40)
+        return lambda: BATCH / step_speed(start_fit(data, model, name), 80)
 
     deep = "DeepFM 256-128"
     yield "PEP search step, beside a table's", 1 / 1.15, steps(deep, "table"), steps(deep, "pep")
@@ -123,11 +123,12 @@ def main():
         for name, target, *timers in comparisons(Path(sys.argv[1])):
             runs = [[timer() for timer in timers] for _ in range(ROUNDS)]
             reference, ours = map(statistics.median, zip(*runs, strict=True))
+            ratio = statistics.median(first / second for first, second in runs)
             yield (
                 name,
                 f"{reference * 1e3:,.1f}",
                 f"{ours * 1e3:,.1f}",
-                *targets.at_least(reference / ours, target),
+                *targets.at_least(ratio, target),
             )
 
     table("Medians of five", ["", "Reference, ms", "Method, ms", "Speed-up", "Target"], rows())

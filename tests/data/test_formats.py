@@ -183,7 +183,7 @@ def test_libfm_corruptions_are_read_or_refused(tmp_path, corruptions):
         except leanrec.DataError:
             refused += 1
             continue
-        lines = [line.partition("#")[0].split() for line in data.decode().split("\n")]
+        lines = [line.partition("#")[0].split() for line in data.decode().splitlines()]
         firsts = [words[0] if ":" not in words[0] else "" for words in lines if words]
         assert found.get("label", []) == firsts, bytes(data)
     assert 0.2 < refused / corruptions < 0.95

@@ -59,7 +59,7 @@ def trained(network):
         trainer.step(batch, 0.9)
     squares = trainer.squares
     trainer.release()
-    return network.state_dict() | {"squares": squares}
+    return dict(network.named_parameters()) | {"squares": squares}
 
 
 def both(monkeypatch, network):
@@ -86,13 +86,14 @@ def test_the_direct_step_is_the_one_that_autograd_takes(
     assert_close(*both(monkeypatch, network), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("searching", [True, False])
 @pytest.mark.parametrize(("model", "dim"), MODELS)
-def test_so_is_that_of_a_pruned_table(monkeypatch, model, dim):
+def test_so_is_that_of_a_pruned_table(monkeypatch, model, dim, searching):
     network = network_of(model, dim)
     layer = network.embedder.layer = PrunedEmbedding(*network.embedder.layer.table.shape)
-    assert not Trainer(copy.deepcopy(network), 1, 1)._direct
     layer.steer(0.6)
-    layer.rewind()
+    if not searching:
+        layer.rewind()
     assert Trainer(copy.deepcopy(network), 1, 1)._direct
     assert_close(*both(monkeypatch, network), atol=1e-4, rtol=1e-4)
 

@@ -69,43 +69,26 @@ def _spread_some(
     offsets: np.ndarray,
     weights: np.ndarray,
     gradient: np.ndarray,
-    first: int,
-    out: np.ndarray,
+    sums: np.ndarray,
+    lones: np.ndarray,
 ) -> None:
-    """The slope of the matrix's rows from `first`."""
-    (rows, width), floats, slopes = out.shape, out.ravel(), gradient.ravel()
-    opened = np.zeros(len(index) + 1, np.int32)
-    for bag in range(1, len(offsets)):
-        opened[uint64(offsets[bag])] += 1
-    places, shares = (
-        np.empty((len(index) + _AHEAD + 1, 2), np.int64),
-        np.empty(len(opened), np.float32),
-    )
-    bag = count = 0
-    for item in range(offsets[-1]):  # neither a list's end nor whose row it is makes a branch
-        bag, row, to = bag + opened[item], index[item] - first, uint64(count)
-        places[to, 0], places[to, 1] = row, bag * width
-        shares[to] = _weight(weights, item, offsets[uint64(bag + 1)] - offsets[uint64(bag)])
-        count += uint64(row) < uint64(rows)
-    whole, sums, lones = in_vectors(width), aligned(rows * LANES), np.zeros(rows, np.float32)
-    for column in range(0, max(whole, 1), LANES):
-        sums.fill(0)
-        for one in range(count):
-            row, source = places[one, 0], places[one, 1]
-            prefetch(sums, places[one + _AHEAD, 0] * LANES)
-            prefetch(slopes, places[one + _AHEAD, 1] + column)
-            add(
-                sums,
-                row * LANES,
-                LANES,
-                splat(shares[one]) * load(slopes, source + column, whole - column),
-            )
-            if column == 0:
-                lones[uint64(row)] += shares[one] * slopes[uint64(source + width - 1)]
-        for row in range(rows):
-            floats[uint64((row + 1) * width - 1)] = lones[row]
-            if whole:
-                store(floats, row * width + column, whole - column, load(sums, row * LANES, LANES))
+    """`sums` is `[parts, rows, LANES]`: adding into a vector that straddles cache lines is slow."""
+    (batch, width), slopes = gradient.shape, gradient.ravel()
+    sums.fill(0)
+    lones.fill(0)
+    for part in range(len(sums)):
+        own, left = sums[part], in_vectors(width) - part * LANES
+        for bag in range(batch):
+            item, last = offsets[bag], offsets[bag + 1]
+            slope, length = load(slopes, bag * width + part * LANES, left), last - item
+            lone = slopes[uint64((bag + 1) * width - 1)]
+            while item < last:
+                _fetch(own, index, item)
+                row, weight = index[uint64(item)], _weight(weights, item, length)
+                add(own, row * LANES, LANES, splat(weight) * slope)
+                if part == 0:
+                    lones[uint64(row)] += weight * lone
+                item += 1
 
 
 @threaded
@@ -118,9 +101,30 @@ def spread(
     out: np.ndarray,
 ) -> None:
     """The backward kernel: the matrix's slope, from the `gradient` of the lists' vectors."""
+    (rows, width), floats, whole = out.shape, out.ravel(), in_vectors(out.shape[1])
+    # Each group of lists adds into a copy of its own, so it needs an item for each row to pay.
+    groups, parts = max(min(tasks, len(index) // max(rows, 1)), 1), max(-(-whole // LANES), 1)
+    sums = aligned(groups * parts * rows * LANES).reshape(groups, parts, rows, LANES)
+    lones = np.empty((groups, rows), np.float32)
+    for group in prange(groups):
+        first, last = share(group, groups, len(gradient))
+        _spread_some(
+            index, offsets[first:], weights, gradient[first:last], sums[group], lones[group]
+        )
     for task in prange(tasks):
-        first, last = share(task, tasks, len(out))
-        _spread_some(index, offsets, weights, gradient, first, out[first:last])
+        first, last = share(task, tasks, rows)
+        for part in range(parts):
+            for row in range(first, last):
+                summed, lone, copy = splat(0.0), float32(0), 0
+                while copy < groups:
+                    summed = summed + load(
+                        sums, ((copy * parts + part) * rows + row) * LANES, LANES
+                    )
+                    lone, copy = lone + lones[copy, uint64(row)], copy + 1
+                if whole:
+                    store(floats, row * width + part * LANES, whole - part * LANES, summed)
+                if whole < width:
+                    floats[uint64(row * width + whole)] = lone
 
 
 @threaded

@@ -1,20 +1,45 @@
 """A table's whole part in a training step, as one kernel on the way in and one on the way back.
 
 They run the kernels of `rows`, `sums` and `slopes` one vocabulary at a time, while its rows are in
-cache. A vector is `gains[vocabulary] * mask[row] * (old[row] + scale[row] * weights[row])`, and an
-empty array is left out of that.
+cache.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 from numba import int64, prange
 
-from leanrec.kernels.jit import inline, share, threaded
+from leanrec.kernels.jit import inline, serial, share, threaded
 from leanrec.kernels.rows import fetch, gather_rows, update_rows
+from leanrec.kernels.shrink import shrink_some
 from leanrec.kernels.simd import LANES, add, load, prefetch, splat, store
 from leanrec.kernels.slopes import Sources, owner_slopes
-from leanrec.kernels.sums import add_owners, join_groups
+from leanrec.kernels.sums import Summary, add_owners, join_groups
 
 _AHEAD = 16
+
+
+class Table(NamedTuple):
+    """A table's records and clock, as in `rows`, and room for the weights of the batch's rows."""
+
+    records: np.ndarray
+    clock: float
+    weights: np.ndarray
+
+
+class Lookup(NamedTuple):
+    """A vector is `gains[vocabulary] * mask[row] * shrink(old[row] + scale[row] * table[row])`.
+
+    An empty array is left out of that, and so is `shrink` if there are no `shrink_slopes`. Its
+    thresholds are a second table, `s`.
+    """
+
+    old: np.ndarray
+    scale: np.ndarray
+    offset: float
+    shrink_slopes: np.ndarray
+    mask: np.ndarray
+    gains: np.ndarray
 
 
 @inline
@@ -27,9 +52,8 @@ def _anchor(
         for column in range(0, width, LANES):
             left = width - column
             change = splat(scale[rows[at]]) * load(weights, at * width + column, left)
-            store(
-                out, at * width + column, left, load(old, rows[at] * width + column, left) + change
-            )
+            before = load(old, rows[at] * width + column, left)
+            store(out, at * width + column, left, before + change)
 
 
 @inline
@@ -63,96 +87,113 @@ def _sum_products(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
         store(out, column, rest, summed)
 
 
+@serial
+def _look_up(
+    table: Table, s: Table, how: Lookup, owner: int, own: slice, rows: np.ndarray, out: np.ndarray
+) -> None:
+    values = table.weights[own]
+    gather_rows(table.records, rows, table.clock, values)
+    if len(how.old):
+        _anchor(values, rows, how.old, how.scale, out)
+        values = out
+    if len(how.shrink_slopes):
+        gather_rows(s.records, rows, s.clock, s.weights[own])
+        shrink_some(values, s.weights[own], how.offset, out, how.shrink_slopes[own])
+        values = out
+    if len(how.mask):
+        _mask(values, rows, how.mask, out)
+        values = out
+    if len(how.gains):
+        _gain(values, how.gains[owner], out)
+
+
+@serial
+def _learn(
+    table: Table,
+    s: Table,
+    how: Lookup,
+    owner: int,
+    own: slice,
+    rows: np.ndarray,
+    slopes: np.ndarray,
+    rates: tuple[float, float],
+) -> None:
+    """`_look_up` backwards, from the vectors' `slopes`."""
+    if len(how.gains):
+        _gain(slopes, how.gains[owner], slopes)
+    if len(how.mask):
+        _mask(slopes, rows, how.mask, slopes)
+    if len(how.shrink_slopes):
+        found = how.shrink_slopes[own]
+        for at in range(0, found.size, LANES):
+            left = found.size - at
+            store(found, at, left, load(found, at, left) * load(slopes, at, left))
+        update_rows(s.records, rows, s.clock, s.weights[own], found, rates[1])
+    for at in range(len(rows) if len(how.old) else 0):
+        for column in range(slopes.shape[1]):
+            slopes[at, column] *= how.scale[rows[at]]
+    update_rows(table.records, rows, table.clock, table.weights[own], slopes, rates[0])
+
+
 @threaded
 def read(
     tasks: int,
-    records: np.ndarray,
-    clock: float,
-    gains: np.ndarray,
-    old: np.ndarray,
-    scale: np.ndarray,
-    mask: np.ndarray,
+    table: Table,
+    s: Table,
+    how: Lookup,
     rows: np.ndarray,
-    weights: np.ndarray,
-    matrix: np.ndarray,
-    index: np.ndarray,
-    owners: np.ndarray,
     starts: np.ndarray,
+    batch: Summary,
     dim: int,
-    sums: np.ndarray,
-    terms: np.ndarray,
 ) -> None:
-    """Fill in the `weights` of `rows`, and their vectors in `matrix`, which may be the same array.
+    """Fill in the batch's matrix, which may be the table's `weights`, and then add it up.
 
-    `sums` and `terms` come from `sum_room`, or are empty if the matrix is not yet whole.
+    Its `sums` and `terms` are all of `sum_room`'s, or are empty if lists are still to be pooled.
     """
-    groups, batch = len(terms) or tasks, index.shape[1]
+    matrix, index, owners, _, sums, terms = batch
+    groups = len(terms) or tasks
     for group in prange(groups):
         for owner in range(int64(group), len(starts) - 1, groups):
             own = slice(starts[owner], starts[owner + 1])
-            gather_rows(records, rows[own], clock, weights[own])
-            if len(old):
-                _anchor(weights[own], rows[own], old, scale, matrix[own])
-            if len(mask):
-                _mask((matrix if len(old) else weights)[own], rows[own], mask, matrix[own])
-            if len(gains):
-                _gain(
-                    (matrix if len(old) or len(mask) else weights)[own], gains[owner], matrix[own]
-                )
+            _look_up(table, s, how, owner, own, rows[own], matrix[own])
         if len(terms):
             add_owners(matrix, index, owners, int64(group), dim, sums, terms)
     for task in prange(tasks if len(terms) else 0):
-        first, last = share(task, tasks, batch)
+        first, last = share(task, tasks, index.shape[1])
         join_groups(sums, terms, first, last)
 
 
 @threaded
 def write(
     tasks: int,
-    records: np.ndarray,
-    clock: float,
-    gains: np.ndarray,
-    old: np.ndarray,
-    scale: np.ndarray,
-    mask: np.ndarray,
+    table: Table,
+    s: Table,
+    how: Lookup,
     rows: np.ndarray,
-    weights: np.ndarray,
-    matrix: np.ndarray,
-    index: np.ndarray,
-    owners: np.ndarray,
     starts: np.ndarray,
+    batch: Summary,
     given: Sources,
     d_items: np.ndarray,
-    rate: float,
+    rates: tuple[float, float],
 ) -> np.ndarray:
     """Step the rows that were read, and give the slope of the gains' logarithms.
 
     `d_items` is their slope as the items of lists, and may be empty.
     """
-    vocabularies, width, d_gains = len(starts) - 1, matrix.shape[1], np.empty_like(gains)
-    longest = 0
-    for owner in range(vocabularies):
+    matrix, index, owners = batch[:3]
+    width, d_gains, longest = matrix.shape[1], np.empty(how.gains.shape, np.float32), 0
+    for owner in range(len(starts) - 1):
         longest = max(longest, starts[owner + 1] - starts[owner])
     for task in prange(tasks):
         room = np.empty((longest, width), np.float32)
-        for owner in range(int64(task), vocabularies, tasks):
+        for owner in range(int64(task), len(starts) - 1, tasks):
             first, last = starts[owner], starts[owner + 1]
             own, slopes = slice(first, last), room[: last - first]
             owner_slopes(matrix[own], index, owners, owner, first, given, slopes)
             for at in range(0, slopes.size if len(d_items) else 0, LANES):
-                add(
-                    slopes,
-                    at,
-                    slopes.size - at,
-                    load(d_items, first * width + at, slopes.size - at),
-                )
-            if len(gains):
+                left = slopes.size - at
+                add(slopes, at, left, load(d_items, first * width + at, left))
+            if len(d_gains):
                 _sum_products(slopes, matrix[own], d_gains[owner])
-                _gain(slopes, gains[owner], slopes)
-            if len(mask):
-                _mask(slopes, rows[own], mask, slopes)
-            for at in range(len(slopes) if len(old) else 0):
-                for column in range(width):
-                    slopes[at, column] *= scale[rows[first + at]]
-            update_rows(records, rows[own], clock, weights[own], slopes, rate)
+            _learn(table, s, how, owner, own, rows[own], slopes, rates)
     return d_gains

@@ -10,9 +10,26 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from leanrec.kernels.jit import threaded
+from leanrec.kernels.jit import serial, share, threaded
 from leanrec.kernels.simd import LANES, clamp, exp, load, splat, store
 from leanrec.kernels.tensors import array, use_kernels
+
+
+@serial
+def shrink_some(
+    values: np.ndarray, s: np.ndarray, offset: float, out: np.ndarray, slopes: np.ndarray
+) -> None:
+    """The kernel, on one thread. `slopes` are those of `out` by `s`."""
+    zero, one = splat(0.0), splat(1.0)
+    for at in range(0, values.size, LANES):
+        left = values.size - at
+        value = load(values, at, left)
+        odds = exp(load(s, at, left) + splat(offset))
+        threshold = odds / (one + odds)
+        shrunk = value - clamp(value, zero - threshold, threshold)
+        sign = clamp(shrunk * splat(1e30), zero - one, one)
+        store(out, at, left, shrunk)
+        store(slopes, at, left, sign * threshold * (threshold - one))
 
 
 @threaded
@@ -24,16 +41,9 @@ def _forward(
     out: np.ndarray,
     slopes: np.ndarray,
 ) -> None:
-    for chunk in prange((values.size + LANES - 1) // LANES):
-        at, zero, one = np.int64(chunk) * LANES, splat(0.0), splat(1.0)
-        left = values.size - at
-        value = load(values, at, left)
-        odds = exp(load(s, at, left) + splat(offset))
-        threshold = odds / (one + odds)
-        shrunk = value - clamp(value, zero - threshold, threshold)
-        sign = clamp(shrunk * splat(1e30), zero - one, one)
-        store(out, at, left, shrunk)
-        store(slopes, at, left, sign * threshold * (threshold - one))
+    for task in prange(tasks):
+        first, last = share(task, tasks, len(values))
+        shrink_some(values[first:last], s[first:last], offset, out[first:last], slopes[first:last])
 
 
 class _Shrink(torch.autograd.Function):

@@ -25,11 +25,16 @@ class Ids(NamedTuple):
 
 
 class Tabled(NamedTuple):
-    """A look-up that is `table(rows) * mask[rows] * exp(log_gains[vocabulary])`."""
+    """A look-up that is `exp(log_gains[vocabulary]) * mask[rows] * table(rows)`.
+
+    With `s`, of the table's shape, the last factor is `shrink(table(rows), s(rows), offset)`.
+    """
 
     table: Rows
     log_gains: Tensor | None = None
     mask: Tensor | None = None
+    s: Rows | None = None
+    offset: Tensor | None = None
 
 
 class Layer(nn.Module):

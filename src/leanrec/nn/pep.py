@@ -72,8 +72,13 @@ class PrunedEmbedding(MaskedEmbedding):
         return shrink(self.table(ids.rows), s, self.offset)
 
     def tabled(self) -> Tabled | None:
-        masked = self.keeps(PrunedEmbedding) and not self.searching
-        return Tabled(self.table, mask=self.mask) if masked else None
+        if not self.keeps(PrunedEmbedding):
+            return None
+        if not self.searching:
+            return Tabled(self.table, mask=self.mask)
+        if isinstance(self.s, Rows) and self.s.shape == self.table.shape:
+            return Tabled(self.table, s=self.s, offset=self.offset)
+        return None
 
     @torch.no_grad()
     def importance(self, every: int = 1) -> Tensor:

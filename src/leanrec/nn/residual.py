@@ -108,7 +108,7 @@ class ResidualEmbedding(Layer):
         central = pool(matrix, places.flatten(), offsets, weights.flatten())
         residual = self.residual(ids.rows)
         if self.training:
-            self._penalty = self.residual_l2 * (residual * connected).square().sum()
+            self._penalty = self.residual_l2 * (kept := (residual * connected).flatten()).dot(kept)
         return central + residual
 
     def penalty(self) -> Tensor | None:

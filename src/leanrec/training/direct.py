@@ -9,7 +9,7 @@ import torch
 
 from leanrec.backbones import Network
 from leanrec.backbones.fields import arrange
-from leanrec.data.examples import Batch
+from leanrec.data.examples import Batch, Layout
 from leanrec.kernels import bags
 from leanrec.kernels import direct as kernels
 from leanrec.kernels.distinct import distinct_arrays
@@ -27,12 +27,13 @@ _EVEN = _NONE.ravel()  # the weights of a mean
 class Direct:
     """Call `read` and `write` in turn."""
 
-    def __init__(self, network: Network, tabled: Tabled, table: RowAdagrad) -> None:
-        self._table, self._log_gains, self._room = table, tabled.log_gains, Room()
-        self._layout = network.layout
+    def __init__(self, layout: Layout, tabled: Tabled, tables: Mapping[Rows, RowAdagrad]) -> None:
+        self._layout, self._tabled, self._room = layout, tabled, Room()
+        self._table, self._s = tables[tabled.table], tabled.s and tables[tabled.s]
         anchor = tabled.table.anchor
-        self._anchor = tuple(map(array, anchor)) if anchor else (_NONE, _NONE.ravel())
+        self._old, self._scale = map(array, anchor) if anchor else (_NONE, _NONE.ravel())
         self._mask = _NONE.astype(bool) if tabled.mask is None else array(tabled.mask)
+        self._plain = not anchor and all(part is None for part in tabled[1:])
 
     @classmethod
     def of(cls, network: Network, tables: Mapping[Rows, RowAdagrad]) -> Self | None:
@@ -41,41 +42,37 @@ class Direct:
         if not isinstance(embedder, Embedder) or network.keyed:
             return None
         tabled = embedder.layer.tabled()
-        return cls(network, tabled, tables[tabled.table]) if tabled else None
+        return cls(network.layout, tabled, tables) if tabled else None
+
+    def _lookup(self, count: int) -> tuple[kernels.Table, kernels.Table, kernels.Lookup]:
+        """The table, its thresholds and the rest of the look-up, with room for `count` rows."""
+        room, tabled, (records, clock) = self._room, self._tabled, self._table.records
+        shape = count, records.shape[1] - 2
+        table = s = kernels.Table(records, clock, room("weights", shape))
+        shrink = 0.0, _NONE
+        if self._s and tabled.offset is not None:
+            s = kernels.Table(*self._s.records, room("s", shape))
+            shrink = tabled.offset.item(), room("shrink", shape)
+        gains = _NONE if tabled.log_gains is None else np.exp(array(tabled.log_gains))
+        return table, s, kernels.Lookup(self._old, self._scale, *shrink, self._mask, gains)
 
     def read(self, batch: Batch, dim: int, pairwise: bool) -> Summary:
         """`kernels.sums.summarise` of the batch's vectors."""
-        room, (records, clock) = self._room, self._table.records
-        bounds = batch.starts[self._layout.first_fields]
-        rows, own_starts, inverse = distinct_arrays(batch.ids, bounds, room)
-        index, owners, starts, lists = arrange(
-            self._layout, batch, own_starts, torch.from_numpy(inverse)
-        )
-        gains = _NONE if self._log_gains is None else np.exp(array(self._log_gains))
-        matrix = weights = room("weights", (starts[-1], records.shape[1] - 2))
-        if len(gains) or len(self._anchor[0]) or len(self._mask):
-            matrix = room("matrix", weights.shape)
-        fields = matrix, index.numpy(), owners
-        self._read = (
-            records,
-            clock,
-            gains,
-            *self._anchor,
-            self._mask,
-            rows,
-            weights,
-            *fields,
-            own_starts,
-        )
+        room, layout = self._room, self._layout
+        rows, own, inverse = distinct_arrays(batch.ids, batch.starts[layout.first_fields], room)
+        index, owners, starts, lists = arrange(layout, batch, own, torch.from_numpy(inverse))
         self._lists = [(items.numpy(), ends.numpy(), _EVEN) for items, ends in lists.values()]
+        self._read = *self._lookup(starts[-1]), rows, own
+        weights = self._read[0].weights
+        matrix = weights if self._plain else room("matrix", weights.shape)
+        fields = matrix, index.numpy(), owners
         sums, terms = sum_room(room, len(starts) - 1, batch.size, dim * pairwise)
+        groups = slice(0 if lists else None)
+        kernels.read(*self._read, Summary(*fields, starts, sums[groups], terms[groups]), dim)
         if lists:
-            kernels.read(*self._read, dim, sums[:0], terms[:0])
-            for own, means in zip(self._lists, self._means(matrix, batch.size), strict=True):
-                bags.pool_into(matrix, *own, means)
+            for items, means in zip(self._lists, self._means(matrix, batch.size), strict=True):
+                bags.pool_into(matrix, *items, means)
             add_up(*fields, dim, sums, terms)
-        else:
-            kernels.read(*self._read, dim, sums, terms)
         self._summary = Summary(*fields, starts, sums[0], terms[0])
         return self._summary
 
@@ -96,6 +93,7 @@ class Direct:
     def write(self, sources: Sources, pace: float) -> None:
         """Step the table at `pace` times its rate, and leave the gains with their gradient."""
         d_items = self._item_slopes(sources) if self._lists else _NONE
-        d_gains = kernels.write(*self._read, sources, d_items, self._table.tick(pace))
-        if self._log_gains is not None:
-            self._log_gains.grad = torch.from_numpy(d_gains)
+        rates = self._table.tick(pace), self._s.tick(pace) if self._s else 0.0
+        d_gains = kernels.write(*self._read, self._summary, sources, d_items, rates)
+        if self._tabled.log_gains is not None:
+            self._tabled.log_gains.grad = torch.from_numpy(d_gains)

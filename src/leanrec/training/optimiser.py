@@ -76,7 +76,7 @@ class RowAdagrad:
         """Count a step at `pace`, and give its learning rate."""
         self._time += pace * self._rate * self._l2
         self._read = None
-        return pace * self._rate
+        return float(pace * self._rate)
 
     @property
     def squares(self) -> Tensor:

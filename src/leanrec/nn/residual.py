@@ -55,7 +55,7 @@ class ResidualEmbedding(Layer):
         self.central = Rows(num_embeddings, embedding_dim)
         self.residual = Rows(num_embeddings, embedding_dim, distinct=True)
         self.register_buffer(
-            "neighbours", torch.zeros(num_embeddings, neighbours, dtype=torch.int64)
+            "neighbours", torch.zeros(num_embeddings, neighbours, dtype=torch.int32)
         )
         self.register_buffer("weights", torch.zeros(num_embeddings, neighbours))
         self._penalty: Tensor | None = None

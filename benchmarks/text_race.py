@@ -3,9 +3,11 @@
     python benchmarks/text_race.py FOLDER PEER_PYTHON [MILLIONS]
 
 The generated log has 39 columns. Each tool reads its own format and is timed as a whole process.
-Vowpal Wabbit gets its numbers ready in buckets. The files are kept in FOLDER.
+Vowpal Wabbit gets its numbers ready in buckets. They take turns, and times are medians. The files
+are kept in FOLDER.
 """
 
+import statistics
 import sys
 from pathlib import Path
 
@@ -21,6 +23,7 @@ from leanrec.training import metrics
 PLAIN = pyarrow.csv.WriteOptions(include_header=False, quoting_style="none", delimiter="\t")
 WABBIT = "import sys, vowpalwabbit; vowpalwabbit.Workspace(' '.join(sys.argv[1:])).finish()"
 RIVALS = ["--ftrl --ftrl_alpha 0.05 --l2 10", "--adaptive -l 0.05"]
+ROUNDS = 3  # the first also fills the caches
 
 
 def as_wabbit(batch):
@@ -47,26 +50,24 @@ def write(stem, rows, seed):
 def measure(folder, python, rows, targets):
     write(folder / "train", rows, 0), write(folder / "test", 300_000, 1)
     labels = np.concatenate([batch["click"] for batch, _ in click_log(300_000, 1)])
-    model, scores, results = folder / "model", folder / "scores", []
-    for options in RIVALS:
-        line = (
-            f"--quiet -b 22 --loss_function logistic {options} -d {folder / 'train.vw'} -f {model}"
-        )
-        seconds = run(python, "-c", WABBIT, line).seconds
-        run(python, "-c", WABBIT, f"--quiet -t -i {model} -d {folder / 'test.vw'} -p {scores}")
-        results.append((metrics.auc(labels, np.loadtxt(scores)), seconds))
-        yield f"Vowpal Wabbit {options}", f"{results[-1][0]:.4f}", "", f"{seconds:.1f}", "", ""
+    scores, seconds = folder / "scores", {}
     options = ["--label=click", "--model=lr", "--embedding=table", "--epochs=1", "--lr=0.002"]
-    options += ["--min-count=3", "--l2", 15 / rows, "--out", model]
-    leanrec("train", folder / "test.tsv", *options)  # so that nothing is compiled on the clock
-    seconds = leanrec("train", folder / "train.tsv", *options).seconds
-    found = targets.at_least(auc(model, folder / "test.tsv"), max(results)[0], ".4f")
-    yield (
-        "leanrec",
-        *found,
-        f"{seconds:.1f}",
-        *targets.at_least(min(s for _, s in results) / seconds, 1.5),
-    )
+    options += ["--min-count=3", "--l2", 15 / rows, "--out", folder / "model"]
+    for _ in range(ROUNDS):
+        for at, rival in enumerate(RIVALS):
+            files = f"-d {folder / 'train.vw'} -f {folder / f'model{at}'}"
+            line = f"--quiet -b 22 --loss_function logistic {rival} {files}"
+            seconds.setdefault(rival, []).append(run(python, "-c", WABBIT, line).seconds)
+        seconds.setdefault("", []).append(leanrec("train", folder / "train.tsv", *options).seconds)
+    *theirs, ours = map(statistics.median, seconds.values())
+    aucs = []
+    for at, rival in enumerate(RIVALS):
+        files = f"-i {folder / f'model{at}'} -d {folder / 'test.vw'} -p {scores}"
+        run(python, "-c", WABBIT, f"--quiet -t {files}")
+        aucs.append(metrics.auc(labels, np.loadtxt(scores)))
+        yield f"Vowpal Wabbit {rival}", f"{aucs[-1]:.4f}", "", f"{theirs[at]:.1f}", "", ""
+    found = targets.at_least(auc(folder / "model", folder / "test.tsv"), max(aucs), ".4f")
+    yield "leanrec", *found, f"{ours:.1f}", *targets.at_least(min(theirs) / ours, 1.5)
 
 
 if __name__ == "__main__":

@@ -138,3 +138,13 @@ def test_the_towers_slopes_at_every_shape(monkeypatch, few, half):
         for one, other in zip(found, wanted, strict=True):
             # Rounding to bfloat16 puts a few units on the other side of their ReLU.
             assert (one - other).norm() <= (0.15 if half else 1e-4) * other.norm() + 1e-5
+
+
+def test_a_tower_that_shares_or_lacks_a_weight_is_left_to_autograd():
+    backbone = network_of("mlp", 4, hidden=(6, 6, 6)).head.backbone
+    assert trace(backbone)
+    backbone.tower.rest[1].weight = backbone.tower.rest[0].weight
+    assert trace(backbone) is None
+    backbone = network_of("mlp", 4).head.backbone
+    backbone.tower.first.bias = None
+    assert trace(backbone) is None

@@ -73,7 +73,9 @@ def trace(backbone: Backbone) -> Sum | None:
         whole = backbone(_Symbols()) + Sum()
     except (AttributeError, TypeError):
         return None
-    return None if len(whole.layers) == 1 else whole  # the kernels' tower has a hidden layer
+    # The kernels' tower has a hidden layer, and each of its weights is a parameter of its own.
+    own = {id(part) for layer in whole.layers for part in layer if isinstance(part, nn.Parameter)}
+    return whole if len(whole.layers) != 1 and len(own) == 2 * len(whole.layers) else None
 
 
 class Fused(NamedTuple):

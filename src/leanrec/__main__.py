@@ -1,11 +1,8 @@
 """The command as a process of its own, which can start faster than a library may."""
 
-import ctypes
 import gc
 import sys
 from importlib.machinery import ModuleSpec
-
-_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
 
 
 class _Unused:
@@ -23,22 +20,15 @@ class _Unused:
     exec_module = create_module
 
 
-def _reuse_memory() -> None:
-    """Keep freed arrays for the next ones. Fresh pages cost more than most passes over them."""
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        for setting in ((_TRIM_THRESHOLD, 2**30), (_MMAP_MAX, 0), (_ARENA_MAX, 1)):
-            mallopt(*setting)
-
-
 def run() -> None:
     """The entry point of `leanrec` and `python -m leanrec`."""
     # Imports make many objects and little garbage.
     gc.set_threshold(200_000)
     sys.meta_path.insert(0, _Unused())
-    if sys.argv[1:2] != ["serve"]:
-        _reuse_memory()
-    from leanrec.cli import main
+    from leanrec.cli import heap, main
 
+    if sys.argv[1:2] != ["serve"]:
+        heap.keep_freed_memory()
     try:
         main()
     finally:

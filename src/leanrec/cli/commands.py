@@ -8,6 +8,7 @@ import typer
 
 import leanrec
 from leanrec.cli.flags import with_flags
+from leanrec.cli.heap import touching_memory
 from leanrec.errors import OptionError, extra
 from leanrec.options import UPDATE_OPTIONS, FileOptions, TrainOptions, comma_separated
 from leanrec.sizes import parse_size
@@ -78,9 +79,12 @@ def train(
     **given: Any,
 ) -> None:
     """Train the most accurate model that fits the budget."""
-    if (out := TrainOptions.parse(config, **given).out) is None:
+    options = TrainOptions.parse(config, **given)  # mistakes are told before the long import
+    if options.out is None:
         raise OptionError("Name the model file to write with --out.")
-    _report(leanrec.train(data, config=config, **given, distributed=True), out)
+    with touching_memory(data if options.memory is None else ()):
+        from leanrec.model import train as train_model
+    _report(train_model(data, config=config, **given, distributed=True), options.out)
 
 
 def _report(model: "leanrec.Model", out: Path) -> None:

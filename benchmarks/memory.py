@@ -6,6 +6,7 @@ The logs are written to FOLDER as Parquet, unless they are there already.
 """
 
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pyarrow as pa
@@ -35,7 +36,9 @@ def measure(folder, sizes, targets):
     first = None
     for millions in sizes:
         given = [*options.split(), "--l2", 40 / millions / 1e6, "--out", folder / "model"]
-        run = leanrec("train", *write(folder, millions), *given)
+        with ProcessPoolExecutor(1) as writer:  # a child's peak starts from its parent's
+            paths = writer.submit(write, folder, millions).result()
+        run = leanrec("train", *paths, *given)
         first = first or run.seconds / millions
         yield (
             f"{millions}M",

@@ -25,7 +25,8 @@ def touching_memory(logs: Sequence[str]) -> Iterator[None]:
     import numpy as np
 
     size = _HELD * sum(path.stat().st_size for path in map(Path, logs) if path.is_file())
-    pieces, done = [], threading.Event()
+    pieces: list[np.ndarray] = []
+    done = threading.Event()
 
     def touch() -> None:
         while (len(pieces) + 1) * _PIECE <= min(size, _MOST) and not done.is_set():

@@ -16,6 +16,7 @@ from torch.testing import assert_close
 import leanrec.nn as lnn
 from leanrec.data.examples import Ragged
 from leanrec.data.graph import interest_graph
+from leanrec.nn import dhe
 
 HISTORIES = np.random.default_rng(0).integers(38, size=(30, 6)).tolist()
 LAYERS = {
@@ -201,3 +202,15 @@ def test_a_layer_leaves_the_callers_thread_count_alone():
     )
     environment = os.environ | {"OMP_NUM_THREADS": "2", "NUMBA_NUM_THREADS": "2"}
     assert subprocess.check_output([sys.executable, "-c", script], env=environment) == b"1 1\n"
+
+
+def test_padding_a_dhe_batch_changes_neither_vectors_nor_gradients(monkeypatch):
+    ids, found = torch.arange(1001).repeat_interleave(torch.arange(1001) % 3 + 1), []
+    assert len(dhe.padded(ids.unique())) > 1001
+    for pad in (dhe.padded, lambda values: values):
+        monkeypatch.setattr(dhe, "padded", pad)
+        torch.manual_seed(0)
+        layer = dhe.DeepHashEmbedding(4, hashes=32, width=16, depth=2)
+        (vectors := layer(ids)).square().mean().backward()
+        found.append([vectors, *(weight.grad for weight in layer.parameters()), *layer.buffers()])
+    torch.testing.assert_close(*found)

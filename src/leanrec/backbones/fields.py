@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from leanrec.data.examples import Batch, Layout
-from leanrec.kernels import bags
-from leanrec.kernels.bags import take
+from leanrec.kernels.bags import pool, take
 from leanrec.kernels.project import project
 from leanrec.kernels.stack import stack
 from leanrec.kernels.sums import sums
@@ -36,7 +35,7 @@ class Items:
     def sum(self, weights: Tensor) -> Tensor:
         """`[batch, dim]`: each list's vectors, times their `[items, 1]` weights, added up."""
         weights = weights[: len(self._bags[1]), 0]
-        return bags.pool(*self._bags, weights)[:, : self.vectors.shape[1]]
+        return pool(*self._bags, weights)[:, : self.vectors.shape[1]]
 
 
 @dataclass

@@ -118,12 +118,8 @@ def join_groups(sums: np.ndarray, terms: np.ndarray, first: int, last: int) -> N
     for group in range(1, groups):
         for part in range(parts):
             for one in range(part * count + first, part * count + last):
-                add(
-                    sums,
-                    one * LANES,
-                    LANES,
-                    load(sums, (group * parts * count + one) * LANES, LANES),
-                )
+                other = load(sums, (group * parts * count + one) * LANES, LANES)
+                add(sums, one * LANES, LANES, other)
         for term in range(2):
             for one in range(uint64(first), uint64(last)):
                 terms[0, term, one] += terms[group, term, one]

@@ -63,7 +63,8 @@ class Rows(nn.Module):
     def read(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """A matrix and the place of each of `rows` in it, for a kernel to read without a copy."""
         flat = rows.flatten()
-        matrix, places = (self(flat), None) if self.reader is None else self.reader(flat)
+        reader = None if self.anchor else self.reader  # an anchored weight is only part of its row
+        matrix, places = (self(flat), None) if reader is None else reader(flat)
         places = torch.arange(len(flat), device=rows.device) if places is None else places
         return matrix, places.view(rows.shape)
 

@@ -23,6 +23,7 @@ from leanrec.data.dictionary import RARE, Dictionary
 from leanrec.data.examples import Examples
 from leanrec.data.schema import Column, Schema
 from leanrec.data.shards import Shards
+from leanrec.kernels.batches import count_ids
 from leanrec.kernels.threads import threads
 from leanrec.training.feed import Feed
 from leanrec.training.fit import Fit, Run
@@ -46,7 +47,7 @@ def corpus(rows):
         return Examples(schema.layout, ids + starts[:-1].astype(np.int32) + 1, [], labels)
 
     train, counts = examples(rows, 0), np.ones(len(keys))
-    train.count(counts)
+    count_ids(train.singles.ravel(), counts)
     dictionary = Dictionary(keys, counts, starts, [False] * len(SIZES))
     return Corpus(schema, dictionary, Shards.of(train), examples(BATCH, 1), rows, 0.25)
 

@@ -11,7 +11,6 @@ import numpy as np
 from leanrec.data.narrow import Narrow
 from leanrec.data.shelf import Shelf
 from leanrec.kernels.batches import (
-    count_ids,
     side_by_side,
     take_columns,
     take_lists,
@@ -198,11 +197,6 @@ class Examples:
         """The same examples with `table[id]` for each ID."""
         lists = [Ragged(translate(table, ragged.items), ragged.offsets) for ragged in self.lists]
         return replace(self, singles=translate(table, self.singles), lists=lists)
-
-    def count(self, counts: np.ndarray) -> None:
-        """Add one to `counts[id]` for each ID."""
-        for ids in (self.singles, *(ragged.items for ragged in self.lists)):
-            count_ids(ids.ravel(), counts)
 
     def batch(self, picks: np.ndarray) -> Batch:
         """The picked examples, laid out for a network."""

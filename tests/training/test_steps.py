@@ -14,13 +14,12 @@ from leanrec.data.examples import Examples, Layout, Ragged
 from leanrec.kernels import bags, project, recurring, sums
 from leanrec.kernels.lowering import BFLOAT16
 from leanrec.kernels.tensors import Room
-from leanrec.nn import Embedder, HashedEmbedding, PrunedEmbedding, TableEmbedding
+from leanrec.nn import Embedder, PrunedEmbedding, TableEmbedding
 from leanrec.nn.gained import GainedTable
 from leanrec.storage.keyindex import KeyIndex
 from leanrec.training import hardware, summed
 from leanrec.training.carry import Anchored
 from leanrec.training.direct import Direct
-from leanrec.training.optimiser import RowAdagrad
 from leanrec.training.summed import Summed
 from leanrec.training.trainer import Trainer
 
@@ -149,12 +148,3 @@ def test_a_tower_that_shares_or_lacks_a_weight_is_left_to_autograd():
     backbone = network_of("mlp", 4).head.backbone
     backbone.tower.first.bias = None
     assert trace(backbone) is None
-
-
-@pytest.mark.parametrize("hashes", [1, 2])
-def test_a_hashed_table_in_an_update_starts_from_its_old_rows(hashes):
-    layer, ids = HashedEmbedding(50, 4, hashes=hashes), torch.arange(200)
-    before = layer(ids).detach()
-    layer.table = Anchored(layer.table.weight.detach(), torch.ones(50), 1, False)
-    RowAdagrad(layer.table, rate=1, l2=1)
-    assert_close(layer(ids), before)

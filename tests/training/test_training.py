@@ -13,15 +13,17 @@ from leanrec.training.optimiser import FIRST_SQUARES, AdamW, RowAdagrad
 from leanrec.training.trainer import Trainer
 
 
-def test_lazy_decay_equals_decaying_every_row_at_every_step():
+@pytest.mark.parametrize("eager", [False, True])
+def test_lazy_decay_equals_decaying_every_row_at_every_step(eager):
     torch.manual_seed(0)
     table = Rows(30, 5, spread=1)
     dense, squares = table.weight.detach().clone(), torch.full((30, 1), FIRST_SQUARES)
-    optimiser = RowAdagrad(table, rate=0.2, l2=0.1)
+    optimiser = RowAdagrad(table, rate=0.2, l2=0.1, eager=eager)
     for step in range(40):
         rows, targets, pace = torch.randint(25, (6,)), torch.randn(6, 5), 1 - step / 50
+        optimiser.pace = pace
         (table(rows) - targets).square().sum().backward()
-        optimiser.step(pace)
+        optimiser.step()
         slope = torch.zeros(30, 5).index_add(0, rows, 2 * (dense[rows] - targets))
         squares += slope.square().mean(1, keepdim=True)
         rate = 0.2 * pace / squares.sqrt()

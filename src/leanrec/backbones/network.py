@@ -10,6 +10,7 @@ from leanrec.backbones.fused import Fused, fuse
 from leanrec.data.dictionary import Dictionary
 from leanrec.data.examples import Batch, Examples
 from leanrec.kernels import bags
+from leanrec.kernels.batches import decode
 from leanrec.kernels.distinct import compose, distinct
 from leanrec.kernels.hashing import MISSING
 from leanrec.kernels.head import logits as fused_logits
@@ -17,6 +18,7 @@ from leanrec.kernels.tensors import array
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.mixed import Mixed
 from leanrec.nn.side import Side
+from leanrec.storage.keyindex import KeyIndex
 
 _BATCH, _FUSED_BATCH = 8192, 32_768  # the kernel holds no layer's output for the whole batch
 
@@ -39,7 +41,7 @@ class Head(nn.Module):
 
 
 class Network(nn.Module):
-    """Takes batches of keys or, unless it is `keyed`, int32 batches of its embedder's rows."""
+    """Takes batches of keys, of codes if it is `keyed`, and otherwise of its int32 rows."""
 
     def __init__(self, embedder: Embedder | Mixed, head: Head, side: Side | None = None) -> None:
         super().__init__()
@@ -60,10 +62,17 @@ class Network(nn.Module):
     def keyed(self) -> bool:
         return self.embedder.keyed or self.side is not None
 
+    @property
+    def index(self) -> KeyIndex | None:
+        """The one index in which every key is found as it is given, if there is one."""
+        return (
+            self.embedder.index if isinstance(self.embedder, Embedder) and not self.side else None
+        )
+
     def ids_of(self, dictionary: Dictionary) -> np.ndarray:
         """What it takes for each of the dictionary's codes: rows if it can, and otherwise keys."""
-        if isinstance(self.embedder, Embedder) and not self.keyed:
-            return dictionary.rows(self.embedder.index).astype(np.int32)
+        if self.index and not self.keyed:
+            return dictionary.rows(self.index).astype(np.int32)
         return dictionary.keys
 
     def embed(self, keys: Tensor, starts: np.ndarray, counts: Tensor | None = None) -> Tensor:
@@ -77,16 +86,23 @@ class Network(nn.Module):
         """The batch's fields."""
         ids, device = torch.from_numpy(batch.ids).to(self.device), self.device
         values, starts, inverse = distinct(ids, batch.starts[self.layout.first_fields])
-        if ids.dtype == torch.int32:
+        counts = torch.bincount(inverse) if self.training and self.embedder.costly else None
+        if batch.codes:
+            keys, found = decode(values.cpu().numpy(), starts, *batch.codes)
+            values = torch.from_numpy(keys).to(device)
+            if self.index:
+                matrix = self.embedder(values, starts, counts, None, found)
+            else:
+                matrix = self.embed(values, starts, counts)
+        elif ids.dtype == torch.int32:
             matrix = self.embedder(values, None)
-        elif isinstance(self.embedder, Embedder) and not self.keyed:
+        elif self.index and not self.keyed:
             # Most rare keys share an unseen row, so there are fewer distinct rows than keys.
-            found = torch.from_numpy(self.embedder.index.find(values.cpu().numpy(), starts))
-            values, starts, shared = distinct(found.to(device), starts)
+            rows = torch.from_numpy(self.index.find(values.cpu().numpy(), starts))
+            values, starts, shared = distinct(rows.to(device), starts)
             matrix, inverse = self.embedder(values, None), compose(shared, inverse)
         else:
-            counted = self.training and self.embedder.costly
-            matrix = self.embed(values, starts, torch.bincount(inverse) if counted else None)
+            matrix = self.embed(values, starts, counts)
         numbers = None if batch.numbers is None else torch.from_numpy(batch.numbers).to(device)
         index, owners, starts, lists = arrange(self.layout, batch, starts, inverse)
         if lists:

@@ -102,6 +102,15 @@ class Ragged(NamedTuple):
         return self.of(self.items[to_end <= limit], np.minimum(lengths, limit))
 
 
+class Codes(NamedTuple):
+    """What a dictionary's codes stand for. One outside its vocabulary's range is a new ID."""
+
+    starts: np.ndarray
+    keys: np.ndarray
+    rows: np.ndarray
+    """Each code's row in the network's embedder. Empty if it has none, or finds them itself."""
+
+
 class Batch(NamedTuple):
     """Some examples, field after field. Field `f` has `ids[starts[f]:starts[f + 1]]`."""
 
@@ -113,6 +122,8 @@ class Batch(NamedTuple):
     labels: np.ndarray
     weights: np.ndarray | None
     numbers: np.ndarray | None
+    codes: Codes | None = None
+    """Given if `ids` are codes, and not keys or rows."""
 
 
 @dataclass(frozen=True)

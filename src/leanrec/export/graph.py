@@ -17,9 +17,9 @@ from leanrec.data.catalogue import ITEM
 from leanrec.data.schema import Column
 from leanrec.export.lookups import Constants, Finder, Numbers, SideFeatures, lowered, pick
 from leanrec.kernels.codes import mix_plain
+from leanrec.kernels.find import SALT
 from leanrec.kernels.hashing import MISSING, PADDING, PRIMES
 from leanrec.nn import Ids
-from leanrec.nn.embedder import SALT
 from leanrec.nn.mixed import parts
 from leanrec.storage.packed import PackedRows
 

@@ -127,6 +127,24 @@ def spread(
                     floats[uint64(row * width + whole)] = lone
 
 
+@serial
+def dot_rows(
+    matrix: np.ndarray, index: np.ndarray, offsets: np.ndarray, queries: np.ndarray, out: np.ndarray
+) -> None:
+    """Each item's row times its list's query."""
+    batch, width = queries.shape
+    for bag in range(batch):
+        item = offsets[bag]
+        while item < offsets[bag + 1]:
+            _fetch(matrix, index, item)
+            summed, at, column = splat(0.0), index[uint64(item)] * width, 0
+            while column < width:
+                query = load(queries, bag * width + column, width - column)
+                summed = summed + query * load(matrix, at + column, width - column)
+                column += LANES
+            out[uint64(item)], item = total(summed), item + 1
+
+
 @threaded
 def _dots(
     tasks: int,
@@ -136,19 +154,9 @@ def _dots(
     queries: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """Each item's row times its list's query."""
-    batch, width = queries.shape
     for task in prange(tasks):
-        first, last = share(task, tasks, batch)
-        for bag in range(first, last):
-            for item in range(offsets[bag], offsets[bag + 1]):
-                _fetch(matrix, index, item)
-                summed, at, column = splat(0.0), index[uint64(item)] * width, 0
-                while column < width:
-                    query = load(queries, bag * width + column, width - column)
-                    summed = summed + query * load(matrix, at + column, width - column)
-                    column += LANES
-                out[uint64(item)] = total(summed)
+        first, last = share(task, tasks, len(queries))
+        dot_rows(matrix, index, offsets[first:], queries[first:last], out)
 
 
 class _Pool(torch.autograd.Function):

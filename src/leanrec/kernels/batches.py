@@ -108,6 +108,33 @@ def translate(table: np.ndarray, ids: np.ndarray) -> np.ndarray:
     return out
 
 
+@threaded
+def decode(
+    tasks: int,
+    codes: np.ndarray,
+    bounds: np.ndarray,
+    starts: np.ndarray,
+    keys: np.ndarray,
+    rows: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The key and row of each code, where vocabulary `v` has `codes[bounds[v]:bounds[v + 1]]`.
+
+    A code that is not in `starts[v]:starts[v + 1]` gets a key of its own, and the row 0.
+    """
+    found, places = np.empty(len(codes), np.int64), np.empty(len(codes), np.int64)
+    for task in prange(tasks):
+        for owner in range(int64(task), len(bounds) - 1, tasks):
+            for at in range(uint64(bounds[owner]), uint64(bounds[owner + 1])):
+                code, ahead = codes[at], codes[min(int64(at) + _AHEAD, len(codes) - 1)]
+                prefetch(keys, ahead)
+                prefetch(rows, ahead)
+                if starts[owner] <= code < starts[owner + 1]:
+                    found[at], places[at] = keys[code], rows[code] if len(rows) else 0
+                else:
+                    found[at], places[at] = mix(uint64(code)), 0
+    return found, places
+
+
 @serial
 def pick_codes(
     table: np.ndarray, places: np.ndarray, picks: np.ndarray, counts: np.ndarray

@@ -10,6 +10,8 @@ from leanrec.kernels.simd import prefetch
 
 SMALL = 2**48
 """Keys of lesser magnitude are always stored exactly: nearly all of them are integer IDs."""
+SALT = 0x2545F4914F6CDD1D
+"""Added to a key once for each vocabulary before its own, so that equal keys hash apart."""
 
 _AHEAD, _TURN = 8, 1024  # keys
 _CACHED = 4096  # buckets
@@ -103,3 +105,20 @@ def find(tasks: int, keys: np.ndarray, bounds: np.ndarray, tables: tuple, rows: 
         for first in range(int64(task) * _TURN, len(keys), tasks * _TURN):
             own = least, print_bits, sets, directory, words
             _find_some(keys, bounds, own, first, first + _TURN, rows)
+
+
+@serial
+def describe(
+    keys: np.ndarray, found: np.ndarray, bounds: np.ndarray, unseen: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each key with its salt, its row, and whether that is its own.
+
+    A row of `found` is raised to its vocabulary's `unseen` row, which is the first.
+    """
+    salted, rows, known = np.empty_like(keys), np.empty_like(found), np.empty(len(keys), np.bool_)
+    for owner in range(len(bounds) - 1):
+        salt, first = uint64(owner) * uint64(SALT), unseen[owner]
+        for at in range(uint64(bounds[owner]), uint64(bounds[owner + 1])):
+            salted[at], rows[at] = uint64(keys[at]) + salt, max(found[at], first)
+            known[at] = found[at] > first
+    return salted, rows, known

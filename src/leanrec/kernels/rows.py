@@ -12,7 +12,18 @@ from numba import float32, int64, prange, uint64
 from torch import Tensor
 
 from leanrec.kernels.jit import inline, serial, share, threaded
-from leanrec.kernels.simd import LANES, exp, in_vectors, load, prefetch, splat, sqrt, store, total
+from leanrec.kernels.simd import (
+    LANES,
+    add,
+    exp,
+    in_vectors,
+    load,
+    prefetch,
+    splat,
+    sqrt,
+    store,
+    total,
+)
 from leanrec.kernels.tensors import array, use_kernels
 
 _AHEAD = 2 * LANES
@@ -132,6 +143,21 @@ def _settle(tasks: int, records: np.ndarray, clock: float) -> None:
             own[:, -1] = 0
 
 
+@threaded
+def _blend(tasks: int, records: np.ndarray, clock: float, mean: np.ndarray, weight: float) -> None:
+    width = mean.shape[1]
+    for task in prange(tasks):
+        (start, stop), rows = share(task, tasks, len(records)), np.arange(_TURN)
+        now = np.empty((_TURN, width), np.float32)
+        for first in range(start, stop, _TURN):
+            count = min(_TURN, stop - first)
+            gather_rows(records[first:], rows[:count], clock, now)
+            for at in range(0, count * width, LANES):
+                left, to = count * width - at, first * width + at
+                change = load(now, at, left) - load(mean, to, left)
+                add(mean, to, left, splat(weight) * change)
+
+
 def _decayed(records: Tensor, clock: float) -> Tensor:
     return records[:, :-2] * ((records[:, -1:] - clock) * records[:, -2:-1].rsqrt()).exp()
 
@@ -164,3 +190,11 @@ def settle(records: Tensor, clock: float) -> None:
         return
     records[:, :-2] = _decayed(records, clock)
     records[:, -1] = 0
+
+
+def blend(records: Tensor, clock: float, mean: Tensor, weight: float) -> None:
+    """Move `mean` by `weight` of the way to the rows as they stand at `clock`."""
+    if use_kernels(records) and mean.is_contiguous():
+        _blend(records.numpy(), clock, mean.numpy(), weight)
+    else:
+        mean.lerp_(_decayed(records, clock), weight)

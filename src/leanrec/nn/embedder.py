@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from leanrec.errors import ModelFileError
+from leanrec.kernels.find import describe
 from leanrec.nn.layer import Ids, Layer
 from leanrec.nn.rows import Rows
 from leanrec.storage import section
@@ -15,8 +16,6 @@ from leanrec.storage.keyindex import KeyIndex
 from leanrec.storage.packed import Bits, PackedRows, UniformRows
 from leanrec.storage.section import Tree
 from leanrec.storage.weights import load_weights, outline_weights, pack_weights
-
-SALT = 0x2545F4914F6CDD1D  # equal keys of two vocabularies must hash apart
 
 
 def _tables(layer: Layer) -> dict[str, Rows | PackedRows]:
@@ -58,13 +57,9 @@ class Embedder(nn.Module):
         """How many vocabularies it serves, and with how many floats."""
         return len(self.index.starts) - 1, self.layer.embedding_dim
 
-    def _find(self, keys: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        rows = self.index.find(keys, starts)
-        return rows, rows != np.repeat(self.index.starts[:-1], np.diff(starts))
-
     def has_row(self, keys: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """Which keys have a row of their own."""
-        return self._find(keys, starts)[1]
+        return self.index.find(keys, starts) != np.repeat(self.index.starts[:-1], np.diff(starts))
 
     def penalty(self) -> Tensor | None:
         return self.layer.penalty()
@@ -75,18 +70,20 @@ class Embedder(nn.Module):
         starts: np.ndarray | None,
         counts: Tensor | None = None,
         side: Tensor | None = None,
+        found: np.ndarray | None = None,
     ) -> Tensor:
         """Vectors for keys whose vocabularies begin at `starts` or, if that is None, for rows.
 
-        A layer that takes no side features has them added to its vectors.
+        A layer that takes no side features has them added to its vectors. `found` are the keys'
+        rows if the caller has them, in which 0 may stand for any unseen row.
         """
         if starts is None:
             rows, known = ids, None
         else:
-            offsets = np.repeat(np.arange(len(starts) - 1) * SALT, np.diff(starts))
-            parts = *self._find(ids.cpu().numpy(), starts), offsets
-            rows, known, salts = (torch.from_numpy(part).to(ids.device) for part in parts)
-            ids = ids + salts
+            keys = ids.cpu().numpy()
+            found = self.index.find(keys, starts) if found is None else found
+            parts = describe(keys, found, starts, self.index.starts)
+            ids, rows, known = (torch.from_numpy(part).to(ids.device) for part in parts)
         asked = Ids(rows, ids, counts, side, known)
         vectors = self.layer.lookup(asked).float()
         if self.tap is not None:

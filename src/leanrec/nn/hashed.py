@@ -7,12 +7,11 @@ embedding (Serra and Karatzoglou, RecSys 2017). There is no vocabulary.
 from pydantic import Field
 from torch import Tensor
 
-from leanrec.kernels.bags import combine
 from leanrec.kernels.codes import buckets, family
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.layer import Ids, Layer
 from leanrec.nn.method import Method, Site
-from leanrec.nn.rows import INITIAL_SPREAD, Rows
+from leanrec.nn.rows import INITIAL_SPREAD, Rows, summed
 
 MAX_HASHES = 64
 
@@ -26,12 +25,7 @@ def hashed_table(rows: int, width: int, hashes: int) -> Rows:
 
 def hashed_sum(table: Rows, keys: Tensor, hashes: Tensor, weights: Tensor | None = None) -> Tensor:
     """`[keys, width]`: the sum of the rows that each key hashes to, times any `weights`."""
-    picked = buckets(keys, hashes, table.shape[0])
-    if isinstance(table, Rows) and table.reader:  # in training, the rows are read without a copy
-        return combine(*table.read(picked), weights)
-    rows = table(picked.flatten()).view(*picked.shape, table.shape[1])
-    first, *others = (rows if weights is None else rows * weights[..., None]).unbind(1)
-    return sum(others, first)
+    return summed(table, buckets(keys, hashes, table.shape[0]), weights)
 
 
 class HashedEmbedding(Layer):

@@ -16,7 +16,7 @@ from leanrec.nn.embedder import Embedder
 from leanrec.nn.hashed import hashed_sum, hashed_table
 from leanrec.nn.layer import Ids, Layer
 from leanrec.nn.method import Method, Site
-from leanrec.nn.rows import Rows
+from leanrec.nn.rows import Rows, summed
 
 
 class HeadAndTail(Layer):
@@ -35,10 +35,14 @@ class HeadAndTail(Layer):
         """`[n, embedding_dim]` from the keys alone."""
         raise NotImplementedError
 
+    def _own(self, ids: Ids) -> Tensor:
+        rows = self.settings["num_embeddings"]
+        return (ids.rows >= 0) & (ids.rows < rows) if ids.known is None else ids.known
+
     def lookup(self, ids: Ids) -> Tensor:
         if self.head is None:
             return self.tail(ids)
-        own = (ids.rows >= 0) & (ids.rows < self.head.shape[0]) if ids.known is None else ids.known
+        own = self._own(ids)
         if torch.compiler.is_exporting():  # shapes cannot depend on the IDs
             return torch.where(own[:, None], self.head(ids.rows * own), self.tail(ids))
         heads, tails = own.nonzero().squeeze(1), (~own).nonzero().squeeze(1)
@@ -73,6 +77,14 @@ class HybridEmbedding(HeadAndTail):
 
     def tail(self, ids: Ids) -> Tensor:
         return hashed_sum(self.table, ids.keys, self.family)
+
+    def lookup(self, ids: Ids) -> Tensor:
+        if not (isinstance(self.head, Rows) and self.head.summer):
+            return super().lookup(ids)
+        # The trainer's kernel skips a row whose weight is 0, which is quicker than splitting IDs.
+        own = self._own(ids)[:, None].float()
+        head = summed(self.head, ids.rows[:, None] * own.long(), own)
+        return head + hashed_sum(self.table, ids.keys, self.family, (1 - own).expand(-1, 2))
 
 
 class Hybrid(Method):

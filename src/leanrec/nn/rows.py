@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from leanrec.kernels.bags import take
+from leanrec.kernels.bags import combine, take
 
 INITIAL_SPREAD = 0.05
 
@@ -35,6 +35,8 @@ class Rows(nn.Module):
         self.distinct, self.decay, self.rate = distinct, decay, rate
         self.reader: Callable[[Tensor], tuple[Tensor, Tensor | None]] | None = None
         """Gives the rows asked for, or their distinct ones and each one's place among those."""
+        self.summer: Callable[[Tensor, Tensor | None], Tensor] | None = None
+        """Does `summed` in one kernel, where the trainer has one."""
         if not self.weight.is_meta:
             nn.init.uniform_(self.weight, -spread * 3**0.5, spread * 3**0.5)
 
@@ -57,6 +59,8 @@ class Rows(nn.Module):
     def forward(self, rows: Tensor) -> Tensor:
         if self.reader is None:
             return nn.functional.embedding(rows, self.weight)
+        if self.summer and torch.is_grad_enabled():
+            return self.summer(rows[:, None], None)
         matrix, places = self.reader(rows)
         return matrix if places is None else take(matrix, places)
 
@@ -70,3 +74,14 @@ class Rows(nn.Module):
 
     def extra_repr(self) -> str:
         return ", ".join(map(str, self.shape))
+
+
+def summed(table: nn.Module, picks: Tensor, weights: Tensor | None = None) -> Tensor:
+    """`[n, width]`: the sum of the rows `picks[n]`, times any `weights` of the same shape."""
+    if isinstance(table, Rows) and table.reader:  # in training, the rows are read without a copy
+        if table.summer and not table.anchor and torch.is_grad_enabled():
+            return table.summer(picks, weights)
+        return combine(*table.read(picks), weights)
+    rows = table(picks.flatten()).unflatten(0, picks.shape)
+    first, *others = (rows if weights is None else rows * weights[..., None]).unbind(1)
+    return sum(others, first)

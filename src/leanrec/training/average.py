@@ -4,7 +4,7 @@ Training keeps its learning rate high, and the noise of that regularises rare ro
 removes the noise, so no schedule has to know how long training will last.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -36,14 +36,13 @@ class Average:
         self._best: list[Tensor] = []
         self._count, self._kept = 0, False
 
-    def add(self) -> None:
-        """Take in the network's present weights."""
+    def add(self, blend: Callable[[Tensor, Tensor, float], None]) -> None:
+        """Take in the network's present weights, with `Trainer.blend`."""
         self._count += 1
         if self._kept:
             self._mean, self._kept = [_copy(mean) for mean in self._mean], False
-        with torch.no_grad():
-            for mean, live in zip(self._mean, self._live, strict=True):
-                mean.lerp_(live, (_RECENCY + 1) / (self._count + _RECENCY))
+        for mean, live in zip(self._mean, self._live, strict=True):
+            blend(mean, live, (_RECENCY + 1) / (self._count + _RECENCY))
 
     def _swap(self) -> None:
         for at, live in enumerate(self._live):

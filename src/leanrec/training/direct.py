@@ -91,10 +91,10 @@ class Direct:
             bags.spread(*own, slopes, part)
         return functools.reduce(np.add, parts)
 
-    def write(self, sources: Sources, pace: float) -> None:
-        """Step the table at `pace` times its rate, and leave the gains with their gradient."""
+    def write(self, sources: Sources) -> None:
+        """Step the table, and leave the gains with their gradient."""
         d_items = self._item_slopes(sources) if self._lists else _NONE
-        rates = self._table.tick(pace), self._s.tick(pace) if self._s else 0.0
+        rates = self._table.tick(), self._s.tick() if self._s else 0.0
         d_gains = kernels.write(*self._read, self._summary, sources, d_items, rates)
         if self._tabled.log_gains is not None:
             self._tabled.log_gains.grad = torch.from_numpy(d_gains)

@@ -9,9 +9,9 @@ import numpy as np
 from leanrec.backbones import Network
 from leanrec.data.corpus import Corpus
 from leanrec.data.dictionary import RARE
-from leanrec.data.examples import Batch, Examples
+from leanrec.data.examples import Batch, Codes, Examples
 from leanrec.kernels.batches import shuffled
-from leanrec.nn import Embedder
+from leanrec.kernels.noise import hide, scatter
 
 _UNSEEN_EXAMPLES = 200  # per pass, for an unseen row to count as trained
 _IDS_AT_ONCE = 2_000_000  # whose batches are laid out by one call
@@ -33,26 +33,33 @@ class Feed:
         noise: np.random.Generator,
         targets: Sequence[np.ndarray] | None = None,
     ) -> None:
-        dictionary, embedder = corpus.dictionary, network.embedder
         self.corpus, self._seed, self._noise, self._targets = corpus, seed, noise, targets
-        starts, owners = dictionary.starts, np.array(corpus.schema.layout.owners)
-        self._ids = network.ids_of(dictionary)
-        if isinstance(embedder, Embedder) and not network.keyed:
-            unseen = embedder.index.starts
-            own = self._ids != np.repeat(unseen[:-1], dictionary.sizes)
-        else:
-            unseen = np.random.default_rng(seed).integers(2**62, size=len(starts))
-            own = embedder.has_row(dictionary.keys, starts)
-        self._same = not network.keyed and np.array_equal(self._ids, np.arange(len(self._ids)))
-        self._strangers = network.keyed and dictionary.counts[dictionary.keys == RARE].any()
+        dictionary, owners = corpus.dictionary, np.array(corpus.schema.layout.owners)
+        self._ids, self._codes, self._rare = network.ids_of(dictionary), None, None
+        if network.index and not network.keyed:
+            unseen = network.index.starts[:-1]
+            own = self._ids != np.repeat(unseen, dictionary.sizes)
+        else:  # codes are half the size of keys, and quicker to tell apart
+            starts, keys = dictionary.starts, dictionary.keys
+            own, unseen = network.embedder.has_row(keys, starts), starts[1:]
+            rows = dictionary.rows(network.index) if network.index and own.any() else starts[:0]
+            self._codes = Codes(starts, keys, rows.astype(np.int32))
+            firsts = starts[owners]
+            if (rare := (keys[firsts] == RARE) & (dictionary.counts[firsts] > 0)).any():
+                self._rare = np.where(rare, firsts, -1)
+        self._same = network.keyed or np.array_equal(self._ids, np.arange(len(self._ids)))
         pairs = zip(dictionary.split(dictionary.counts), dictionary.split(own), strict=True)
         untrained = np.array(
             [has.any() and counts[~has].sum() < _UNSEEN_EXAMPLES for counts, has in pairs]
         )
-        self._unseen, self._untrained = unseen[owners], untrained[owners]
+        self._unseen = np.where(untrained, unseen, -1)[owners]
         self._share = untrained.any() * np.clip(_UNSEEN_EXAMPLES / corpus.rows, 0.0005, 0.02)
         self._shards = max(corpus.team.gather(len(corpus.train.sizes)))
-        self.train, self.valid = corpus.train.map(self._translated), self._translated(corpus.valid)
+        self._train, self.valid = corpus.train.map(self._translated), self.to_score(corpus.valid)
+
+    def to_score(self, examples: Examples) -> Examples:
+        """Examples of the corpus, as the network scores them."""
+        return examples.translate(self._ids)
 
     def _translated(self, examples: Examples) -> Examples:
         return examples if self._same else examples.translate(self._ids)
@@ -60,15 +67,11 @@ class Feed:
     def _noisy(self, batch: Batch) -> Batch:
         if not batch.size:  # every rank must take every step
             return self.valid.batch(np.arange(1))._replace(weights=np.zeros(1, np.float32))
-        if self._strangers:  # IDs whose keys were not kept hash anywhere, as their keys would
-            places = np.flatnonzero(batch.ids == RARE)
-            batch.ids[places] = self._noise.integers(2**62, size=len(places))
-        if self._share and (count := self._noise.poisson(self._share * len(batch.ids))):
-            places = self._noise.integers(len(batch.ids), size=count)
-            fields = np.searchsorted(batch.starts, places, side="right") - 1
-            chosen = self._untrained[fields]
-            batch.ids[places[chosen]] = self._unseen[fields[chosen]]
-        return batch
+        if self._rare is not None:  # IDs whose keys were not kept hash anywhere, as those would
+            scatter(batch.ids, batch.starts, self._rare, self._noise.integers(2**62))
+        if self._share:
+            hide(batch.ids, batch.starts, self._unseen, self._share, self._noise.integers(2**62))
+        return batch._replace(codes=self._codes) if self._codes else batch
 
     def steps_per_pass(self, size: int) -> int:
         """With `size` rows in a step, of all the ranks together."""
@@ -76,13 +79,13 @@ class Feed:
 
     def _shard(self, shard: int, random: np.random.Generator) -> Examples:
         if self._targets is not None:
-            return replace(self.train.load(shard), labels=self._targets[shard])
+            return replace(self._train.load(shard), labels=self._targets[shard])
         redraw = self.corpus.redraw
-        return self._translated(redraw(random)) if redraw else self.train.load(shard)
+        return self._translated(redraw(random)) if redraw else self._train.load(shard)
 
     def batches(self, size: int, steps: int, start: int = 0) -> Iterator[Batch]:
         """The batches from step `start` up to `steps`. A rank with fewer rows has smaller ones."""
-        per_pass, count = self.steps_per_pass(size), len(self.train.sizes)
+        per_pass, count = self.steps_per_pass(size), len(self._train.sizes)
         for turn in itertools.count(start // per_pass):
             seed = [*self._seed, self.corpus.team.rank, turn]
             for place, shard in enumerate(np.random.default_rng(seed).permutation(count).tolist()):

@@ -236,7 +236,8 @@ class Fit:
 
     def hold_predictions(self) -> None:
         feed = self._sample()
-        chances = (metrics.probabilities(self.network.logits(part)) for part in feed.train)
+        parts = map(feed.to_score, feed.corpus.train)
+        chances = (metrics.probabilities(self.network.logits(part)) for part in parts)
         self._taught = feed.corpus, [part.astype(np.float32) for part in chances]
 
     @property
@@ -246,7 +247,7 @@ class Fit:
     def slopes(self, embedder: Embedder) -> Iterator[tuple[Ids, Tensor]]:
         feed = self._sample()
         size = int(np.clip(feed.corpus.rows // 200, 16, 4096))
-        with progress("Measuring", len(feed.train)) as advance:
+        with progress("Measuring", len(feed.corpus.train)) as advance:
             for batch in feed.batches(size, feed.steps_per_pass(size)):
                 embedder.tap = []
                 logits = self.network(batch)

@@ -142,8 +142,7 @@ class Loop:
         for done in self._steps(total, _warming, known=bool(self._recipe.epochs)):
             check = done % per_round == 0 or done == total
             if check or done % between == 0:
-                self.trainer.settle()
-                average.add()
+                average.add(self.trainer.blend)
             if not check:
                 continue
             with average.in_use():

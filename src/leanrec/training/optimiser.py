@@ -1,28 +1,54 @@
 """Row-wise Adagrad for the tables, and AdamW for the rest."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from leanrec.kernels import rows as kernels
+from leanrec.kernels import shared
 from leanrec.kernels.distinct import distinct
-from leanrec.kernels.tensors import large_empty
+from leanrec.kernels.tensors import array, large_empty
 from leanrec.nn.rows import Rows
 
 FIRST_SQUARES = 0.1
 """Where a row's sum of squares starts. It keeps the first step in proportion to the gradient."""
 
 
+class _Summed(torch.autograd.Function):
+    """`nn.rows.summed`, whose backward pass steps the table. Its weight gets no gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, table: Tensor, picks: Tensor, weights: Tensor | None, optimiser: "RowAdagrad"
+    ) -> Tensor:
+        given = np.empty(0, np.float32) if weights is None else array(weights).ravel()
+        ctx.optimiser, ctx.read = optimiser, (*optimiser.records, array(picks), given)
+        out = torch.empty(len(picks), table.shape[1])
+        shared.read(*ctx.read, out.numpy())
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        learned = ctx.needs_input_grad[2]
+        parts = shared.write(*ctx.read, array(gradients[0]), ctx.optimiser.rate, learned)
+        d_weights = torch.from_numpy(parts.sum(0).reshape(ctx.read[2].shape)) if learned else None
+        return None, None, d_weights, None
+
+
 class RowAdagrad:
     """Trains one table, touching only the rows of each batch.
 
     L2 decay applies to every row at every step, but a row catches up on it only when it is read.
-    `distinct` promises that no look-up asks for a row twice.
+    `distinct` promises that no look-up asks for a row twice. Otherwise, if it is `eager`, the
+    backward pass may take the step, and leave nothing for `touched`. Set `pace` before that.
     """
 
-    def __init__(self, table: Rows, rate: float, l2: float, distinct: bool = False) -> None:
+    def __init__(
+        self, table: Rows, rate: float, l2: float, distinct: bool = False, eager: bool = False
+    ) -> None:
         self._table, self._rate, self._l2 = table, rate * table.rate, l2 * table.decay
         self._distinct = distinct
         rows, width = table.shape
@@ -30,19 +56,33 @@ class RowAdagrad:
         self._records[:, :width] = table.weight.detach()
         self._records[:, width:] = self._records.new_tensor([FIRST_SQUARES, 0])
         table.weight.data, table.reader = self._records[:, :width], self._reader
-        self._time = np.zeros(())
+        table.summer = self._summer if eager and not distinct else None
+        self._time, self.pace, self._asked = np.zeros(()), 1.0, False
         self._read: tuple[Tensor, Tensor] | None = None
 
     @property
     def _clock(self) -> float:
         return float(self._time)
 
+    @property
+    def rate(self) -> float:
+        """The learning rate, at the present `pace`."""
+        return float(self.pace * self._rate)
+
+    def _ask(self) -> None:
+        if self._asked:
+            raise RuntimeError("a layer must read each of its tables once per step")
+        self._asked = True
+
+    def _summer(self, picks: Tensor, weights: Tensor | None) -> Tensor:
+        self._ask()
+        return _Summed.apply(self._table.weight, picks.long(), weights, self)
+
     def _reader(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
         if not torch.is_grad_enabled():
             self.settle()
             return self._table.weight.index_select(0, rows), None
-        if self._read is not None:
-            raise RuntimeError("a layer must read each of its tables once per step")
+        self._ask()
         inverse = None
         if not self._distinct:
             rows, _, inverse = distinct(rows, np.array([0, len(rows)]))
@@ -56,27 +96,27 @@ class RowAdagrad:
             return self._records[:0, 0].long(), self._records[:0, 2:]
         return self._read[0], slope
 
-    def step(self, pace: float, touched: tuple[Tensor, Tensor] | None = None) -> None:
-        """Apply the gradient of the rows last read, or else `touched`, at `pace` times the rate."""
-        rows, slope = touched or self.touched()
-        if len(rows):
+    def step(self, touched: tuple[Tensor, Tensor] | None = None) -> None:
+        """Apply the gradient of the rows last read, or else `touched`."""
+        if (touched or self._read) and len((found := touched or self.touched())[0]):
+            rows, slope = found
             if touched or not self._read:
                 values = kernels.gather(self._records, rows, self._clock)
             else:
                 values = self._read[1]
-            kernels.update(self._records, rows, self._clock, values, slope, pace * self._rate)
-        self.tick(pace)
+            kernels.update(self._records, rows, self._clock, values, slope, self.rate)
+        self.tick()
 
     @property
     def records(self) -> tuple[np.ndarray, float]:
         """The records and the clock, for a kernel that takes the step itself and calls `tick`."""
         return self._records.numpy(), self._clock
 
-    def tick(self, pace: float) -> float:
-        """Count a step at `pace`, and give its learning rate."""
-        self._time += pace * self._rate * self._l2
-        self._read = None
-        return float(pace * self._rate)
+    def tick(self) -> float:
+        """Count a step, and give its learning rate."""
+        self._time += self.rate * self._l2
+        self._read, self._asked = None, False
+        return self.rate
 
     @property
     def squares(self) -> Tensor:
@@ -89,14 +129,19 @@ class RowAdagrad:
 
     def settle(self) -> None:
         """Bring every row's decay up to date, so that the table's weight can be read directly."""
-        if self._clock:
+        if self._clock and self._table.weight.data_ptr() == self._records.data_ptr():
             kernels.settle(self._records, self._clock)
             self._time.fill(0)
+
+    def blend(self, mean: Tensor, weight: float) -> None:
+        """Move `mean` by `weight` of the way to the table, which need not be settled."""
+        kernels.blend(self._records, self._clock, mean, weight)
 
     def release(self) -> None:
         """Leave the table as an ordinary parameter again."""
         self.settle()
-        self._table.weight.data, self._table.reader = self._table.weight.data.contiguous(), None
+        table = self._table
+        table.weight.data, table.reader, table.summer = table.weight.data.contiguous(), None, None
 
 
 class AdamW:
@@ -110,6 +155,7 @@ class AdamW:
         self._weights, self._rate, self._decay = list(weights), rate, decay
         self._moments = [[torch.zeros_like(weight) for weight in weights] for _ in range(2)]
         self._count = torch.zeros((), device=weights[0].device)
+        self._counter = self._count.numpy() if self._count.is_cpu else self._count
 
     def state(self) -> list[Tensor]:
         """Views of all that it holds beside the weights."""
@@ -118,17 +164,17 @@ class AdamW:
     def step(self, pace: float) -> None:
         """Apply and clear the gradients, at `pace` times the learning rate."""
         slopes = [torch.zeros_like(w) if w.grad is None else w.grad for w in self._weights]
-        counts = [self._count.add_(1)] * len(slopes)
-        with torch.no_grad():
-            torch._fused_adamw_(
-                *(self._weights, slopes, self._moments[0], self._moments[1], [], counts),
-                lr=pace * self._rate,
-                beta1=0.9,
-                beta2=0.999,
-                weight_decay=self._decay,
-                eps=1e-8,
-                amsgrad=False,
-                maximize=False,
-            )
+        self._counter += 1
+        torch._fused_adamw_(
+            *([weight.data for weight in self._weights], slopes),
+            *(self._moments[0], self._moments[1], [], [self._count] * len(slopes)),
+            lr=pace * self._rate,
+            beta1=0.9,
+            beta2=0.999,
+            weight_decay=self._decay,
+            eps=1e-8,
+            amsgrad=False,
+            maximize=False,
+        )
         for weight in self._weights:
             weight.grad = None

@@ -36,14 +36,16 @@ class Trainer:
         self._network, self._device, self._ranks = network, network.device, team.size
         self._exchange = Exchange(team) if team.size > 1 else None
         tables = [module for module in network.modules() if isinstance(module, Rows)]
+        eager = team.size == 1 and self._device.type == "cpu"
         # Distinct keys need not have distinct rows: unseen ones share theirs.
         self._tables = [
-            RowAdagrad(table, TABLE_RATE * rate, l2, table.distinct and not network.keyed)
+            RowAdagrad(table, TABLE_RATE * rate, l2, table.distinct and not network.keyed, eager)
             for table in tables
         ]
-        sparse = {id(table.weight) for table in tables}
-        dense = [w for w in network.parameters() if w.requires_grad and id(w) not in sparse]
-        self._weights = dense
+        by_table = dict(zip(tables, self._tables, strict=True))
+        sparse: dict[torch.Tensor, RowAdagrad] = {t.weight: own for t, own in by_table.items()}
+        dense = [w for w in network.parameters() if w.requires_grad and w not in sparse]
+        self._sparse, self._weights = sparse, dense
         matrices = {id(m.weight) for m in network.modules() if isinstance(m, torch.nn.Linear)}
         self._dense = [
             AdamW(group, rate, _DENSE_DECAY * decays)
@@ -54,15 +56,17 @@ class Trainer:
         self._summed, self._room = Summed.of(network.head, network.dim, self._bfloat16), Room()
         self._direct = None
         if self._summed and team.size == 1:
-            self._direct = Direct.of(network, dict(zip(tables, self._tables, strict=True)))
+            self._direct = Direct.of(network, by_table)
 
     def step(self, batch: Batch, pace: float) -> None:
         """One step at `pace` times the learning rates. Labels may be probabilities."""
+        for table in self._tables:
+            table.pace = pace
         if self._summed and self._direct:
             summary = self._direct.read(batch, self._network.dim, self._summed.pairwise)
-            self._direct.write(self._summed.step(summary, batch), pace)
+            self._direct.write(self._summed.step(summary, batch))
         else:
-            self._step_tables(*self._forward(batch), batch.size, pace)
+            self._step_tables(*self._forward(batch), batch.size)
         for group in self._dense:
             group.step(pace)
 
@@ -80,7 +84,7 @@ class Trainer:
             slope *= torch.from_numpy(batch.weights).to(self._device)
         return logits, slope
 
-    def _step_tables(self, last: torch.Tensor, slope: torch.Tensor, size: int, pace: float) -> None:
+    def _step_tables(self, last: torch.Tensor, slope: torch.Tensor, size: int) -> None:
         """Leave the dense weights with their gradients."""
         if (penalty := self._network.embedder.penalty()) is not None:
             torch.autograd.backward([last, penalty * (size * self._ranks)], [slope, None])
@@ -90,7 +94,7 @@ class Trainer:
         if self._exchange:
             sums = self._exchange.sum(self._weights, [table.touched() for table in self._tables])
         for table, touched in zip(self._tables, sums, strict=True):
-            table.step(pace, touched)
+            table.step(touched)
 
     def state(self) -> dict[str, torch.Tensor]:
         """Views of all that the optimisers hold."""
@@ -110,6 +114,13 @@ class Trainer:
         """Bring the tables' decay up to date, so that their weights can be read directly."""
         for table in self._tables:
             table.settle()
+
+    def blend(self, mean: torch.Tensor, live: torch.Tensor, weight: float) -> None:
+        """Move `mean` by `weight` of the way to one of the network's tensors, decay included."""
+        if table := self._sparse.get(live):
+            table.blend(mean, weight)
+        else:
+            mean.lerp_(live.detach(), weight)
 
     def release(self) -> None:
         """Leave the tables as ordinary parameters again."""

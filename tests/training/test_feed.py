@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from leanrec.budget.build import read
+from leanrec.budget.plan import plan
+from leanrec.data.dictionary import RARE
+from leanrec.data.memory import Allowance
+from leanrec.kernels.noise import hide
+from leanrec.options import TrainOptions
+from leanrec.testing import planted_log
+from leanrec.training.feed import Feed
+from leanrec.training.fit import Fit, Run
+
+
+def feed_of(embedding, log, **options):
+    options = TrainOptions.parse(label="label", embedding=embedding, model="fm", **options)
+    corpus = read(log, options)
+    network = Fit(corpus, plan(corpus, options).recipe, None, Run(torch.device("cpu"))).network
+    return Feed(corpus, network, [0], np.random.default_rng(0)), network
+
+
+@pytest.mark.parametrize(
+    ("embedding", "columns"),
+    [("bloom", {}), ("hashemb", {}), ("hybrid", {}), ("hybrid", {"user": "table"})],
+)
+def test_a_batch_of_codes_scores_as_its_keys_do(embedding, columns):
+    options = {"history": "history:item", "group": "user", "columns": columns}
+    feed, network = feed_of(embedding, planted_log(1500, seed=0), **options)
+    for weight in network.parameters():
+        weight.data.normal_()
+    batch, dictionary = next(feed.batches(500, 1)), feed.corpus.dictionary
+    owners = np.repeat(network.layout.owners, np.diff(batch.starts))
+    inside = (dictionary.starts[owners] <= batch.ids) & (batch.ids < dictionary.starts[owners + 1])
+    batch.ids[~inside] = dictionary.starts[owners[~inside] + 1] - 1
+    keyed = batch._replace(ids=dictionary.keys[batch.ids], codes=None)
+    assert_close(network(batch), network(keyed))
+
+
+def test_ids_that_have_no_code_hash_apart_and_read_the_unseen_row(monkeypatch):
+    monkeypatch.setattr(Allowance, "ids", lambda *_: 20)
+    random = np.random.default_rng(0)
+    users = np.r_[random.integers(20, size=1000), 1000 + np.arange(1000)]
+    log = {"user": [f"u{user}" for user in users], "label": random.integers(2, size=2000)}
+    feed, network = feed_of("hashemb", log, categorical="user")
+    dictionary, network.embedder.tap = feed.corpus.dictionary, []
+    rare = dictionary.counts[dictionary.keys == RARE].sum()
+    assert rare > 500
+    network(next(feed.batches(feed.corpus.rows, 1)))
+    ((ids, _),) = network.embedder.tap
+    assert len(ids.keys[~ids.known].unique()) == rare
+    assert set(ids.rows[~ids.known].tolist()) == {0}
+
+
+def test_hiding_takes_its_share_of_the_fields_that_need_it():
+    ids, starts = np.zeros((2000, 130), np.int32), np.array([0, 30, 30, 80, 130])
+    for seed, own in enumerate(ids):
+        hide(own, starts, np.array([7, 8, -1, 9]), 0.01, seed * 2**40)
+    first, _, spared, last = np.split(ids, starts[1:-1], 1)
+    assert not spared.any()
+    for field, unseen in ((first, 7), (last, 9)):
+        assert set(np.unique(field)) == {0, unseen}
+        assert (field > 0).mean() == pytest.approx(0.01, rel=0.1)
+        assert (field > 0).any(0).all()

@@ -53,13 +53,7 @@ def test_ids_that_have_no_code_hash_apart_and_read_the_unseen_row(monkeypatch):
     assert set(ids.rows[~ids.known].tolist()) == {0}
 
 
-def test_hiding_takes_its_share_of_the_fields_that_need_it():
-    ids, starts = np.zeros((2000, 130), np.int32), np.array([0, 30, 30, 80, 130])
-    for seed, own in enumerate(ids):
-        hide(own, starts, np.array([7, 8, -1, 9]), 0.01, seed * 2**40)
-    first, _, spared, last = np.split(ids, starts[1:-1], 1)
-    assert not spared.any()
-    for field, unseen in ((first, 7), (last, 9)):
-        assert set(np.unique(field)) == {0, unseen}
-        assert (field > 0).mean() == pytest.approx(0.01, rel=0.1)
-        assert (field > 0).any(0).all()
+def test_hiding_spares_the_fields_that_do_not_need_it():
+    ids, starts = np.zeros(7, np.int32), np.array([0, 2, 2, 4, 7])
+    hide(ids, starts, np.array([7, 8, -1, 9]), np.array([6, 1, 2, 4]))
+    assert ids.tolist() == [0, 7, 0, 0, 9, 0, 9]

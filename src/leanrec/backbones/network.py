@@ -88,7 +88,8 @@ class Network(nn.Module):
         values, starts, inverse = distinct(ids, batch.starts[self.layout.first_fields])
         counts = torch.bincount(inverse) if self.training and self.embedder.costly else None
         if batch.codes:
-            keys, found = decode(values.cpu().numpy(), starts, *batch.codes)
+            keys, found = both = np.empty((2, len(values)), np.int64)
+            decode(values.cpu().numpy(), starts, *batch.codes, both)
             values = torch.from_numpy(keys).to(device)
             if self.index:
                 matrix = self.embedder(values, starts, counts, None, found)

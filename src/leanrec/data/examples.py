@@ -223,8 +223,8 @@ class Examples:
             sizes[:, layout.lists + 1] = [[len(one.items) for one in own] for own in lists]
         places, starts = sizes.cumsum().reshape(sizes.shape), sizes.cumsum(1)
         every = np.empty(places[-1, -1], self.singles.dtype)
-        columns = places.take(layout.singles, 1)
-        labels = take_columns(self.singles, self.labels, picks, bounds, columns, every)
+        columns, labels = places.take(layout.singles, 1), np.empty(len(picks), self.labels.dtype)
+        take_columns(self.singles, self.labels, picks, bounds, columns, every, labels)
         for at, own in enumerate(ranges):
             ids = every[places[at, 0] : places[at, -1]]
             for field, ragged in zip(layout.lists, lists[at], strict=True):

@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import float32, prange, uint64
+from numba import float32, uint64
 from torch import Tensor
 
-from leanrec.kernels.jit import aligned, inline, serial, share, threaded
+from leanrec.kernels.fork import fork
+from leanrec.kernels.jit import aligned, inline, phased, serial, share, threaded
 from leanrec.kernels.simd import LANES, add, in_vectors, load, prefetch, splat, store, total
 from leanrec.kernels.tensors import array, use_kernels
 
@@ -50,6 +51,7 @@ def pool_rows(
 
 @threaded
 def pool_into(
+    task: int,
     tasks: int,
     matrix: np.ndarray,
     index: np.ndarray,
@@ -58,28 +60,29 @@ def pool_into(
     out: np.ndarray,
 ) -> None:
     """`pool_rows` on all threads."""
-    for task in prange(tasks):
-        first, last = share(task, tasks, len(out))
-        pool_rows(matrix, index, offsets[first:], weights, out[first:last])
+    first, last = share(task, tasks, len(out))
+    pool_rows(matrix, index, offsets[first:], weights, out[first:last])
 
 
 @serial
 def _spread_some(
+    group: int,
+    groups: int,
     index: np.ndarray,
     offsets: np.ndarray,
     weights: np.ndarray,
     gradient: np.ndarray,
-    sums: np.ndarray,
-    lones: np.ndarray,
+    copies: tuple[np.ndarray, np.ndarray],
 ) -> None:
     """`sums` is `[parts, rows, LANES]`: adding into a vector that straddles cache lines is slow."""
     (batch, width), slopes = gradient.shape, gradient.ravel()
+    (start, stop), sums, lones = share(group, groups, batch), copies[0][group], copies[1][group]
     sums.fill(0)
     lones.fill(0)
     for part in range(len(sums)):
         own, left = sums[part], in_vectors(width) - part * LANES
-        for bag in range(batch):
-            item, last = offsets[bag], offsets[bag + 1]
+        for bag in range(start, stop):
+            item, last = offsets[uint64(bag)], offsets[uint64(bag + 1)]
             slope, length = load(slopes, bag * width + part * LANES, left), last - item
             lone = slopes[uint64((bag + 1) * width - 1)]
             while item < last:
@@ -91,7 +94,25 @@ def _spread_some(
                 item += 1
 
 
-@threaded
+@serial
+def _add_copies(
+    task: int, tasks: int, sums: np.ndarray, lones: np.ndarray, out: np.ndarray
+) -> None:
+    (groups, parts, rows, _), width, floats = sums.shape, out.shape[1], out.ravel()
+    (first, last), whole = share(task, tasks, rows), in_vectors(width)
+    for part in range(parts):
+        for row in range(first, last):
+            summed, lone, copy = splat(0.0), float32(0), 0
+            while copy < groups:
+                summed = summed + load(sums, ((copy * parts + part) * rows + row) * LANES, LANES)
+                lone, copy = lone + lones[copy, uint64(row)], copy + 1
+            if whole:
+                store(floats, row * width + part * LANES, whole - part * LANES, summed)
+            if whole < width:
+                floats[uint64(row * width + whole)] = lone
+
+
+@phased
 def spread(
     tasks: int,
     index: np.ndarray,
@@ -101,30 +122,13 @@ def spread(
     out: np.ndarray,
 ) -> None:
     """The backward kernel: the matrix's slope, from the `gradient` of the lists' vectors."""
-    (rows, width), floats, whole = out.shape, out.ravel(), in_vectors(out.shape[1])
+    rows, parts = len(out), max(-(-in_vectors(out.shape[1]) // LANES), 1)
     # Each group of lists adds into a copy of its own, so it needs an item for each row to pay.
-    groups, parts = max(min(tasks, len(index) // max(rows, 1)), 1), max(-(-whole // LANES), 1)
+    groups = max(min(tasks, len(index) // max(rows, 1)), 1)
     sums = aligned(groups * parts * rows * LANES).reshape(groups, parts, rows, LANES)
     lones = np.empty((groups, rows), np.float32)
-    for group in prange(groups):
-        first, last = share(group, groups, len(gradient))
-        _spread_some(
-            index, offsets[first:], weights, gradient[first:last], sums[group], lones[group]
-        )
-    for task in prange(tasks):
-        first, last = share(task, tasks, rows)
-        for part in range(parts):
-            for row in range(first, last):
-                summed, lone, copy = splat(0.0), float32(0), 0
-                while copy < groups:
-                    summed = summed + load(
-                        sums, ((copy * parts + part) * rows + row) * LANES, LANES
-                    )
-                    lone, copy = lone + lones[copy, uint64(row)], copy + 1
-                if whole:
-                    store(floats, row * width + part * LANES, whole - part * LANES, summed)
-                if whole < width:
-                    floats[uint64(row * width + whole)] = lone
+    fork(_spread_some, groups, (index, offsets, weights, gradient, (sums, lones)))
+    fork(_add_copies, tasks, (sums, lones, out))
 
 
 @serial
@@ -147,6 +151,7 @@ def dot_rows(
 
 @threaded
 def _dots(
+    task: int,
     tasks: int,
     matrix: np.ndarray,
     index: np.ndarray,
@@ -154,9 +159,8 @@ def _dots(
     queries: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    for task in prange(tasks):
-        first, last = share(task, tasks, len(queries))
-        dot_rows(matrix, index, offsets[first:], queries[first:last], out)
+    first, last = share(task, tasks, len(queries))
+    dot_rows(matrix, index, offsets[first:], queries[first:last], out)
 
 
 class _Pool(torch.autograd.Function):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from numba import int64, prange, uint64
+from numba import int64, uint64
 
 from leanrec.kernels.hashing import mix
 from leanrec.kernels.jit import in_parallel, serial, share, threaded
@@ -39,6 +39,7 @@ def shuffled(count: int, keys: np.ndarray, first: int, last: int) -> np.ndarray:
 
 @threaded
 def take_columns(
+    task: int,
     tasks: int,
     ids: np.ndarray,
     labels: np.ndarray,
@@ -46,32 +47,31 @@ def take_columns(
     bounds: np.ndarray,
     starts: np.ndarray,
     out: np.ndarray,
-) -> np.ndarray:
+    picked: np.ndarray,
+) -> None:
     """Write column `c` of the rows `picks[bounds[b]:bounds[b + 1]]` from `out[starts[b, c]]` on.
 
-    Gives the picked labels. A column goes to the thread that will read it next: fetching each row
-    twice costs less than passing the columns from one core to another.
+    Their labels go to `picked`. A column goes to the thread that will read it next: fetching each
+    row twice costs less than passing the columns from one core to another.
     """
-    columns, count, picked = ids.shape[1], len(picks), np.empty(len(picks), labels.dtype)
+    columns, count = ids.shape[1], len(picks)
     flat, line = ids.reshape(-1), 64 // ids.itemsize
-    for task in prange(tasks):
-        labelled = int64(task) == columns % tasks
-        for batch in range(len(starts)):
-            for block in range(bounds[batch], bounds[batch + 1], _BLOCK):
-                stop = min(block + _BLOCK, bounds[batch + 1])
-                for ahead in range(uint64(block + _AHEAD), uint64(min(stop + _AHEAD, count))):
-                    for column in range(int64(task), columns + line - 1, max(line, tasks)):
-                        prefetch(ids, picks[ahead] * columns + min(column, columns - 1))
-                    if labelled:
-                        prefetch(labels, picks[ahead])
-                for column in range(int64(task), columns, tasks):
-                    to = uint64(starts[batch, column] - bounds[batch])
-                    claim(out, to + uint64(block + _AHEAD))
-                    for at in range(uint64(block), uint64(stop)):
-                        out[to + at] = flat[uint64(picks[at] * columns + column)]
-                for at in range(uint64(block), uint64(stop if labelled else block)):
-                    picked[at] = labels[uint64(picks[at])]
-    return picked
+    labelled = task == columns % tasks
+    for batch in range(len(starts)):
+        for block in range(bounds[batch], bounds[batch + 1], _BLOCK):
+            stop = min(block + _BLOCK, bounds[batch + 1])
+            for ahead in range(uint64(block + _AHEAD), uint64(min(stop + _AHEAD, count))):
+                for column in range(task, columns + line - 1, max(line, tasks)):
+                    prefetch(ids, picks[ahead] * columns + min(column, columns - 1))
+                if labelled:
+                    prefetch(labels, picks[ahead])
+            for column in range(task, columns, tasks):
+                to = uint64(starts[batch, column] - bounds[batch])
+                claim(out, to + uint64(block + _AHEAD))
+                for at in range(uint64(block), uint64(stop)):
+                    out[to + at] = flat[uint64(picks[at] * columns + column)]
+            for at in range(uint64(block), uint64(stop if labelled else block)):
+                picked[at] = labels[uint64(picks[at])]
 
 
 @serial
@@ -94,11 +94,10 @@ def take_lists(
 
 
 @threaded
-def _translate(tasks: int, table: np.ndarray, ids: np.ndarray, out: np.ndarray) -> None:
-    for task in prange(tasks):
-        first, last = share(task, tasks, len(ids))
-        for at in range(uint64(first), uint64(last)):
-            out[at] = table[uint64(ids[at])]
+def _translate(task: int, tasks: int, table: np.ndarray, ids: np.ndarray, out: np.ndarray) -> None:
+    first, last = share(task, tasks, len(ids))
+    for at in range(uint64(first), uint64(last)):
+        out[at] = table[uint64(ids[at])]
 
 
 def translate(table: np.ndarray, ids: np.ndarray) -> np.ndarray:
@@ -110,29 +109,29 @@ def translate(table: np.ndarray, ids: np.ndarray) -> np.ndarray:
 
 @threaded
 def decode(
+    task: int,
     tasks: int,
     codes: np.ndarray,
     bounds: np.ndarray,
     starts: np.ndarray,
     keys: np.ndarray,
     rows: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The key and row of each code, where vocabulary `v` has `codes[bounds[v]:bounds[v + 1]]`.
+    out: np.ndarray,
+) -> None:
+    """Write each code's key and row, where vocabulary `v` has `codes[bounds[v]:bounds[v + 1]]`.
 
     A code that is not in `starts[v]:starts[v + 1]` gets a key of its own, and the row 0.
     """
-    found, places = np.empty(len(codes), np.int64), np.empty(len(codes), np.int64)
-    for task in prange(tasks):
-        for owner in range(int64(task), len(bounds) - 1, tasks):
-            for at in range(uint64(bounds[owner]), uint64(bounds[owner + 1])):
-                code, ahead = codes[at], codes[min(int64(at) + _AHEAD, len(codes) - 1)]
-                prefetch(keys, ahead)
-                prefetch(rows, ahead)
-                if starts[owner] <= code < starts[owner + 1]:
-                    found[at], places[at] = keys[code], rows[code] if len(rows) else 0
-                else:
-                    found[at], places[at] = mix(uint64(code)), 0
-    return found, places
+    found, places = out[0], out[1]
+    for owner in range(task, len(bounds) - 1, tasks):
+        for at in range(uint64(bounds[owner]), uint64(bounds[owner + 1])):
+            code, ahead = codes[at], codes[min(int64(at) + _AHEAD, len(codes) - 1)]
+            prefetch(keys, ahead)
+            prefetch(rows, ahead)
+            if starts[owner] <= code < starts[owner + 1]:
+                found[at], places[at] = keys[code], rows[code] if len(rows) else 0
+            else:
+                found[at], places[at] = mix(uint64(code)), 0
 
 
 @serial

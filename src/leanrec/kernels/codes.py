@@ -5,7 +5,7 @@ The multipliers follow from a seed, so nothing is stored. int64 arithmetic wraps
 
 import numpy as np
 import torch
-from numba import float32, int32, prange, uint64
+from numba import float32, int32, uint64
 from torch import Tensor
 
 from leanrec.kernels.hashing import PRIMES, mix, mixed
@@ -42,14 +42,15 @@ def _hashes_plain(keys: Tensor, hashes: Tensor) -> Tensor:
 
 
 @threaded
-def _buckets(tasks: int, keys: np.ndarray, hashes: np.ndarray, size: int, out: np.ndarray) -> None:
-    for task in prange(tasks):
-        first, last = share(task, tasks, len(keys))
-        for at in range(first, last):
-            key = mix(uint64(keys[at]))
-            for one in range(hashes.shape[1]):
-                top = (key * uint64(hashes[0, one]) + uint64(hashes[1, one])) >> uint64(32)
-                out[at, one] = (top * uint64(size)) >> uint64(32)
+def _buckets(
+    task: int, tasks: int, keys: np.ndarray, hashes: np.ndarray, size: int, out: np.ndarray
+) -> None:
+    first, last = share(task, tasks, len(keys))
+    for at in range(first, last):
+        key = mix(uint64(keys[at]))
+        for one in range(hashes.shape[1]):
+            top = (key * uint64(hashes[0, one]) + uint64(hashes[1, one])) >> uint64(32)
+            out[at, one] = (top * uint64(size)) >> uint64(32)
 
 
 def buckets_plain(keys: Tensor, hashes: Tensor, size: int) -> Tensor:
@@ -67,19 +68,18 @@ def buckets(keys: Tensor, hashes: Tensor, size: int) -> Tensor:
 
 
 @threaded
-def _uniform(tasks: int, keys: np.ndarray, hashes: np.ndarray, out: np.ndarray) -> None:
+def _uniform(task: int, tasks: int, keys: np.ndarray, hashes: np.ndarray, out: np.ndarray) -> None:
     multipliers, addends = hashes[0], hashes[1]
-    for task in prange(tasks):
-        first, last = share(task, tasks, len(keys))
-        width, line = out.shape[1], np.empty(out.shape[1], np.float32)
-        for at in range(first, last):
-            key = mix(uint64(keys[at]))
-            for one in range(width):
-                hashed = key * uint64(multipliers[one]) + uint64(addends[one])
-                level = float32(int32(hashed >> uint64(64 - _CODE_BITS)))
-                line[one] = (level + float32(0.5)) * float32(_CODE_STEP) - float32(1)
-            for one in range(0, width, LANES):
-                store(out, at * width + one, width - one, load(line, one, width - one))
+    first, last = share(task, tasks, len(keys))
+    width, line = out.shape[1], np.empty(out.shape[1], np.float32)
+    for at in range(first, last):
+        key = mix(uint64(keys[at]))
+        for one in range(width):
+            hashed = key * uint64(multipliers[one]) + uint64(addends[one])
+            level = float32(int32(hashed >> uint64(64 - _CODE_BITS)))
+            line[one] = (level + float32(0.5)) * float32(_CODE_STEP) - float32(1)
+        for one in range(0, width, LANES):
+            store(out, at * width + one, width - one, load(line, one, width - one))
 
 
 def uniform_plain(keys: Tensor, hashes: Tensor) -> Tensor:

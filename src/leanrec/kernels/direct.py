@@ -7,9 +7,9 @@ cache.
 from typing import NamedTuple
 
 import numpy as np
-from numba import int64, prange
 
-from leanrec.kernels.jit import inline, serial, share, threaded
+from leanrec.kernels.fork import fork
+from leanrec.kernels.jit import inline, phased, serial, threaded
 from leanrec.kernels.rows import fetch, gather_rows, update_rows
 from leanrec.kernels.shrink import shrink_some
 from leanrec.kernels.simd import LANES, add, load, prefetch, splat, store
@@ -135,65 +135,54 @@ def _learn(
     update_rows(table.records, rows, table.clock, table.weights[own], slopes, rates[0])
 
 
-@threaded
-def read(
-    tasks: int,
-    table: Table,
-    s: Table,
-    how: Lookup,
-    rows: np.ndarray,
-    starts: np.ndarray,
-    batch: Summary,
-    dim: int,
-) -> None:
+@serial
+def _read_some(group: int, groups: int, looked_up: tuple, batch: Summary, dim: int) -> None:
+    (table, s, how, rows, starts), (matrix, index, owners, _, sums, terms) = looked_up, batch
+    for owner in range(group, len(starts) - 1, groups):
+        own = slice(starts[owner], starts[owner + 1])
+        _look_up(table, s, how, owner, own, rows[own], matrix[own])
+    if len(terms):
+        add_owners(group, groups, matrix, index, owners, dim, sums, terms)
+
+
+@phased
+def read(tasks: int, looked_up: tuple, batch: Summary, dim: int) -> None:
     """Fill in the batch's matrix, which may be the table's `weights`, and then add it up.
 
-    Its `sums` and `terms` are all of `sum_room`'s, or are empty if lists are still to be pooled.
+    `looked_up` is the table, its thresholds, the `Lookup`, the rows, and each vocabulary's first.
+    The `sums` and `terms` are all of `sum_room`'s, or are empty if lists are still to be pooled.
     """
-    matrix, index, owners, _, sums, terms = batch
-    groups = len(terms) or tasks
-    for group in prange(groups):
-        for owner in range(int64(group), len(starts) - 1, groups):
-            own = slice(starts[owner], starts[owner + 1])
-            _look_up(table, s, how, owner, own, rows[own], matrix[own])
-        if len(terms):
-            add_owners(matrix, index, owners, int64(group), dim, sums, terms)
-    for task in prange(tasks if len(terms) else 0):
-        first, last = share(task, tasks, index.shape[1])
-        join_groups(sums, terms, first, last)
+    fork(_read_some, len(batch.terms) or tasks, (looked_up, batch, dim))
+    fork(join_groups, tasks if len(batch.terms) else 0, (batch.sums, batch.terms))
 
 
 @threaded
 def write(
+    task: int,
     tasks: int,
-    table: Table,
-    s: Table,
-    how: Lookup,
-    rows: np.ndarray,
-    starts: np.ndarray,
+    looked_up: tuple,
     batch: Summary,
     given: Sources,
     d_items: np.ndarray,
     rates: tuple[float, float],
-) -> np.ndarray:
-    """Step the rows that were read, and give the slope of the gains' logarithms.
+    d_gains: np.ndarray,
+) -> None:
+    """Step the rows that were read, and write the slope of the gains' logarithms.
 
     `d_items` is their slope as the items of lists, and may be empty.
     """
-    matrix, index, owners = batch[:3]
-    width, d_gains, longest = matrix.shape[1], np.empty(how.gains.shape, np.float32), 0
+    (table, s, how, rows, starts), (matrix, index, owners) = looked_up, batch[:3]
+    width, longest = matrix.shape[1], 0
     for owner in range(len(starts) - 1):
         longest = max(longest, starts[owner + 1] - starts[owner])
-    for task in prange(tasks):
-        room = np.empty((longest, width), np.float32)
-        for owner in range(int64(task), len(starts) - 1, tasks):
-            first, last = starts[owner], starts[owner + 1]
-            own, slopes = slice(first, last), room[: last - first]
-            owner_slopes(matrix[own], index, owners, owner, first, given, slopes)
-            for at in range(0, slopes.size if len(d_items) else 0, LANES):
-                left = slopes.size - at
-                add(slopes, at, left, load(d_items, first * width + at, left))
-            if len(d_gains):
-                _sum_products(slopes, matrix[own], d_gains[owner])
-            _learn(table, s, how, owner, own, rows[own], slopes, rates)
-    return d_gains
+    room = np.empty((longest, width), np.float32)
+    for owner in range(task, len(starts) - 1, tasks):
+        first, last = starts[owner], starts[owner + 1]
+        own, slopes = slice(first, last), room[: last - first]
+        owner_slopes(matrix[own], index, owners, owner, first, given, slopes)
+        for at in range(0, slopes.size if len(d_items) else 0, LANES):
+            left = slopes.size - at
+            add(slopes, at, left, load(d_items, first * width + at, left))
+        if len(d_gains):
+            _sum_products(slopes, matrix[own], d_gains[owner])
+        _learn(table, s, how, owner, own, rows[own], slopes, rates)

@@ -4,12 +4,13 @@ from itertools import pairwise
 
 import numpy as np
 import torch
-from numba import int64, prange, uint64
+from numba import int64, uint64
 from torch import Tensor
 
 from leanrec.kernels.batches import translate
+from leanrec.kernels.fork import fork
 from leanrec.kernels.hashing import GOLDEN
-from leanrec.kernels.jit import serial, threaded
+from leanrec.kernels.jit import phased, serial
 from leanrec.kernels.simd import claim, ones
 from leanrec.kernels.tensors import Room, array, use_kernels
 
@@ -84,7 +85,45 @@ def number_distinct(ids: np.ndarray, empty: int, found: np.ndarray, inverse: np.
     return _by_hash(ids, empty, found, inverse)
 
 
-@threaded
+@serial
+def _number(
+    task: int,
+    tasks: int,
+    ids: np.ndarray,
+    bounds: np.ndarray,
+    empty: int,
+    found: np.ndarray,
+    counts: np.ndarray,
+    inverse: np.ndarray,
+) -> None:
+    for segment in range(task, len(counts), tasks):
+        own = slice(bounds[segment], bounds[segment + 1])
+        for line in range(own.start, own.stop, 16):  # another core may have read the last ones
+            claim(inverse, line)
+        counts[segment] = number_distinct(ids[own], empty, found[own], inverse[own])
+
+
+@serial
+def _join(
+    task: int,
+    tasks: int,
+    bounds: np.ndarray,
+    found: np.ndarray,
+    values: np.ndarray,
+    starts: np.ndarray,
+    inverse: np.ndarray,
+) -> None:
+    for segment in range(task, len(bounds) - 1, tasks):
+        first, source = np.int32(starts[segment]), found[bounds[segment] :]
+        target = values[first : starts[segment + 1]]
+        for number in range(len(target)):
+            target[number] = source[number]
+        part = inverse[bounds[segment] : bounds[segment + 1]]
+        for place in range(len(part)):
+            part[place] += first
+
+
+@phased
 def _distinct(
     tasks: int,
     ids: np.ndarray,
@@ -95,25 +134,11 @@ def _distinct(
     starts: np.ndarray,
     inverse: np.ndarray,
 ) -> None:
-    segments = len(bounds) - 1
-    for task in prange(tasks):
-        for segment in range(int64(task), segments, tasks):
-            own = slice(bounds[segment], bounds[segment + 1])
-            for line in range(own.start, own.stop, 16):  # another core may have read the last ones
-                claim(inverse, line)
-            starts[segment + 1] = number_distinct(ids[own], empty, found[own], inverse[own])
+    fork(_number, tasks, (ids, bounds, empty, found, starts[1:], inverse))
     starts[0] = 0
-    for segment in range(segments):
+    for segment in range(len(bounds) - 1):
         starts[segment + 1] += starts[segment]
-    for task in prange(tasks):
-        for segment in range(int64(task), segments, tasks):
-            first, source = np.int32(starts[segment]), found[bounds[segment] :]
-            target = values[first : starts[segment + 1]]
-            for number in range(len(target)):
-                target[number] = source[number]
-            part = inverse[bounds[segment] : bounds[segment + 1]]
-            for place in range(len(part)):
-                part[place] += first
+    fork(_join, tasks, (bounds, found, values, starts, inverse))
 
 
 def distinct_arrays(

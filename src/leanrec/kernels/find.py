@@ -1,7 +1,7 @@
 """Finding keys in sorted sets that are stored as a bucket directory and packed low bits."""
 
 import numpy as np
-from numba import int64, prange, uint64
+from numba import int64, uint64
 
 from leanrec.kernels.bits import read
 from leanrec.kernels.hashing import MISSING, mix
@@ -97,14 +97,13 @@ def _find_some(
 
 
 @threaded
-def find(tasks: int, keys: np.ndarray, bounds: np.ndarray, tables: tuple, rows: np.ndarray) -> None:
+def find(
+    task: int, tasks: int, keys: np.ndarray, bounds: np.ndarray, tables: tuple, rows: np.ndarray
+) -> None:
     """Fill `rows`. Vocabulary `v` has the keys `bounds[v]:bounds[v + 1]`."""
-    least, print_bits, sets, directory, words = tables  # a parallel loop cannot take the tuple
-    for task in prange(tasks):
-        # Threads take turns, because a large vocabulary's keys miss the cache more.
-        for first in range(int64(task) * _TURN, len(keys), tasks * _TURN):
-            own = least, print_bits, sets, directory, words
-            _find_some(keys, bounds, own, first, first + _TURN, rows)
+    # Threads take turns, because a large vocabulary's keys miss the cache more.
+    for first in range(task * _TURN, len(keys), tasks * _TURN):
+        _find_some(keys, bounds, tables, first, first + _TURN, rows)
 
 
 @serial

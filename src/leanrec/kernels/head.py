@@ -10,7 +10,7 @@ input. The last layer's weights and its bias follow.
 from typing import Any
 
 import numpy as np
-from numba import prange, uint64
+from numba import uint64
 
 from leanrec.kernels.jit import aligned, inline, serial, share, threaded
 from leanrec.kernels.simd import (
@@ -206,6 +206,7 @@ def some_logits(
 
 @threaded
 def logits(
+    task: int,
     tasks: int,
     matrix: np.ndarray,
     index: np.ndarray,
@@ -216,6 +217,5 @@ def logits(
     out: np.ndarray,
 ) -> None:
     """`some_logits` for all the examples."""
-    for task in prange(tasks):
-        first, last = share(task, tasks, len(out))
-        some_logits(matrix, index, dim, terms, widths, weights, first, out[first:last])
+    first, last = share(task, tasks, len(out))
+    some_logits(matrix, index, dim, terms, widths, weights, first, out[first:last])

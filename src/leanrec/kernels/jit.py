@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 import numba
 import numpy as np
 
+from leanrec.kernels.fork import fork, loop, pool
+
 # Fused multiply-add only. Numba optimises a kernel once more on its way into the cache, so if sums
 # could be reordered, a first run would round differently from every later one.
 _FAST_MATH = {"contract"}
@@ -22,7 +24,8 @@ _Result = TypeVar("_Result")
 
 
 def _compile(function: Callable[..., Any], **options: Any) -> Any:
-    compiled = numba.njit(fastmath=_FAST_MATH, error_model="numpy", nogil=True, **options)(function)
+    options |= {"fastmath": _FAST_MATH, "error_model": "numpy", "nogil": True}
+    compiled = numba.njit(no_cfunc_wrapper=function is not loop, **options)(function)
     with suppress(RuntimeError):  # no folder can be written: compile in every process
         compiled.enable_caching()
     return compiled
@@ -50,7 +53,7 @@ class _Launcher:
 
     @classmethod
     def after_fork(cls) -> None:
-        cls.forked = True
+        cls.forked, pool.value = True, 0
 
 
 if hasattr(os, "register_at_fork"):
@@ -70,25 +73,46 @@ def thread_count() -> int:
     return count
 
 
-def threaded(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile a kernel that uses `prange`. Its first parameter, the thread count, is filled in.
+@functools.cache
+def _loop() -> Any:
+    whole = numba.int64
+    compiled = _compile(loop, parallel=True).get_compile_result(numba.void(whole, whole, whole))
+    return numba.types.CompileResultWAP(compiled)
 
-    OpenMP does not survive `fork`, so a child such as a DataLoader worker runs a serial twin. So
-    does a call with `few`, for work that is shorter than waking the threads.
+
+def phased(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a kernel that calls `fork`. Its first parameter, the thread count, is filled in.
+
+    OpenMP does not survive a process's fork, so a child such as a DataLoader worker has one thread.
+    So has a call with `few`, for work that is shorter than waking the threads.
     """
-    parallel = _compile(function, parallel=True)
-    twin = types.FunctionType(function.__code__, function.__globals__, function.__name__)
-    twin.__qualname__ += "_serial"  # the compile cache tells functions apart by name
-    alone = _compile(twin)
+    compiled = _compile(function)
 
     @functools.wraps(function)
     def launch(*arguments: Any, few: bool = False) -> Any:
         if few or _Launcher.forked:
-            return alone(1, *arguments)
+            return compiled(1, *arguments)
         with _Launcher.lock:
-            return parallel(thread_count(), *arguments)
+            if (tasks := thread_count()) > 1 and not pool.value:
+                pool.value = _loop().address
+            return compiled(tasks, *arguments)
 
     return launch
+
+
+def _forking(tasks: int, *arguments: Any) -> None:
+    fork(kernel, tasks, arguments)  # type: ignore[name-defined]  # noqa: F821
+
+
+def threaded(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a kernel that every thread runs. `task` and `tasks` come first, and are filled in."""
+    own = function.__code__  # the compile cache knows a function by its file and its name
+    code = _forking.__code__.replace(co_filename=own.co_filename, co_firstlineno=own.co_firstlineno)
+    kernel = _compile(function, no_cpython_wrapper=True)
+    names = {"__name__": function.__module__, "fork": fork, "kernel": kernel}
+    whole = types.FunctionType(code, names, function.__name__)
+    whole.__qualname__ = f"{function.__qualname__}_forking"
+    return functools.wraps(function)(phased(whole))
 
 
 def in_parallel(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
@@ -102,8 +126,7 @@ def in_parallel(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> lis
 @inline
 def share(task: int, tasks: int, count: int) -> tuple[int, int]:
     """The range of `count` items that falls to one of `tasks` threads."""
-    index = numba.int64(task)
-    return count * index // tasks, count * (index + 1) // tasks
+    return count * task // tasks, count * (task + 1) // tasks
 
 
 @serial

@@ -4,111 +4,130 @@
 those of the batch in which every row is repeated.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
-from leanrec.kernels.jit import share, threaded
+from leanrec.kernels.jit import inline, share, thread_count, threaded
 from leanrec.kernels.simd import LANES, add, exp, load, splat, store
 from leanrec.kernels.tensors import array, use_kernels
 
 EPSILON = 1e-5
 
 
+def _totals(kernel: Callable[..., None], values: np.ndarray, *others: np.ndarray) -> np.ndarray:
+    """`[2, width]`: the total of the sums that a kernel's threads write."""
+    sums = np.zeros((thread_count(), 2, values.shape[1]), np.float32)
+    kernel(values, *others, sums)
+    return sums.sum(0)
+
+
+@inline
+def _keep(mine: np.ndarray, out: np.ndarray) -> None:
+    for line in range(2):
+        for column in range(out.shape[1]):
+            out[line, column] = mine[line, column]
+
+
 @threaded
-def _moments(tasks: int, values: np.ndarray, shares: np.ndarray) -> np.ndarray:
+def _moments(
+    task: int, tasks: int, values: np.ndarray, shares: np.ndarray, sums: np.ndarray
+) -> None:
     """Each thread's weighted sums of `x - x[0]` and of its square. The shift keeps precision."""
     rows, width = values.shape
-    sums = np.empty((tasks, 2, width), np.float32)
-    for task in prange(tasks):
-        first, last = share(task, tasks, rows)
-        mine = np.zeros((2, width + LANES), np.float32)
-        for row in range(first, last):
-            for column in range(0, width, LANES):
-                left = width - column
-                apart = load(values, row * width + column, left) - load(values, column, left)
-                weighted = apart * splat(shares[row])
-                add(mine, column, LANES, weighted)
-                add(mine, width + LANES + column, LANES, weighted * apart)
-        sums[task] = mine[:, :width]
-    return sums
+    first, last = share(task, tasks, rows)
+    mine = np.zeros((2, width + LANES), np.float32)
+    for row in range(first, last):
+        for column in range(0, width, LANES):
+            left = width - column
+            apart = load(values, row * width + column, left) - load(values, column, left)
+            weighted = apart * splat(shares[row])
+            add(mine, column, LANES, weighted)
+            add(mine, width + LANES + column, LANES, weighted * apart)
+    _keep(mine, sums[task])
 
 
 @threaded
-def _activate(tasks: int, values: np.ndarray, affine: np.ndarray, out: np.ndarray) -> None:
+def _activate(
+    task: int, tasks: int, values: np.ndarray, affine: np.ndarray, out: np.ndarray
+) -> None:
     """`mish(x * affine[0] + affine[1])`, where `tanh(softplus(z)) = n / (n + 2)`."""
     rows, width = values.shape
-    for task in prange(tasks):
-        first, last = share(task, tasks, rows)
-        two = splat(2.0)
-        for row in range(first, last):
-            for column in range(0, width, LANES):
-                at, left = row * width + column, width - column
-                z = load(values, at, left) * load(affine, column, left)
-                z = z + load(affine, width + column, left)
-                e = exp(z)
-                n = e * (e + two)
-                store(out, at, left, z * n / (n + two))
+    first, last = share(task, tasks, rows)
+    two = splat(2.0)
+    for row in range(first, last):
+        for column in range(0, width, LANES):
+            at, left = row * width + column, width - column
+            z = load(values, at, left) * load(affine, column, left)
+            z = z + load(affine, width + column, left)
+            e = exp(z)
+            n = e * (e + two)
+            store(out, at, left, z * n / (n + two))
 
 
 @threaded
 def _slopes(
-    tasks: int, values: np.ndarray, affine: np.ndarray, gradient: np.ndarray, out: np.ndarray
-) -> np.ndarray:
+    task: int,
+    tasks: int,
+    values: np.ndarray,
+    affine: np.ndarray,
+    gradient: np.ndarray,
+    out: np.ndarray,
+    sums: np.ndarray,
+) -> None:
     """Mish's backward pass, and each thread's sums of it and of it times `x - affine[2]`."""
     rows, width = values.shape
-    sums = np.empty((tasks, 2, width), np.float32)
-    for task in prange(tasks):
-        first, last = share(task, tasks, rows)
-        mine = np.zeros((2, width + LANES), np.float32)
-        one, two, four = splat(1.0), splat(2.0), splat(4.0)
-        for row in range(first, last):
-            for column in range(0, width, LANES):
-                at, left = row * width + column, width - column
-                x = load(values, at, left)
-                z = x * load(affine, column, left) + load(affine, width + column, left)
-                e = exp(z)
-                n = e * (e + two)
-                inverse = one / (n + two)
-                slope = (
-                    (n + four * z * (e * (e + one) * inverse)) * inverse * load(gradient, at, left)
-                )
-                store(out, at, left, slope)
-                add(mine, column, LANES, slope)
-                add(
-                    mine,
-                    width + LANES + column,
-                    LANES,
-                    slope * (x - load(affine, 2 * width + column, left)),
-                )
-        sums[task] = mine[:, :width]
-    return sums
+    first, last = share(task, tasks, rows)
+    mine = np.zeros((2, width + LANES), np.float32)
+    one, two, four = splat(1.0), splat(2.0), splat(4.0)
+    for row in range(first, last):
+        for column in range(0, width, LANES):
+            at, left = row * width + column, width - column
+            x = load(values, at, left)
+            z = x * load(affine, column, left) + load(affine, width + column, left)
+            e = exp(z)
+            n = e * (e + two)
+            inverse = one / (n + two)
+            slope = (n + four * z * (e * (e + one) * inverse)) * inverse * load(gradient, at, left)
+            store(out, at, left, slope)
+            add(mine, column, LANES, slope)
+            add(
+                mine,
+                width + LANES + column,
+                LANES,
+                slope * (x - load(affine, 2 * width + column, left)),
+            )
+    _keep(mine, sums[task])
 
 
 @threaded
 def _recentre(
-    tasks: int, values: np.ndarray, shares: np.ndarray, terms: np.ndarray, out: np.ndarray
+    task: int,
+    tasks: int,
+    values: np.ndarray,
+    shares: np.ndarray,
+    terms: np.ndarray,
+    out: np.ndarray,
 ) -> None:
     """`out = out * terms[0] - share * (terms[1] + x * terms[2])`."""
     rows, width = values.shape
-    for task in prange(tasks):
-        first, last = share(task, tasks, rows)
-        for row in range(first, last):
-            for column in range(0, width, LANES):
-                at, left = row * width + column, width - column
-                pull = load(values, at, left) * load(terms, 2 * width + column, left)
-                pull = (pull + load(terms, width + column, left)) * splat(shares[row])
-                store(out, at, left, load(out, at, left) * load(terms, column, left) - pull)
+    first, last = share(task, tasks, rows)
+    for row in range(first, last):
+        for column in range(0, width, LANES):
+            at, left = row * width + column, width - column
+            pull = load(values, at, left) * load(terms, 2 * width + column, left)
+            pull = (pull + load(terms, width + column, left)) * splat(shares[row])
+            store(out, at, left, load(out, at, left) * load(terms, column, left) - pull)
 
 
 class _NormMish(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, shares: Tensor, weight: Tensor, bias: Tensor) -> Any:
         inputs, parts = array(values), array(shares)
-        offset, square = _moments(inputs, parts).sum(0)
+        offset, square = _totals(_moments, inputs, parts)
         mean, variance = array(values[0].float()) + offset, np.maximum(square - offset**2, 0)
         inverse = 1 / np.sqrt(variance + np.float32(EPSILON))
         scale = array(weight) * inverse
@@ -126,7 +145,7 @@ class _NormMish(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         inputs, parts, affine, inverse = ctx.inputs
         out, (scale, _, mean) = gradients[0].new_empty(inputs.shape), affine
-        d_bias, spread = _slopes(inputs, affine, array(gradients[0]), array(out)).sum(0)
+        d_bias, spread = _totals(_slopes, inputs, affine, array(gradients[0]), array(out))
         slant = scale * spread * inverse**2
         _recentre(
             inputs, parts, np.array([scale, scale * d_bias - slant * mean, slant]), array(out)
@@ -171,7 +190,7 @@ class _Mish(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Tensor:
         out = gradients[0].new_empty(gradients[0].shape)
-        _slopes(*ctx.inputs, array(gradients[0]), array(out))
+        _totals(_slopes, *ctx.inputs, array(gradients[0]), array(out))
         return out
 
 

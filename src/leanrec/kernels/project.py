@@ -43,7 +43,7 @@ class _Project(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         gradient, (many, wide, owners, flat, rest) = gradients[0].contiguous(), ctx.plain
         d_matrix, d_blocks = torch.zeros(ctx.few[0].shape), torch.empty(ctx.few[1].shape)
-        d_few = recurring.backward(*ctx.few, array(gradient), d_blocks.numpy())
+        d_few = recurring.backward(ctx.few, array(gradient), d_blocks.numpy())
         (units, _, dim), vectors = d_blocks.shape, d_matrix.numpy()
         for _, first, source, rows in ctx.few[2].tolist():
             vectors[first : first + rows, :dim] += d_few[source : source + rows, :dim]

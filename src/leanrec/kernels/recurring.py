@@ -9,9 +9,10 @@ how many rows it has. `places[example, run]` is where the example's product star
 from typing import Any
 
 import numpy as np
-from numba import int64, prange, uint64
+from numba import uint64
 
-from leanrec.kernels.jit import aligned, inline, serial, share, threaded
+from leanrec.kernels.fork import fork
+from leanrec.kernels.jit import aligned, inline, phased, serial, share, threaded
 from leanrec.kernels.product import load_two, multiply, per_word, store_two
 from leanrec.kernels.simd import LANES, claim, load, prefetch, store
 
@@ -64,26 +65,61 @@ def _store_tile(floats: np.ndarray, at: int, count: int, tile: Any) -> None:
 
 
 @serial
-def _multiply_run(matrix: np.ndarray, weight: np.ndarray, run: np.ndarray, out: np.ndarray) -> None:
-    """The run's products, into `[tiles, products * _TILE]`."""
-    (units, _, dim), width, (field, first, target, rows) = weight.shape, matrix.shape[1], run
+def _multiply_runs(
+    task: int, tasks: int, matrix: np.ndarray, weight: np.ndarray, runs: np.ndarray, out: np.ndarray
+) -> None:
+    """The runs' products, into `[tiles, products * _TILE]`."""
+    (units, _, dim), width = weight.shape, matrix.shape[1]
     turned, sums = aligned(dim * _TILE), aligned(_TILE * _TILE)
     turned.fill(0)
-    for tile in range(len(out)):
-        for unit in range(min(units - tile * _TILE, _TILE)):
-            for axis in range(dim):
-                turned[uint64(axis * _TILE + unit)] = weight[
-                    uint64(tile * _TILE + unit), field, axis
-                ]
-        for row in range(0, rows, _TILE):
-            count, to = min(rows - row, _TILE), tile * out.shape[1] + (target + row) * _TILE
-            own = matrix.ravel(), (first + row) * width, width, 1
-            multiply(own, (turned, 0, _TILE), (sums, 0, _TILE), (count, dim, _TILE), False)
-            for at in range(0, count * _TILE, 2 * LANES):
-                store_two(out, to + at, LANES, *load_two(sums, at, LANES))
+    for field, first, target, rows in runs[task::tasks]:
+        for tile in range(len(out)):
+            for unit in range(min(units - tile * _TILE, _TILE)):
+                for axis in range(dim):
+                    turned[uint64(axis * _TILE + unit)] = weight[
+                        uint64(tile * _TILE + unit), field, axis
+                    ]
+            for row in range(0, rows, _TILE):
+                count, to = min(rows - row, _TILE), tile * out.shape[1] + (target + row) * _TILE
+                own = matrix.ravel(), (first + row) * width, width, 1
+                multiply(own, (turned, 0, _TILE), (sums, 0, _TILE), (count, dim, _TILE), False)
+                for at in range(0, count * _TILE, 2 * LANES):
+                    store_two(out, to + at, LANES, *load_two(sums, at, LANES))
 
 
-@threaded
+@serial
+def _add_products(
+    task: int,
+    tasks: int,
+    products: np.ndarray,
+    runs: np.ndarray,
+    places: np.ndarray,
+    index: np.ndarray,
+    bias: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    (tiles, size), units = products.shape, out.shape[1]
+    first, last = share(task, tasks, len(out))
+    for block in range(first, last, _TILE):
+        for run in range(len(runs)):
+            rows, shift = index[runs[run, 0]], runs[run, 2] - runs[run, 1]
+            for line in range(0, _TILE, LANES):
+                prefetch(rows, block + _TILE + line)
+                claim(places, (block + _TILE) * len(runs) + run * _TILE + line)
+            for example in range(uint64(block), uint64(min(block + _TILE, last))):
+                places[example, run] = (rows[example] + shift) * _TILE
+    for tile in range(tiles):
+        own = _load_tile(bias, tile * _TILE, len(bias) - tile * _TILE)
+        for example in range(first, last):
+            to, sums = example * units + tile * _TILE, own
+            for line in range(0, _TILE, LANES * per_word(out)):
+                claim(out, to + _AHEAD * units + line)
+            for run in range(len(runs)):
+                sums = _plus_tile(sums, products, tile * size + places[uint64(example), run])
+            _store_tile(out, to, units - tile * _TILE, sums)
+
+
+@phased
 def forward(
     tasks: int,
     matrix: np.ndarray,
@@ -98,28 +134,8 @@ def forward(
     units, size = len(weight), (runs[-1, 2] + runs[-1, 3]) * _TILE
     tiles = -(-units // _TILE)
     products = aligned(tiles * size // per_word(out)).view(out.dtype).reshape(tiles, size)
-    for task in prange(tasks):
-        for run in range(int64(task), len(runs), tasks):
-            _multiply_run(matrix, weight, runs[run], products)
-    for task in prange(tasks):
-        first, last = share(task, tasks, len(out))
-        for block in range(first, last, _TILE):
-            for run in range(len(runs)):
-                rows, shift = index[runs[run, 0]], runs[run, 2] - runs[run, 1]
-                for line in range(0, _TILE, LANES):
-                    prefetch(rows, block + _TILE + line)
-                    claim(places, (block + _TILE) * len(runs) + run * _TILE + line)
-                for example in range(uint64(block), uint64(min(block + _TILE, last))):
-                    places[example, run] = (rows[example] + shift) * _TILE
-        for tile in range(tiles):
-            own = _load_tile(bias, tile * _TILE, len(bias) - tile * _TILE)
-            for example in range(first, last):
-                to, sums = example * units + tile * _TILE, own
-                for line in range(0, _TILE, LANES * per_word(out)):
-                    claim(out, to + _AHEAD * units + line)
-                for run in range(len(runs)):
-                    sums = _plus_tile(sums, products, tile * size + places[uint64(example), run])
-                _store_tile(out, to, units - tile * _TILE, sums)
+    fork(_multiply_runs, tasks, (matrix, weight, runs, products))
+    fork(_add_products, tasks, (products, runs, places, index, bias, out))
 
 
 @serial
@@ -149,31 +165,37 @@ def _run_slopes(
 
 
 @threaded
-def backward(
+def _backward(
+    task: int,
     tasks: int,
-    matrix: np.ndarray,
-    weight: np.ndarray,
-    runs: np.ndarray,
-    places: np.ndarray,
+    few: tuple,
     gradient: np.ndarray,
+    slopes: np.ndarray,
+    d_few: np.ndarray,
     d_weight: np.ndarray,
-) -> np.ndarray:
-    """Write the runs' part of `d_weight`. Gives the slopes of their rows, in whole vectors."""
-    (units, _, dim), products = weight.shape, runs[-1, 2] + runs[-1, 3]
-    slopes, room = aligned(products * _TILE), -(-dim // LANES) * LANES
-    d_few = np.empty((products, room), np.float32)
-    for task in prange(tasks):
-        for column in range(0, units if task < len(runs) else 0, _TILE):
-            for run in range(int64(task), len(runs), tasks):
-                slopes[runs[run, 2] * _TILE : (runs[run, 2] + runs[run, 3]) * _TILE].fill(0)
-            for example in range(len(places)):
-                for line in range(0, _TILE, LANES * per_word(gradient)):
-                    prefetch(gradient, (example + _AHEAD) * units + column + line)
-                prefetch(places, (example + _AHEAD) * len(runs))
-                slope = _load_tile(gradient, example * units + column, units - column)
-                for run in range(uint64(task), uint64(len(runs)), uint64(tasks)):
-                    at = places[example, run]
-                    _store_tile(slopes, at, _TILE, _plus_tile(slope, slopes, at))
-            for run in range(int64(task), len(runs), tasks):
-                _run_slopes(matrix, weight, runs[run], column, slopes, d_few, d_weight)
+) -> None:
+    (matrix, weight, runs, places), units = few, gradient.shape[1]
+    for column in range(0, units if task < len(runs) else 0, _TILE):
+        for run in range(task, len(runs), tasks):
+            slopes[runs[run, 2] * _TILE : (runs[run, 2] + runs[run, 3]) * _TILE].fill(0)
+        for example in range(len(places)):
+            for line in range(0, _TILE, LANES * per_word(gradient)):
+                prefetch(gradient, (example + _AHEAD) * units + column + line)
+            prefetch(places, (example + _AHEAD) * len(runs))
+            slope = _load_tile(gradient, example * units + column, units - column)
+            for run in range(uint64(task), uint64(len(runs)), uint64(tasks)):
+                at = places[example, run]
+                _store_tile(slopes, at, _TILE, _plus_tile(slope, slopes, at))
+        for run in range(task, len(runs), tasks):
+            _run_slopes(matrix, weight, runs[run], column, slopes, d_few, d_weight)
+
+
+def backward(few: tuple, gradient: np.ndarray, d_weight: np.ndarray) -> np.ndarray:
+    """Write the runs' part of `d_weight`. Gives the slopes of their rows, in whole vectors.
+
+    `few` is the matrix, the weight, the runs and the places, as `forward` had them.
+    """
+    products = few[2].item(-1, 2) + few[2].item(-1, 3)
+    d_few = np.empty((products, -(-d_weight.shape[2] // LANES) * LANES), np.float32)
+    _backward(few, gradient, aligned(products * _TILE), d_few, d_weight)
     return d_few

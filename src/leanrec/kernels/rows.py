@@ -8,7 +8,7 @@ mean squared gradients, and the clock when it was last written. The clock adds u
 
 import numpy as np
 import torch
-from numba import float32, int64, prange, uint64
+from numba import float32, uint64
 from torch import Tensor
 
 from leanrec.kernels.jit import inline, serial, share, threaded
@@ -110,15 +110,15 @@ def update_rows(
 
 @threaded
 def _gather(
-    tasks: int, records: np.ndarray, rows: np.ndarray, clock: float, out: np.ndarray
+    task: int, tasks: int, records: np.ndarray, rows: np.ndarray, clock: float, out: np.ndarray
 ) -> None:
-    for task in prange(tasks):
-        for first in range(int64(task) * _TURN, len(rows), tasks * _TURN):
-            gather_rows(records, rows[first : first + _TURN], clock, out[first : first + _TURN])
+    for first in range(task * _TURN, len(rows), tasks * _TURN):
+        gather_rows(records, rows[first : first + _TURN], clock, out[first : first + _TURN])
 
 
 @threaded
 def _update(
+    task: int,
     tasks: int,
     records: np.ndarray,
     rows: np.ndarray,
@@ -127,35 +127,34 @@ def _update(
     gradient: np.ndarray,
     rate: float,
 ) -> None:
-    for task in prange(tasks):
-        for first in range(int64(task) * _TURN, len(rows), tasks * _TURN):
-            own = slice(first, first + _TURN)
-            update_rows(records, rows[own], clock, values[own], gradient[own], rate)
+    for first in range(task * _TURN, len(rows), tasks * _TURN):
+        own = slice(first, first + _TURN)
+        update_rows(records, rows[own], clock, values[own], gradient[own], rate)
 
 
 @threaded
-def _settle(tasks: int, records: np.ndarray, clock: float) -> None:
-    for task in prange(tasks):
-        (start, stop), rows = share(task, tasks, len(records)), np.arange(_TURN)
-        for first in range(start, stop, _TURN):
-            own = records[first : min(first + _TURN, stop)]
-            gather_rows(own, rows[: len(own)], clock, own)
-            own[:, -1] = 0
+def _settle(task: int, tasks: int, records: np.ndarray, clock: float) -> None:
+    (start, stop), rows = share(task, tasks, len(records)), np.arange(_TURN)
+    for first in range(start, stop, _TURN):
+        own = records[first : min(first + _TURN, stop)]
+        gather_rows(own, rows[: len(own)], clock, own)
+        own[:, -1] = 0
 
 
 @threaded
-def _blend(tasks: int, records: np.ndarray, clock: float, mean: np.ndarray, weight: float) -> None:
+def _blend(
+    task: int, tasks: int, records: np.ndarray, clock: float, mean: np.ndarray, weight: float
+) -> None:
     width = mean.shape[1]
-    for task in prange(tasks):
-        (start, stop), rows = share(task, tasks, len(records)), np.arange(_TURN)
-        now = np.empty((_TURN, width), np.float32)
-        for first in range(start, stop, _TURN):
-            count = min(_TURN, stop - first)
-            gather_rows(records[first:], rows[:count], clock, now)
-            for at in range(0, count * width, LANES):
-                left, to = count * width - at, first * width + at
-                change = load(now, at, left) - load(mean, to, left)
-                add(mean, to, left, splat(weight) * change)
+    (start, stop), rows = share(task, tasks, len(records)), np.arange(_TURN)
+    now = np.empty((_TURN, width), np.float32)
+    for first in range(start, stop, _TURN):
+        count = min(_TURN, stop - first)
+        gather_rows(records[first:], rows[:count], clock, now)
+        for at in range(0, count * width, LANES):
+            left, to = count * width - at, first * width + at
+            change = load(now, at, left) - load(mean, to, left)
+            add(mean, to, left, splat(weight) * change)
 
 
 def _decayed(records: Tensor, clock: float) -> Tensor:

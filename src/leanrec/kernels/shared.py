@@ -5,7 +5,7 @@ empty. `records` and `clock` are as in `rows`.
 """
 
 import numpy as np
-from numba import float32, int32, int64, prange, uint32, uint64
+from numba import float32, int32, int64, uint32, uint64
 
 from leanrec.kernels.bags import dot_rows, pool_rows
 from leanrec.kernels.distinct import number_distinct
@@ -61,6 +61,7 @@ def _read_some(
 
 @threaded
 def read(
+    task: int,
     tasks: int,
     records: np.ndarray,
     clock: float,
@@ -70,10 +71,9 @@ def read(
 ) -> None:
     """The forward kernel."""
     each, flat = picks.shape[1], picks.reshape(-1)
-    for task in prange(tasks):
-        for first in range(int64(task) * _TURN, len(out), tasks * _TURN):
-            own = slice(first * each, (first + _TURN) * each)
-            _read_some(records, clock, flat[own], weights[own], out[first : first + _TURN])
+    for first in range(task * _TURN, len(out), tasks * _TURN):
+        own = slice(first * each, (first + _TURN) * each)
+        _read_some(records, clock, flat[own], weights[own], out[first : first + _TURN])
 
 
 @serial
@@ -102,8 +102,8 @@ def _by_row(
     return rows, places, offsets
 
 
-@serial
-def _write_some(
+@threaded
+def write(
     task: int,
     tasks: int,
     records: np.ndarray,
@@ -112,8 +112,13 @@ def _write_some(
     weights: np.ndarray,
     slopes: np.ndarray,
     rate: float,
-    d_weights: np.ndarray,
+    parts: np.ndarray,
 ) -> None:
+    """Step each row once against the result's `slopes`. Each row belongs to one thread.
+
+    If `weights` are learned, each thread's part of their slope goes to its line of `parts`.
+    """
+    d_weights = parts[task]
     skipping = weights[:0] if len(d_weights) else weights
     rows, places, offsets = _by_row(picks.ravel(), skipping, task, tasks)
     lines, (own, dots) = np.empty_like(places), np.ones((2, len(places)), np.float32)
@@ -131,28 +136,5 @@ def _write_some(
         if len(d_weights):
             dot_rows(slopes, lines, offsets[first:], values, dots)
         update_rows(records, some, clock, values, summed, rate)
-    d_weights.fill(0)
     for use in range(len(places) if len(d_weights) else 0):
         d_weights[uint64(places[use])] = dots[use]
-
-
-@threaded
-def write(
-    tasks: int,
-    records: np.ndarray,
-    clock: float,
-    picks: np.ndarray,
-    weights: np.ndarray,
-    slopes: np.ndarray,
-    rate: float,
-    learned: bool,
-) -> np.ndarray:
-    """Step each row once against the result's `slopes`. Each row belongs to one thread.
-
-    Gives the slope of `weights` if they are `learned`, as parts to be added up.
-    """
-    d_weights = np.empty((tasks, len(weights) * learned), np.float32)
-    for task in prange(tasks):
-        own = int64(task)
-        _write_some(own, tasks, records, clock, picks, weights, slopes, rate, d_weights[own])
-    return d_weights

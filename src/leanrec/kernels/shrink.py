@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from leanrec.kernels.jit import serial, share, threaded
@@ -34,6 +33,7 @@ def shrink_some(
 
 @threaded
 def _forward(
+    task: int,
     tasks: int,
     values: np.ndarray,
     s: np.ndarray,
@@ -41,9 +41,8 @@ def _forward(
     out: np.ndarray,
     slopes: np.ndarray,
 ) -> None:
-    for task in prange(tasks):
-        first, last = share(task, tasks, len(values))
-        shrink_some(values[first:last], s[first:last], offset, out[first:last], slopes[first:last])
+    first, last = share(task, tasks, len(values))
+    shrink_some(values[first:last], s[first:last], offset, out[first:last], slopes[first:last])
 
 
 class _Shrink(torch.autograd.Function):

@@ -10,7 +10,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import float32, int64, prange, uint64
+from numba import float32, uint64
 
 from leanrec.kernels.jit import aligned, inline, serial, threaded
 from leanrec.kernels.lowering import BFLOAT16
@@ -96,6 +96,7 @@ def owner_slopes(
 
 @threaded
 def matrix_slopes(
+    task: int,
     tasks: int,
     matrix: np.ndarray,
     index: np.ndarray,
@@ -106,7 +107,6 @@ def matrix_slopes(
     out: np.ndarray,
 ) -> None:
     """`owner_slopes` for the owners from `first` on."""
-    for task in prange(tasks):
-        for owner in range(first + int64(task), len(starts) - 1, tasks):
-            own = slice(starts[owner], starts[owner + 1])
-            owner_slopes(matrix[own], index, owners, owner, starts[owner], given, out[own])
+    for owner in range(first + task, len(starts) - 1, tasks):
+        own = slice(starts[owner], starts[owner + 1])
+        owner_slopes(matrix[own], index, owners, owner, starts[owner], given, out[own])

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import int64, prange
 from torch import Tensor
 
 from leanrec.kernels.jit import share, threaded
@@ -18,34 +17,37 @@ _BLOCK = 32
 
 
 @threaded
-def _forward(tasks: int, matrix: np.ndarray, index: np.ndarray, out: np.ndarray) -> None:
+def _forward(task: int, tasks: int, matrix: np.ndarray, index: np.ndarray, out: np.ndarray) -> None:
     (batch, fields, dim), width = out.shape, matrix.shape[1]
-    for task in prange(tasks):
-        first, last = share(task, tasks, batch)
-        for block in range(first, last, _BLOCK):
-            for field in range(fields):
-                for column in range(0, dim, LANES):
-                    for example in range(block, min(block + _BLOCK, last)):
-                        row = load(matrix, index[field, example] * width + column, dim - column)
-                        store(out, (example * fields + field) * dim + column, dim - column, row)
+    first, last = share(task, tasks, batch)
+    for block in range(first, last, _BLOCK):
+        for field in range(fields):
+            for column in range(0, dim, LANES):
+                for example in range(block, min(block + _BLOCK, last)):
+                    row = load(matrix, index[field, example] * width + column, dim - column)
+                    store(out, (example * fields + field) * dim + column, dim - column, row)
 
 
 @threaded
 def _backward(
-    tasks: int, gradient: np.ndarray, index: np.ndarray, owners: np.ndarray, out: np.ndarray
+    task: int,
+    tasks: int,
+    gradient: np.ndarray,
+    index: np.ndarray,
+    owners: np.ndarray,
+    out: np.ndarray,
 ) -> None:
     (batch, fields, dim), width = gradient.shape, out.shape[1]
-    for task in prange(tasks):
-        for block in range(0, batch, _BLOCK):
-            for field in range(fields):
-                if owners[field] % tasks != int64(task):
-                    continue
-                for column in range(0, dim, LANES):
-                    left = dim - column
-                    for example in range(block, min(block + _BLOCK, batch)):
-                        at = index[field, example] * width + column
-                        slope = load(gradient, (example * fields + field) * dim + column, left)
-                        store(out, at, left, load(out, at, left) + slope)
+    for block in range(0, batch, _BLOCK):
+        for field in range(fields):
+            if owners[field] % tasks != task:
+                continue
+            for column in range(0, dim, LANES):
+                left = dim - column
+                for example in range(block, min(block + _BLOCK, batch)):
+                    at = index[field, example] * width + column
+                    slope = load(gradient, (example * fields + field) * dim + column, left)
+                    store(out, at, left, load(out, at, left) + slope)
 
 
 def gather_fields(matrix: Tensor, index: Tensor, dim: int, dtype: torch.dtype) -> Tensor:

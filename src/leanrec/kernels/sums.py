@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba import float32, int64, prange, uint64
+from numba import float32, int64, uint64
 from torch import Tensor
 
-from leanrec.kernels.jit import inline, serial, share, thread_count, threaded
+from leanrec.kernels.fork import fork
+from leanrec.kernels.jit import inline, phased, serial, share, thread_count
 from leanrec.kernels.simd import LANES, add, load, splat, total
 from leanrec.kernels.slopes import Sources, matrix_slopes
 from leanrec.kernels.tensors import Room, array, use_kernels
@@ -90,10 +91,11 @@ def finish(sums: np.ndarray, first: int, last: int, terms: np.ndarray) -> None:
 
 @serial
 def add_owners(
+    group: int,
+    groups: int,
     matrix: np.ndarray,
     index: np.ndarray,
     owners: np.ndarray,
-    group: int,
     dim: int,
     sums: np.ndarray,
     terms: np.ndarray,
@@ -107,14 +109,15 @@ def add_owners(
     fields, count = np.empty(len(owners), np.int64), 0
     for field in range(len(owners)):
         fields[count] = field
-        count += owners[field] % len(terms) == group
+        count += owners[field] % groups == group
     add_fields(matrix, index, fields[:count], 0, dim, sums[group], terms[group])
 
 
 @serial
-def join_groups(sums: np.ndarray, terms: np.ndarray, first: int, last: int) -> None:
-    """Add the other groups into the first, for a range of the examples, and `finish` them."""
+def join_groups(task: int, tasks: int, sums: np.ndarray, terms: np.ndarray) -> None:
+    """Add the other groups into the first, for a thread's examples, and `finish` them."""
     groups, parts, count, _ = sums.shape
+    first, last = share(task, tasks, count)
     for group in range(1, groups):
         for part in range(parts):
             for one in range(part * count + first, part * count + last):
@@ -126,7 +129,7 @@ def join_groups(sums: np.ndarray, terms: np.ndarray, first: int, last: int) -> N
     finish(sums[0], first, last, terms[0])
 
 
-@threaded
+@phased
 def add_up(
     tasks: int,
     matrix: np.ndarray,
@@ -137,11 +140,8 @@ def add_up(
     terms: np.ndarray,
 ) -> None:
     """The forward kernel, into the first group of `sum_room`'s arrays."""
-    for group in prange(len(terms)):
-        add_owners(matrix, index, owners, int64(group), dim, sums, terms)
-    for task in prange(tasks):
-        first, last = share(task, tasks, index.shape[1])
-        join_groups(sums, terms, first, last)
+    fork(add_owners, len(terms), (matrix, index, owners, dim, sums, terms))
+    fork(join_groups, tasks, (sums, terms))
 
 
 def sum_room(room: Room, owners: int, batch: int, dim: int) -> tuple[np.ndarray, np.ndarray]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numba import float32, int64, prange, uint64
+from numba import float32, int64, uint64
 from torch import Tensor
 
 from leanrec.kernels.bits import read
@@ -38,6 +38,7 @@ class Tiered(NamedTuple):
 
 @threaded
 def _decode(
+    task: int,
     tasks: int,
     words: np.ndarray,
     tiers: np.ndarray,
@@ -52,42 +53,41 @@ def _decode(
     out: np.ndarray,
 ) -> None:
     width, unsigned = out.shape[1], words.view(np.uint64)
-    for task in prange(tasks):
-        first, last = share(task, tasks, len(rows))
-        group, found = 0, np.empty((_TOGETHER, 3), np.int64)
-        axes = np.empty((_TOGETHER, width), np.float32)
-        # Each step is taken for several rows, so that none waits for memory or for the step before.
-        for start in range(first, last, _TOGETHER):
-            count = min(_TOGETHER, last - start)
-            for at in range(count):
-                row = rows[start + at]
-                while row >= groups[group + 1, 0]:
-                    group += 1
-                while row < groups[group, 0]:
-                    group -= 1
-                place, own = uint64(row - groups[group, 0]), sizes[groups[group, 1] :]
-                position = offsets[uint64(groups[group, 2]) + place // uint64(BLOCK)]
-                before = place % uint64(BLOCK)
-                for back in range(uint64(1), uint64(BLOCK)):
-                    position += own[tiers[uint64(row) - min(back, before)]] * (back <= before)
-                prefetch(words, position >> 6)
-                found[at, 0], found[at, 1] = position, groups[group, 1] + tiers[uint64(row)]
-                found[at, 2] = group
-            for at in range(count):
-                position, tier = found[at, 0], uint64(found[at, 1])
+    first, last = share(task, tasks, len(rows))
+    group, found = 0, np.empty((_TOGETHER, 3), np.int64)
+    axes = np.empty((_TOGETHER, width), np.float32)
+    # Each step is taken for several rows, so that none waits for memory or for the step before.
+    for start in range(first, last, _TOGETHER):
+        count = min(_TOGETHER, last - start)
+        for at in range(count):
+            row = rows[start + at]
+            while row >= groups[group + 1, 0]:
+                group += 1
+            while row < groups[group, 0]:
+                group -= 1
+            place, own = uint64(row - groups[group, 0]), sizes[groups[group, 1] :]
+            position = offsets[uint64(groups[group, 2]) + place // uint64(BLOCK)]
+            before = place % uint64(BLOCK)
+            for back in range(uint64(1), uint64(BLOCK)):
+                position += own[tiers[uint64(row) - min(back, before)]] * (back <= before)
+            prefetch(words, position >> 6)
+            found[at, 0], found[at, 1] = position, groups[group, 1] + tiers[uint64(row)]
+            found[at, 2] = group
+        for at in range(count):
+            position, tier = found[at, 0], uint64(found[at, 1])
+            for axis in range(width):
+                size = bits[tier, axis] & 15  # at most 8 anyway, but `read` compiles shorter
+                code = float32(2 * int64(read(unsigned, position, size)) + 1 - (1 << size))
+                axes[at, axis] = code * float32(0.5) * steps[tier, axis]
+                position += size
+        for at in range(count):
+            for column in range(0, width, LANES):
+                left, line = width - column, found[at, 2] * width
+                value = load(centre, line + column, left)
                 for axis in range(width):
-                    size = bits[tier, axis] & 15  # at most 8 anyway, but `read` compiles shorter
-                    code = float32(2 * int64(read(unsigned, position, size)) + 1 - (1 << size))
-                    axes[at, axis] = code * float32(0.5) * steps[tier, axis]
-                    position += size
-            for at in range(count):
-                for column in range(0, width, LANES):
-                    left, line = width - column, found[at, 2] * width
-                    value = load(centre, line + column, left)
-                    for axis in range(width):
-                        direction = load(basis, (line + axis) * width + column, left)
-                        value = value + splat(axes[at, axis]) * direction
-                    store(out, (start + at) * width + column, left, value)
+                    direction = load(basis, (line + axis) * width + column, left)
+                    value = value + splat(axes[at, axis]) * direction
+                store(out, (start + at) * width + column, left, value)
 
 
 def decode_plain(packed: Tiered, rows: Tensor) -> Tensor:

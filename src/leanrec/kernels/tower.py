@@ -11,9 +11,10 @@ fields' part of it, or has no rows. Its type, float32 or bfloat16, is that of al
 from typing import Any
 
 import numpy as np
-from numba import float32, prange, uint64
+from numba import float32, uint64
 
-from leanrec.kernels.jit import aligned, inline, serial, share, threaded
+from leanrec.kernels.fork import fork
+from leanrec.kernels.jit import aligned, inline, phased, serial, share
 from leanrec.kernels.product import load_two, multiply, per_word, store_two
 from leanrec.kernels.sigmoid import loss_slopes
 from leanrec.kernels.simd import (
@@ -188,6 +189,8 @@ def _places(sizes: np.ndarray, padded: bool) -> np.ndarray:
 
 @serial
 def _some(
+    group: int,
+    groups: int,
     fields: Any,
     sizes: np.ndarray,
     weights: np.ndarray,
@@ -195,11 +198,10 @@ def _some(
     start: np.ndarray,
     loss: Any,
     d_many: np.ndarray,
-    found: np.ndarray,
-    begin: int,
-    end: int,
+    parts: np.ndarray,
 ) -> None:
-    """The examples from `begin` to `end`. `widths` is `sizes`, less the inputs of `start`."""
+    """One group of the examples. `widths` is `sizes`, less the inputs of `start`."""
+    (begin, end), found = share(group, groups, d_many.shape[1]), parts[group]
     (matrix, index, many, dim), (scale, logits, labels, shares) = fields, loss
     places, spots, per = _places(sizes, False), _places(widths, True), per_word(start)
     layers, last = len(sizes) - 1, weights[places[-2] :]
@@ -253,7 +255,35 @@ def _collect(parts: np.ndarray, at: int, count: int, out: np.ndarray, to: int) -
         store(out, to + column, left, summed)
 
 
-@threaded
+@serial
+def _add_parts(
+    task: int,
+    tasks: int,
+    parts: np.ndarray,
+    many: np.ndarray,
+    dim: int,
+    sizes: np.ndarray,
+    widths: np.ndarray,
+    d_weights: np.ndarray,
+) -> None:
+    places, spots = _places(sizes, False), _places(widths, True)
+    for layer in range(len(sizes) - 1):
+        first, last = share(task, tasks, sizes[layer + 1])
+        for unit in range(first, last):
+            at = spots[2 * layer] + unit * _stride(widths[layer])
+            to = places[2 * layer] + unit * sizes[layer]
+            if layer:
+                _collect(parts, at, sizes[layer], d_weights, to)
+            for place in range(0 if layer else len(many)):
+                _collect(parts, at + place * dim, dim, d_weights, to + many[place] * dim)
+        at, to = spots[2 * layer + 1] + first, places[2 * layer + 1] + first
+        _collect(parts, at, last - first, d_weights, to)
+    if task == 0:
+        _collect(parts, spots[-2], sizes[-1], d_weights, places[-2])
+        _collect(parts, spots[-1] - 1, 1, d_weights, places[-1] - 1)
+
+
+@phased
 def step(
     tasks: int,
     matrix: np.ndarray,
@@ -275,23 +305,8 @@ def step(
     """
     (_, batch, dim), widths = d_many.shape, sizes.copy()
     groups, widths[0] = max(min(tasks, batch // _BLOCK), 1), len(many) * dim
-    places, spots = _places(sizes, False), _places(widths, True)
-    parts = aligned(groups * spots[-1]).reshape(groups, spots[-1])
-    for group in prange(groups):
-        begin, end = share(group, groups, batch)
-        fields, loss = (matrix, index, many, dim), (scale, logits, labels, shares)
-        _some(fields, sizes, weights, widths, start, loss, d_many, parts[group], begin, end)
-    for task in prange(tasks):
-        for layer in range(len(sizes) - 1):
-            first, last = share(task, tasks, sizes[layer + 1])
-            for unit in range(first, last):
-                at = spots[2 * layer] + unit * _stride(widths[layer])
-                to = places[2 * layer] + unit * sizes[layer]
-                if layer:
-                    _collect(parts, at, sizes[layer], d_weights, to)
-                for place in range(0 if layer else len(many)):
-                    _collect(parts, at + place * dim, dim, d_weights, to + many[place] * dim)
-            at, to = spots[2 * layer + 1] + first, places[2 * layer + 1] + first
-            _collect(parts, at, last - first, d_weights, to)
-    _collect(parts, spots[-2], sizes[-1], d_weights, places[-2])
-    _collect(parts, spots[-1] - 1, 1, d_weights, places[-1] - 1)
+    size = _places(widths, True)[-1]
+    parts = aligned(groups * size).reshape(groups, size)
+    fields, loss = (matrix, index, many, dim), (scale, logits, labels, shares)
+    fork(_some, groups, (fields, sizes, weights, widths, start, loss, d_many, parts))
+    fork(_add_parts, tasks, (parts, many, dim, sizes, widths, d_weights))

@@ -69,7 +69,7 @@ class Direct:
         fields = matrix, index.numpy(), owners
         sums, terms = sum_room(room, len(starts) - 1, batch.size, dim * pairwise)
         groups = slice(0 if lists else None)
-        kernels.read(*self._read, Summary(*fields, starts, sums[groups], terms[groups]), dim)
+        kernels.read(self._read, Summary(*fields, starts, sums[groups], terms[groups]), dim)
         if lists:
             for items, means in zip(self._lists, self._means(matrix, batch.size), strict=True):
                 bags.pool_into(matrix, *items, means)
@@ -95,6 +95,7 @@ class Direct:
         """Step the table, and leave the gains with their gradient."""
         d_items = self._item_slopes(sources) if self._lists else _NONE
         rates = self._table.tick(), self._s.tick() if self._s else 0.0
-        d_gains = kernels.write(*self._read, self._summary, sources, d_items, rates)
+        d_gains = np.empty_like(self._read[2].gains)
+        kernels.write(self._read, self._summary, sources, d_items, rates, d_gains)
         if self._tabled.log_gains is not None:
             self._tabled.log_gains.grad = torch.from_numpy(d_gains)

@@ -69,8 +69,9 @@ class Feed:
             return self.valid.batch(np.arange(1))._replace(weights=np.zeros(1, np.float32))
         if self._rare is not None:  # IDs whose keys were not kept hash anywhere, as those would
             scatter(batch.ids, batch.starts, self._rare, self._noise.integers(2**62))
-        if self._share:
-            hide(batch.ids, batch.starts, self._unseen, self._share, self._noise.integers(2**62))
+        if self._share and (count := self._noise.poisson(self._share * len(batch.ids))):
+            places = self._noise.integers(len(batch.ids), size=count)
+            hide(batch.ids, batch.starts, self._unseen, places)
         return batch._replace(codes=self._codes) if self._codes else batch
 
     def steps_per_pass(self, size: int) -> int:

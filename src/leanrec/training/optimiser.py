@@ -10,6 +10,7 @@ from torch import Tensor
 from leanrec.kernels import rows as kernels
 from leanrec.kernels import shared
 from leanrec.kernels.distinct import distinct
+from leanrec.kernels.jit import thread_count
 from leanrec.kernels.tensors import array, large_empty
 from leanrec.nn.rows import Rows
 
@@ -33,7 +34,8 @@ class _Summed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         learned = ctx.needs_input_grad[2]
-        parts = shared.write(*ctx.read, array(gradients[0]), ctx.optimiser.rate, learned)
+        parts = np.zeros((thread_count(), len(ctx.read[3]) * learned), np.float32)
+        shared.write(*ctx.read, array(gradients[0]), ctx.optimiser.rate, parts)
         d_weights = torch.from_numpy(parts.sum(0).reshape(ctx.read[2].shape)) if learned else None
         return None, None, d_weights, None
 

@@ -79,7 +79,7 @@ class Summed:
         layers = self._sizes, self._weights, start, self._scale
         tower.step(matrix, index, many, *layers, *loss, d_many, self._found)
         if len(runs):
-            d_few = recurring.backward(*few, start, self._found[: units * inputs].reshape(shape))
+            d_few = recurring.backward(few, start, self._found[: units * inputs].reshape(shape))
         for parameter, slope in self._slopes:
             parameter.grad = slope
         return many, d_many, runs, d_few

@@ -25,7 +25,7 @@ def _weight(weights: np.ndarray, item: int, length: int) -> float:
 def _fetch(matrix: np.ndarray, index: np.ndarray, item: int) -> None:
     at = index[uint64(min(item + _AHEAD, len(index) - 1))] * matrix.shape[1]
     prefetch(matrix, at)
-    prefetch(matrix, at + matrix.shape[1] - 1)
+    prefetch(matrix, at + max(matrix.shape[1], LANES) - 1)
 
 
 @serial

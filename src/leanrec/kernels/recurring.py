@@ -18,7 +18,7 @@ from leanrec.kernels.simd import LANES, claim, load, prefetch, store
 
 _TILE = 4 * LANES  # units that are worked on together, so that their products stay in cache
 _AHEAD = 32  # examples
-_LEAST_WORK = 2_000_000  # multiplications per field below which the extra calls cost more
+_LEAST_WORK = 1_000_000  # multiplications per field below which the extra calls cost more
 _FEW = 0.45, 0.06  # distinct rows per example, in float32 and in bfloat16
 
 

@@ -32,11 +32,12 @@ _TURN = 1024  # rows. Threads take turns, because a large vocabulary's rows miss
 
 @inline
 def fetch(records: np.ndarray, rows: np.ndarray, first: int, last: int) -> None:
-    """Start fetching the records of `rows[first:last]`."""
+    """Start fetching the records of `rows[first:last]`, to the end of their last vector."""
     size = records.shape[1]
-    for column in range(0, size + LANES - 1, LANES):
+    reach = max(size, -(-in_vectors(size - 2) // LANES) * LANES)
+    for column in range(0, reach + LANES - 1, LANES):
         for at in range(uint64(first), uint64(min(last, len(rows)))):
-            prefetch(records, rows[at] * size + min(column, size - 1))
+            prefetch(records, rows[at] * size + min(column, reach - 1))
 
 
 @serial

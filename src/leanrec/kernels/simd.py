@@ -3,6 +3,9 @@
 Addresses count elements from the start of a contiguous array, whatever its shape. `count` is
 how many floats are left in the row, so one loop serves every embedding size. LLVM splits the
 vector to fit AVX-512, AVX2 or NEON. Wide vectors are for matrix products, and are never partial.
+
+A partial load or store still waits for every cache line under its whole vector, so a prefetch must
+cover those.
 """
 
 import math

@@ -3,7 +3,7 @@
 `matrix`, `index`, `owners`, `starts` and `sums` are as in `sums`. It comes from three sources:
 
 - The linear and pairwise terms, whose slopes are `slopes` times `times[0]` and `times[1]`.
-- `d_many`, which is `[many, batch, dim]`, for the fields `many`.
+- `d_many`, which is `[many, batch, dim]`, for the fields `many`, which are in order.
 - `d_few`, for the `runs` of `recurring`.
 """
 
@@ -34,27 +34,26 @@ class Sources(NamedTuple):
 
 @inline
 def _pull(
-    rows: np.ndarray, first: int, part: int, given: Any, totals: np.ndarray, pulls: np.ndarray
+    rows: np.ndarray, first: int, part: int, given: Any, place: int | None, out: tuple
 ) -> None:
-    """Add each example's slope, and that times a part of its summed vector, to its row's."""
+    """Add each example's slope, and that times a part of its summed vector, to its row's.
+
+    The field may also have a `place` in `d_many`. Without one, a shorter loop is compiled.
+    """
     batch, sums, slopes, times = len(rows), given.sums, given.slopes, splat(given.times[1])
+    (totals, pulls), dim, column = out, given.dim, part * LANES
     for one in range(batch):
-        row = rows[one] - first
+        row, pull = rows[one] - first, splat(0.0)
         if part == 0:
             totals[uint64(row)] += slopes[one]
         if len(sums):
             pull = splat(slopes[one]) * times * load(sums, (part * batch + one) * LANES, LANES)
+        if place is not None:
+            at = (place * batch + one) * dim + column
+            prefetch(given.d_many, at + 4 * LANES * dim)
+            add(pulls, row * LANES, LANES, pull + load(given.d_many, at, dim - column))
+        elif len(sums):
             add(pulls, row * LANES, LANES, pull)
-
-
-@inline
-def _pull_each(
-    rows: np.ndarray, first: int, column: int, each: np.ndarray, pulls: np.ndarray
-) -> None:
-    dim = each.shape[1]
-    for one in range(len(rows)):
-        prefetch(each, (one + 4 * LANES) * dim + column)
-        add(pulls, (rows[one] - first) * LANES, LANES, load(each, one * dim + column, dim - column))
 
 
 @serial
@@ -76,12 +75,14 @@ def owner_slopes(
     summed = given.times[0] != 0 or given.times[1] != 0
     for part in range(max(-(-dim // LANES), 1)):
         pulls.fill(0)
-        for field in range(len(owners) if summed else 0):
-            if owners[field] == owner:
-                _pull(index[field], first, part, given, totals, pulls)
-        for place, field in enumerate(given.many):
-            if owners[field] == owner:
-                _pull_each(index[field], first, part * LANES, given.d_many[place], pulls)
+        place = 0
+        for field in range(len(owners)):
+            many = place < len(given.many) and given.many[place] == field
+            if owners[field] == owner and many:
+                _pull(index[field], first, part, given, place, (totals, pulls))
+            elif owners[field] == owner and summed:
+                _pull(index[field], first, part, given, None, (totals, pulls))
+            place += many
         for run in given.runs:
             for row in range(count if owners[run[0]] == owner else 0):
                 at = (run[2] + row) * given.d_few.shape[1] + part * LANES

@@ -94,7 +94,7 @@ def _gather(matrix: np.ndarray, block: np.ndarray, many: np.ndarray, dim: int, o
             for ahead in (row + _BLOCK, row + _BLOCK + 1):
                 at = rows[uint64(min(ahead, last))] * width
                 prefetch(matrix, at)
-                prefetch(matrix, at + dim - 1)
+                prefetch(matrix, at + max(dim, LANES) - 1)
             one, two = rows[uint64(row)] * width, rows[uint64(min(row + 1, last))] * width
             for axis in range(0, dim, LANES):
                 first, second = (

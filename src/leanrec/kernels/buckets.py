@@ -12,7 +12,10 @@ def bucket_key(value: float, edges: np.ndarray, part: int) -> int:
     if np.isnan(value):
         return MISSING
     if part == 0:
-        return np.searchsorted(edges, value, side="right")  # type: ignore[return-value]
+        count = 0
+        for at in range(len(edges)):  # quicker than a search, whose branches cannot be predicted
+            count += edges[at] <= value
+        return count
     hours = np.int64(value) // 3600
     return hours % 24 if part == 1 else (hours // 24 + 3) % 7  # type: ignore[return-value]
 

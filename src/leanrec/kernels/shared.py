@@ -31,10 +31,8 @@ def _add_lines(rows: np.ndarray, each: int, weights: np.ndarray, out: np.ndarray
         for line in range(count):
             summed, at = splat(0.0), line * each
             while at < (line + 1) * each:
-                summed = summed + splat(_weight(weights, at)) * load(
-                    rows, at * width + column, left
-                )
-                at += 1
+                row = load(rows, at * width + column, left)
+                summed, at = summed + splat(_weight(weights, at)) * row, at + 1
             store(out, line * width + column, left, summed)
 
 
@@ -42,15 +40,13 @@ def _add_lines(rows: np.ndarray, each: int, weights: np.ndarray, out: np.ndarray
 def _read_some(
     records: np.ndarray, clock: float, picks: np.ndarray, weights: np.ndarray, out: np.ndarray
 ) -> None:
-    if not len(out):
-        return
     each = len(picks) // len(out)
     if each == 1 and not len(weights):
         gather_rows(records, picks, clock, out)
         return
     lines = max(_BLOCK // each, 1)
     rows = np.empty((lines * each, out.shape[1]), np.float32)
-    if len(weights):
+    if len(weights):  # a row that counts for nothing is not worth a trip to memory
         picks = picks * (weights != 0)
     for first in range(0, len(out), lines):
         own = slice(first * each, (first + lines) * each)
@@ -80,7 +76,10 @@ def read(
 def _by_row(
     picks: np.ndarray, weights: np.ndarray, task: int, tasks: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A thread's distinct rows, and the places in `picks` of each, as a list and its offsets."""
+    """A thread's distinct rows, and the places in `picks` of each, as a list and its offsets.
+
+    A place whose weight is 0 is left out.
+    """
     own, uses = np.empty(len(picks) + 1, np.int32), np.empty(len(picks) + 1, np.uint32)
     count = uint64(0)
     for at in range(len(picks)):
@@ -122,7 +121,7 @@ def write(
     skipping = weights[:0] if len(d_weights) else weights
     rows, places, offsets = _by_row(picks.ravel(), skipping, task, tasks)
     lines, (own, dots) = np.empty_like(places), np.ones((2, len(places)), np.float32)
-    for use in range(len(places)):
+    for use in range(len(places)):  # dividing as floats vectorises
         lines[use] = int32((places[use] + 0.5) * (1 / picks.shape[1]))
     for use in range(len(places) if len(weights) else 0):
         own[use] = weights[uint64(places[use])]

@@ -20,6 +20,9 @@ class Rows(nn.Module):
     `decay` scales the run's L2 penalty for this table, and `rate` its learning rate.
     """
 
+    summer: Callable[[Tensor, Tensor | None], Tensor] | None = None
+    """Does `summed` in one kernel, where the trainer has one."""
+
     def __init__(
         self,
         rows: int,
@@ -35,8 +38,6 @@ class Rows(nn.Module):
         self.distinct, self.decay, self.rate = distinct, decay, rate
         self.reader: Callable[[Tensor], tuple[Tensor, Tensor | None]] | None = None
         """Gives the rows asked for, or their distinct ones and each one's place among those."""
-        self.summer: Callable[[Tensor, Tensor | None], Tensor] | None = None
-        """Does `summed` in one kernel, where the trainer has one."""
         if not self.weight.is_meta:
             nn.init.uniform_(self.weight, -spread * 3**0.5, spread * 3**0.5)
 

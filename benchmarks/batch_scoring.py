@@ -3,8 +3,8 @@
     python benchmarks/batch_scoring.py
 
 The rows are the generated workload's. ONNX Runtime is given row numbers, and leanrec is given keys
-that it must still look up. ONNX Runtime gets its best batch size. Then a new process loads the
-file, to see what memory the model takes beyond that of a tiny one.
+that it must still look up. ONNX Runtime gets its best batch size. They take turns, and speeds are
+medians. Then a new process loads the file, to see what memory it takes beyond a tiny model's.
 """
 
 import sys
@@ -22,7 +22,7 @@ from workload import DIM, SIZES, THREADS, generate
 import leanrec
 from leanrec.data.examples import Examples
 
-HIDDEN, ROWS = (256, 128), 65_536
+HIDDEN, ROWS, TURNS = (256, 128), 65_536, 5
 HELD = """
 import ctypes, gc, re, sys, leanrec
 def resident(path):
@@ -66,11 +66,18 @@ def main(folder, targets):
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = THREADS
     session = onnxruntime.InferenceSession(folder / "a.onnx", settings)
-    theirs = speed(
-        lambda n: [session.run(None, {"ids": p}) for p in np.split(rows, ROWS // n)],
-        (256, 1024, 4096),
-    )
-    ours = speed(lambda _: model._network.logits(examples), range(3))
+
+    def runtime(size):
+        return [session.run(None, {"ids": part}) for part in np.split(rows, ROWS // size)]
+
+    turns = [
+        (
+            speed(runtime, (256, 1024, 4096)),
+            speed(lambda _: model._network.logits(examples), range(3)),
+        )
+        for _ in range(TURNS)
+    ]
+    theirs, ours = np.median(turns, 0)
     held = int(run(sys.executable, "-c", HELD, folder / "tiny", folder / "packed").out)
     rows = [
         ("Rows a second", f"{theirs:,.0f}", f"{ours:,.0f}", *targets.at_least(ours / theirs, 2)),

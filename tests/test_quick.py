@@ -9,10 +9,16 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import leanrec
+from leanrec.backbones import Backbone, Shape
+from leanrec.backbones.fields import Fields
+from leanrec.backbones.fused import fuse
+from leanrec.data.examples import Layout
+from leanrec.kernels.head import some_logits
 
 CELLS = st.one_of(
     st.none(),
@@ -99,3 +105,18 @@ def test_the_example_scores_on_ray(model, fresh, tmp_path):
     subprocess.run(line, env=os.environ | local, check=True, capture_output=True)
     scored = pq.read_table(tmp_path / "out")
     assert len(scored) == len(fresh) and np.array_equal(scored["score"], model.predict(scored))
+
+
+def test_a_score_is_the_same_when_more_rows_recur_than_products_are_kept():
+    torch.manual_seed(0)
+    fields, rows, layout = 6, 700, Layout(tuple(range(6)), (False,) * 6)
+    backbone = Backbone.registry["deepfm"](Shape(layout, 3, (1024, 5)))
+    matrix, starts = torch.randn(fields * rows, 4), np.arange(fields + 1) * rows
+    index = (torch.randint(rows, (fields, 5001)) + torch.from_numpy(starts[:-1, None])).int()
+    wanted = backbone(Fields(matrix, index, np.arange(fields), starts, 3, {}))
+    fused, (together, alone) = fuse(backbone, 1, 0), np.empty((2, 5001), np.float32)
+    some_logits(matrix.numpy(), index.numpy(), *fused, 0, together)
+    for at in range(0, 5001, 3):
+        some_logits(matrix.numpy(), index.numpy(), *fused, at, alone[at : at + 3])
+    np.testing.assert_array_equal(together, alone)
+    np.testing.assert_allclose(together, wanted.detach(), atol=1e-4)

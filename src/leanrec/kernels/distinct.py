@@ -10,7 +10,7 @@ from torch import Tensor
 from leanrec.kernels.batches import translate
 from leanrec.kernels.fork import fork
 from leanrec.kernels.hashing import GOLDEN
-from leanrec.kernels.jit import phased, serial
+from leanrec.kernels.jit import inline, phased, serial
 from leanrec.kernels.simd import claim, ones
 from leanrec.kernels.tensors import Room, array, use_kernels
 
@@ -85,6 +85,15 @@ def number_distinct(ids: np.ndarray, empty: int, found: np.ndarray, inverse: np.
     return _by_hash(ids, empty, found, inverse)
 
 
+@inline
+def _first_place(task: int, tasks: int, bounds: np.ndarray) -> int:
+    """Where a thread's part of `found` starts. It packs it, so that few pages are touched."""
+    first = 0
+    for segment in range(len(bounds) - 1):
+        first += (bounds[segment + 1] - bounds[segment]) * (segment % tasks < task)
+    return first
+
+
 @serial
 def _number(
     task: int,
@@ -96,11 +105,13 @@ def _number(
     counts: np.ndarray,
     inverse: np.ndarray,
 ) -> None:
+    at = _first_place(task, tasks, bounds)
     for segment in range(task, len(counts), tasks):
         own = slice(bounds[segment], bounds[segment + 1])
         for line in range(own.start, own.stop, 16):  # another core may have read the last ones
             claim(inverse, line)
-        counts[segment] = number_distinct(ids[own], empty, found[own], inverse[own])
+        counts[segment] = number_distinct(ids[own], empty, found[at:], inverse[own])
+        at += counts[segment]
 
 
 @serial
@@ -113,9 +124,11 @@ def _join(
     starts: np.ndarray,
     inverse: np.ndarray,
 ) -> None:
+    at = _first_place(task, tasks, bounds)
     for segment in range(task, len(bounds) - 1, tasks):
-        first, source = np.int32(starts[segment]), found[bounds[segment] :]
+        first, source = np.int32(starts[segment]), found[at:]
         target = values[first : starts[segment + 1]]
+        at += len(target)
         for number in range(len(target)):
             target[number] = source[number]
         part = inverse[bounds[segment] : bounds[segment + 1]]

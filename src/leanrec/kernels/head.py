@@ -26,8 +26,8 @@ from leanrec.kernels.simd import (
 )
 from leanrec.kernels.sums import add_fields, finish
 
-_BLOCK = 64
-_SAMPLE, _MOST_FLOATS = 1024, 4_000_000  # examples in which to look for recurring rows; products
+_BLOCK, _BLOCK_IDS = 256, 10_000  # the most examples, and IDs, that go through a tile together
+_SAMPLE, _MOST_FLOATS = 2048, 2_000_000  # examples in which to look for recurring rows; products
 
 
 @inline
@@ -73,13 +73,21 @@ def _multiply_fields(
 
 @inline
 def _find_recurring(
-    sample: np.ndarray, width: int, places: np.ndarray, jobs: np.ndarray, bounds: np.ndarray
+    sample: np.ndarray,
+    width: int,
+    most: int,
+    places: np.ndarray,
+    jobs: np.ndarray,
+    bounds: np.ndarray,
 ) -> None:
-    """Make a job for each row that a field reads twice. `places[row]` is 1 more than its number."""
+    """Make a job for the first `most` rows that a field reads twice.
+
+    `places[row]` is 1 more than its number.
+    """
     count = 0
     for field in range(len(sample)):
         for row in sample[field]:
-            if places[row] == -1 - field:
+            if places[row] == -1 - field and count - bounds[field] < most:
                 jobs[count, 0], jobs[count, 1] = row * width, count * WIDE
                 places[row] = count = count + 1
             elif places[row] <= 0:
@@ -157,16 +165,18 @@ def some_logits(
 
     The tower has layers of `widths`, with ReLU between them.
     """
-    fields, width, room = len(index), matrix.shape[1], min(len(out), _BLOCK)
+    fields, width = len(index), matrix.shape[1]
+    room = max(min(len(out), _BLOCK, max(_BLOCK_IDS // fields // 4 * 4, 64)), 1)
     tiles, span = -(-widths[:1].sum() // WIDE), (fields * dim + 1) * WIDE
-    sample = min(len(out) // 2, _SAMPLE, _MOST_FLOATS // (fields * tiles * WIDE)) if tiles else 0
+    sample = min(len(out) // 2, _SAMPLE) if tiles else 0
+    most = min(sample // 2, _MOST_FLOATS // (fields * max(tiles, 1) * WIDE))
     places = np.zeros(len(matrix) if tiles else 0, np.int32)
-    jobs = np.empty((fields * max(sample, room), 2), np.int64)
+    jobs = np.empty((fields * max(most, room), 2), np.int64)
     (recurring, others), parts = (
         np.zeros((2, fields + 1), np.int64),
         np.empty((room, fields), np.int32),
     )
-    _find_recurring(index[:, first : first + sample], width, places, jobs, recurring)
+    _find_recurring(index[:, first : first + sample], width, most, places, jobs, recurring)
     new, known = parts.size * WIDE, recurring[-1] * WIDE
     products = aligned(new + tiles * known)
     for tile in range(tiles):
@@ -180,8 +190,8 @@ def some_logits(
         np.arange(fields if terms[1] or terms[2] else 0),
         -(-dim // LANES) * (terms[2] != 0),
     )
-    for start in range(first, first + len(out), _BLOCK):
-        size = min(_BLOCK, first + len(out) - start)
+    for start in range(first, first + len(out), room):
+        size = min(room, first + len(out) - start)
         vectors = aligned(pieces * size * LANES).reshape(pieces, size, LANES)
         found = np.zeros((3, size), np.float32)
         vectors.fill(0)

@@ -70,13 +70,10 @@ def main(folder, targets):
     def runtime(size):
         return [session.run(None, {"ids": part}) for part in np.split(rows, ROWS // size)]
 
-    turns = [
-        (
-            speed(runtime, (256, 1024, 4096)),
-            speed(lambda _: model._network.logits(examples), range(3)),
-        )
-        for _ in range(TURNS)
-    ]
+    def packed(_):
+        return model._network.logits(examples)
+
+    turns = [(speed(runtime, (256, 1024, 4096)), speed(packed, range(3))) for _ in range(TURNS)]
     theirs, ours = np.median(turns, 0)
     held = int(run(sys.executable, "-c", HELD, folder / "tiny", folder / "packed").out)
     rows = [

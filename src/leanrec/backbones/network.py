@@ -65,9 +65,8 @@ class Network(nn.Module):
     @property
     def index(self) -> KeyIndex | None:
         """The one index in which every key is found as it is given, if there is one."""
-        return (
-            self.embedder.index if isinstance(self.embedder, Embedder) and not self.side else None
-        )
+        embedder = self.embedder
+        return embedder.index if isinstance(embedder, Embedder) and not self.side else None
 
     def ids_of(self, dictionary: Dictionary) -> np.ndarray:
         """What it takes for each of the dictionary's codes: rows if it can, and otherwise keys."""

@@ -25,7 +25,7 @@ class _Summed(torch.autograd.Function):
     def forward(
         ctx: Any, table: Tensor, picks: Tensor, weights: Tensor | None, optimiser: "RowAdagrad"
     ) -> Tensor:
-        given = np.empty(0, np.float32) if weights is None else array(weights).ravel()
+        given = np.empty(0, np.float32) if weights is None else array(weights.float()).ravel()
         ctx.optimiser, ctx.read = optimiser, (*optimiser.records, array(picks), given)
         out = torch.empty(len(picks), table.shape[1])
         shared.read(*ctx.read, out.numpy())
@@ -100,12 +100,11 @@ class RowAdagrad:
 
     def step(self, touched: tuple[Tensor, Tensor] | None = None) -> None:
         """Apply the gradient of the rows last read, or else `touched`."""
-        if (touched or self._read) and len((found := touched or self.touched())[0]):
-            rows, slope = found
-            if touched or not self._read:
-                values = kernels.gather(self._records, rows, self._clock)
-            else:
-                values = self._read[1]
+        if touched and len(touched[0]):
+            values = kernels.gather(self._records, touched[0], self._clock)
+            kernels.update(self._records, touched[0], self._clock, values, touched[1], self.rate)
+        elif not touched and self._read and (slope := self._read[1].grad) is not None:
+            rows, values = self._read
             kernels.update(self._records, rows, self._clock, values, slope, self.rate)
         self.tick()
 

@@ -35,15 +35,17 @@ class Feed:
     ) -> None:
         self.corpus, self._seed, self._noise, self._targets = corpus, seed, noise, targets
         dictionary, owners = corpus.dictionary, np.array(corpus.schema.layout.owners)
+        index, starts, keys = network.index, dictionary.starts, dictionary.keys
         self._ids, self._codes, self._rare = network.ids_of(dictionary), None, None
-        if network.index and not network.keyed:
-            unseen = network.index.starts[:-1]
-            own = self._ids != np.repeat(unseen, dictionary.sizes)
-        else:  # codes are half the size of keys, and quicker to tell apart
-            starts, keys = dictionary.starts, dictionary.keys
-            own, unseen = network.embedder.has_row(keys, starts), starts[1:]
-            rows = dictionary.rows(network.index) if network.index and own.any() else starts[:0]
-            self._codes = Codes(starts, keys, rows.astype(np.int32))
+        if index:
+            rows = dictionary.rows(index) if network.keyed else self._ids
+            unseen = index.starts[:-1]
+            own = rows != np.repeat(unseen, dictionary.sizes)
+        else:
+            own = network.embedder.has_row(keys, starts)
+        if network.keyed:  # codes are half the size of keys, and quicker to tell apart
+            found = rows if index and own.any() else starts[:0]
+            self._codes, unseen = Codes(starts, keys, found.astype(np.int32)), starts[1:]
             firsts = starts[owners]
             if (rare := (keys[firsts] == RARE) & (dictionary.counts[firsts] > 0)).any():
                 self._rare = np.where(rare, firsts, -1)

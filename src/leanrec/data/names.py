@@ -17,6 +17,11 @@ def plain(name: str) -> str:
     return re.sub(r"[\s_]+", "", typed(name)[0]).casefold()
 
 
+def words(name: str) -> list[str]:
+    """The words of `eventTime` or `event_time`, in lower case. There is always one."""
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)] or [""]
+
+
 def locate(name: str, columns: Sequence[str], where: str) -> int:
     """The position of the column called `name`, exactly or but for letter case and spacing."""
     found = [at for at, column in enumerate(columns) if column == name]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from leanrec.data import leaks, roles, times
+from leanrec.data import leaks, roles
 from leanrec.data.labels import Label
 from leanrec.data.sample import Sample
 from leanrec.data.scan import Scanned
@@ -64,13 +64,6 @@ def _evidence(column: Scanned, classes: np.ndarray, training: np.ndarray) -> rol
     return roles.Evidence(both[::2] + both[1::2], both[1::2])
 
 
-def _time_role(column: Scanned) -> Role:
-    """Small numbers put rows in order, but have no hour or weekday."""
-    cells = column.cells
-    small = times.are_numbers(cells) and not np.nanmax(times.order(cells, None)) > 5e8
-    return "numeric" if small and not times.compact_form(cells, column.name) else "time"
-
-
 def _features(
     sample: Sample, source: Source, options: DataOptions, classes: np.ndarray
 ) -> list[Column]:
@@ -83,7 +76,7 @@ def _features(
         if name in needed and column.offsets is not None:
             raise OptionError(f"--cross needs two single values, and {name!r} is a list.")
         evidence = _evidence(column, classes, ~sample.given)
-        role: Role | None = given or (_time_role(column) if name == options.time else None)
+        role: Role | None = given or (roles.of_time(column) if name == options.time else None)
         typed = roles.of_header(column, source.kinds.get(name))
         with in_column(name):
             feature = roles.describe(column, evidence, role or typed, options)

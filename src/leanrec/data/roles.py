@@ -12,15 +12,25 @@ from leanrec.errors import DataError
 from leanrec.kernels.hashing import MISSING
 from leanrec.options import DataOptions
 
-_TIME_WORDS = {"time", "timestamp", "ts", "date", "datetime", "at", "hour", "day", "dt"}
+_TIME_WORDS = {"ts", "at", "on", "hour", "day", "dt", "when", "epoch", "unix", "utc", "millis"}
+_TIME_WORDS |= {"created", "updated", "modified", "t", "tstamp", "moment"}
+_TIME_ENDINGS = ("time", "date", "stamp")
+_SPAN_WORDS = {"duration", "elapsed", "latency", "spent", "diff", "delta", "gap", "total", "count"}
+
+
+def _named_like_a_time(name: str) -> bool:
+    """`eventTime`, `ts_ms` and `date_added` are. `time_id` and `time_spent` are not."""
+    words = names.words(name)
+    if words[-1] in ID_WORDS or _SPAN_WORDS.intersection(words):
+        return False
+    return any(word in _TIME_WORDS or word.endswith(_TIME_ENDINGS) for word in words)
 
 
 def _is_time(column: Scanned, values: np.ndarray) -> bool:
     """Whether numbers are moments: named so, and either epoch times or compact dates."""
-    if names.words(column.name)[-1] not in _TIME_WORDS:
+    if not _named_like_a_time(column.name):
         return False
-    earliest = np.nanmin(times.from_epoch(values), initial=np.inf)
-    return bool(5e8 < earliest < 5e9 or times.compact_form(column.cells, column.name))
+    return bool(times.epoch_unit(values) or times.compact_form(column.cells, column.name))
 
 
 def of_header(column: Scanned, kind: str | None) -> Role | None:

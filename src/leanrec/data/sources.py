@@ -4,7 +4,7 @@ import glob
 import logging
 import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -83,6 +83,19 @@ def check_output(path: Path, *inputs: Any) -> None:
     for pattern in (pattern for data in inputs for pattern in patterns(data)):
         if path.exists() and any(map(path.samefile, files(pattern))):
             raise OptionError(f"{path} is also an input. Write to another file.")
+
+
+def _other_than(found: list[Path], without: Collection[Path]) -> list[Path]:
+    """The files that are none of those in `without`, by whatever path they are reached."""
+    left_out = [file for file in found if any(map(file.samefile, without))]
+    if len(left_out) == len(found):
+        raise DataError(
+            f"No file is left to train on: {left_out[0]} is also given for validation. "
+            "Give other rows as --valid, or leave --valid out."
+        )
+    for file in left_out:
+        _log.info("Not trained on, as it is given for validation: %s", file)
+    return [file for file in found if file not in left_out]
 
 
 def _ahead(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -202,7 +215,7 @@ class Source:
     """A file, a folder, a glob, a list of those, a frame or a list of dicts.
 
     `hints` are columns that it should have. A text file with no header has the columns `header`,
-    with or without `label`.
+    with or without `label`. The validation files `without` are left out.
     """
 
     def __init__(
@@ -212,11 +225,13 @@ class Source:
         dialect: FileOptions,
         label: str | None = None,
         header: Sequence[str] = (),
+        without: Collection[Path] = (),
     ) -> None:
+        self._paths: list[Path] = []
         self._parts: list[_File | _Frame]
         if paths := patterns(data):
-            found = [file for path in paths for file in files(path)]
-            self._parts = [*_open(found, hints, dialect, label, header)]
+            self._paths = _other_than([file for path in paths for file in files(path)], without)
+            self._parts = [*_open(self._paths, hints, dialect, label, header)]
         else:
             self._parts = [_Frame(data)]
         self._parts = [part for part in self._parts if part.names] or self._parts[:1]
@@ -229,6 +244,11 @@ class Source:
         headless = isinstance(first, _File) and first.header and not first.header.line
         self.supplied_header = tuple(self.names) if headless else ()
         """The names of the columns, if the file does not give them."""
+
+    @property
+    def paths(self) -> list[Path]:
+        """The files that are read. A frame has none."""
+        return list(self._paths)
 
     def has(self, name: str) -> bool:
         """Whether there is such a column."""

@@ -62,6 +62,20 @@ def from_epoch(values: np.ndarray) -> np.ndarray:
     return np.where(np.abs(values) <= 1e11, values, np.nan)
 
 
+def epoch_unit(values: np.ndarray) -> int | None:
+    """How many of the numbers' unit make a second, if they are epoch times of 1985 to 2128.
+
+    Durations start near nothing, so they fit no unit. A 0 or a -1 may stand for "never".
+    """
+    values = values[np.isfinite(values) & (values != 0) & (values != -1)]
+    if not len(values):
+        return None
+    seconds = from_epoch(values)
+    if not 5e8 < seconds.min() <= seconds.max() < 5e9:
+        return None
+    return round(values[0] / seconds[0])
+
+
 def _from_compact(values: np.ndarray, form: Compact) -> np.ndarray:
     """UTC seconds, with NaN where the digits are no date."""
     digits = np.where((values >= 0) & (values < 1e8), values, 0).astype(np.int64)

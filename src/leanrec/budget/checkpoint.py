@@ -19,8 +19,9 @@ from leanrec.team import Team
 from leanrec.training.carry import Carried
 from leanrec.training.journal import Journal, State, read_state, under, within, write_state
 
-VERSION = 1
+VERSION = 2
 _RUN, _LOCK = "run.npz", ".leanrec-lock"
+_FADE = 0.7  # of old counts and evidence, over a horizon, because the world drifts
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,14 @@ class Lesson:
     counts: list[np.ndarray]
     """Behind each counter."""
     rows: int
+    """Those of the last run, to which the options' L2 refers."""
+    horizon: int
+    """The most rows that any one run has learned."""
     carried: Carried
+
+    def fade(self, rows: int) -> float:
+        """What is left of old counts and evidence after this many new rows, however they come."""
+        return _FADE ** min(rows / self.horizon, 1)
 
     def state(self) -> State:
         dictionary, carried = self.dictionary, dict(vars(self.carried))
@@ -44,6 +52,8 @@ class Lesson:
             "schema": self.schema.model_dump(mode="json"),
             "hashed": list(dictionary.hashed),
             "rows": self.rows,
+            "horizon": self.horizon,
+            "remembered_rows": carried.pop("rows"),
         }
         return {
             **{name: getattr(dictionary, name) for name in ("keys", "counts", "starts")},
@@ -58,6 +68,8 @@ class Lesson:
     @classmethod
     def from_state(cls, state: State) -> "Lesson":
         notes = state["notes"]["lesson"]
+        if state["notes"]["version"] == 1:  # it knows the rows of its last run only
+            notes = notes | dict.fromkeys(("horizon", "remembered_rows"), notes["rows"])
         vectors, evidence = (torch.from_numpy(state[f"table/{n}"]) for n in ("vectors", "evidence"))
         return cls(
             TrainOptions.parse(**notes["options"]),
@@ -65,6 +77,7 @@ class Lesson:
             Dictionary(state["keys"], state["counts"], state["starts"], notes["hashed"]),
             [counts.numpy() for counts in within("counter", state).values()],
             notes["rows"],
+            notes["horizon"],
             Carried(
                 within("head", state),
                 within("layer", state),
@@ -72,6 +85,7 @@ class Lesson:
                 evidence,
                 state["table/keys"],
                 state["table/starts"],
+                notes["remembered_rows"],
                 within("later", state),
             ),
         )

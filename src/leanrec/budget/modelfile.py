@@ -20,7 +20,7 @@ from leanrec.storage.weights import load_weights, outline_weights, pack_weights
 from leanrec.training.recipe import Recipe
 
 SECTIONS = ("about", "dense", "embedding")
-RECORDED = ("rows", "auc", "log_loss", "training_rows", "float32_bytes")
+RECORDED = ("rows", "auc", "log_loss", "training_rows", "float32_bytes", "held_out_rows")
 """The figures that a file keeps about its own training. The first three are of validation."""
 
 _RATES = ("lr", "l2")
@@ -123,7 +123,10 @@ class ModelFile:
         sections = container.unwrap(data, name)
         with container.checked(name):
             about = section.decode(sections["about"])
-            numbers = dict(zip((*_RATES, *RECORDED), about["numbers"].tolist(), strict=True))
+            recorded = about["numbers"].tolist()
+            if container.version_of(data) == 1:  # no held-out rows had been learned
+                recorded.append(0)
+            numbers = dict(zip((*_RATES, *RECORDED), recorded, strict=True))
             schema = Schema(**about["schema"])
             recipe = Recipe(**about["recipe"], **{name: numbers.pop(name) for name in _RATES})
             catalogue = None

@@ -39,15 +39,22 @@ def counts(
 
 
 def variant(
-    corpus: Corpus, options: TrainOptions, counted: dict[tuple[str, ...], Counts]
+    corpus: Corpus,
+    options: TrainOptions,
+    counted: dict[tuple[str, ...], Counts],
+    within: Counters | None = None,
 ) -> Corpus:
-    """The corpus that the options' model trains on. `counted` is as `counts` gives it."""
+    """The corpus that the options' model trains on. `counted` is as `counts` gives it.
+
+    With `within`, the counters are clearly smaller than those.
+    """
     schema = corpus.schema
     dropped = {schema.names[locate(name, schema.names, "the features")] for name in options.drop}
     needed = {name for group in (*schema.crosses, *schema.histories, *counted) for name in group}
     if dropped & needed or len(dropped) == len(schema.names) or (dropped and corpus.catalogue):
         raise OptionError(f"The model cannot do without {', '.join(sorted(dropped))}.")
     room = _COUNTER_SHARE * (options.budget or math.inf)
+    room = 0.8 * len(within.encoded) if within else room
     return with_counters(corpus.without(dropped), counted, room)
 
 

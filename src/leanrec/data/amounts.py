@@ -1,6 +1,8 @@
 """Telling a column of amounts from one of IDs, and cutting amounts into buckets."""
 
+import functools
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -10,6 +12,11 @@ ID_WORDS = {"id", "ids", "uid", "code", "zip", "zipcode", "key", "sku", "ip", "t
 ID_WORDS |= {"user", "item", "userid", "itemid", "category"}
 _AMOUNT_WORDS = {"count", "counts", "cnt", "num", "n", "total", "price", "amount", "age", "qty"}
 _AMOUNT_WORDS |= {"quantity", "duration", "days", "seconds", "minutes", "clicks", "views"}
+_AMOUNT_WORDS |= {"gain", "loss", "cost", "revenue", "spend", "spent", "salary", "income", "fee"}
+_AMOUNT_WORDS |= {"balance", "cents", "usd", "eur"}
+_SPIKE = 0.5  # of the rows
+_MOST_BUCKETS = 160
+_SURE_NATS = 2  # beyond those that it takes to name a value
 _SURE = 4.0  # standard errors
 _FEW_VALUES = 24
 
@@ -22,26 +29,80 @@ class Evidence:
     positives: np.ndarray
 
 
-def bucket_edges(values: np.ndarray, counts: np.ndarray) -> tuple[float, ...]:
-    """Edges that give buckets of about equal size, and any frequent value a bucket of its own.
-
-    Each edge is the shortest decimal that separates its two neighbours, to keep the file small.
-    """
+def _by_value(values: np.ndarray, counts: np.ndarray, *more: np.ndarray) -> list[np.ndarray]:
+    """The distinct finite values that occur, in order, and the sums of the rest for each."""
     known = np.isfinite(values) & (counts > 0)
-    values, inverse = np.unique(values[known], return_inverse=True)
-    counts = np.bincount(inverse, counts[known], len(values))
+    distinct, inverse = np.unique(values[known], return_inverse=True)
+    return [distinct, *(np.bincount(inverse, one[known], len(distinct)) for one in (counts, *more))]
+
+
+def _even_cuts(counts: np.ndarray) -> np.ndarray:
+    """The places of the values that start buckets of about equal size."""
     buckets = np.clip(counts.sum() ** (1 / 3) / 2, 8, 64)
-    if len(values) <= max(buckets, _FEW_VALUES):
-        cuts = np.arange(1, len(values))
-    else:
-        middles = (np.cumsum(counts) - counts / 2) / counts.sum() * buckets
-        alone = counts * buckets >= counts.sum()
-        cuts = 1 + np.flatnonzero((np.diff(middles.astype(int)) > 0) | alone[1:] | alone[:-1])
+    if len(counts) <= max(buckets, _FEW_VALUES):
+        return np.arange(1, len(counts))
+    middles = (np.cumsum(counts) - counts / 2) / counts.sum() * buckets
+    alone = counts * buckets >= counts.sum()
+    return 1 + np.flatnonzero((np.diff(middles.astype(int)) > 0) | alone[1:] | alone[:-1])
+
+
+def _edges(values: np.ndarray, cuts: np.ndarray) -> tuple[float, ...]:
+    """Each is the shortest decimal that separates its two neighbours, to keep the file small."""
     edges = []
     for below, above in zip(values[cuts - 1].tolist(), values[cuts].tolist(), strict=True):
         shorts = (float(f"{below / 2 + above / 2:.{digits}g}") for digits in range(1, 18))
         edges.append(next((edge for edge in shorts if below < edge <= above), above))
     return tuple(edges)
+
+
+def bucket_edges(values: np.ndarray, counts: np.ndarray) -> tuple[float, ...]:
+    """Edges that give buckets of about equal size, and any frequent value a bucket of its own."""
+    values, counts = _by_value(values, counts)
+    return _edges(values, _even_cuts(counts))
+
+
+def _nats(rows: np.ndarray, positives: np.ndarray) -> np.ndarray:
+    """The log loss of each group of rows, at its own rate."""
+    classes = np.array([positives, rows - positives])
+    return -np.sum(classes * np.log(np.maximum(classes, 1) / np.maximum(rows, 1)), 0)
+
+
+def _best_cut(counts: np.ndarray, positives: np.ndarray) -> tuple[float, list[int]]:
+    """The most nats to be saved by halving a bucket or setting one value apart, and the cuts."""
+    rows, hits = counts.sum(), positives.sum()
+    parts = np.r_[counts.cumsum(), counts], np.r_[positives.cumsum(), positives]
+    saved = _nats(rows, hits) - _nats(*parts) - _nats(rows - parts[0], hits - parts[1])
+    sets_apart, at = divmod(int(saved.argmax()), len(counts))
+    return saved.max(), [at, at + 1] if sets_apart else [at + 1]
+
+
+def _telling_cuts(counts: np.ndarray, positives: np.ndarray, cuts: np.ndarray) -> np.ndarray:
+    """The cuts, and more wherever the label changes within a bucket by more than chance."""
+    least = _SURE_NATS + np.log(len(counts))
+    bounds = {0, *cuts.tolist(), len(counts)}
+    best_cut = functools.cache(lambda a, b: _best_cut(counts[a:b], positives[a:b]))
+    while len(bounds) < _MOST_BUCKETS:
+        first, last = max(pairwise(sorted(bounds)), key=lambda bucket: best_cut(*bucket)[0])
+        saved, places = best_cut(first, last)
+        if saved < least:
+            break
+        bounds.update(first + place for place in places)
+    return np.array(sorted(bounds)[1:-1], np.int64)
+
+
+def amount_edges(values: np.ndarray, evidence: Evidence) -> tuple[float, ...]:
+    """The edges of a numeric column's buckets.
+
+    Where one value, such as 0, fills much of the column, the other rows share out the buckets, and
+    a value that moves the label more than its neighbours explain gets its own.
+    """
+    values, counts, positives = _by_value(values, evidence.counts, evidence.positives)
+    if len(values) <= _FEW_VALUES or counts.max() < _SPIKE * counts.sum():
+        return _edges(values, _even_cuts(counts))
+    spike = int(counts.argmax())
+    cuts = _even_cuts(np.delete(counts, spike))
+    cuts = np.r_[cuts + (cuts >= spike), spike, spike + 1]
+    return _edges(values, _telling_cuts(counts, positives, cuts))
 
 
 def _excess(groups: np.ndarray, counts: np.ndarray, positives: np.ndarray) -> tuple[float, float]:
@@ -72,6 +133,24 @@ def _rough(values: np.ndarray, counts: np.ndarray) -> bool:
     return bool(common.sum() >= 8 and jumps[common].mean() > 0.3)
 
 
+def _spiked_amount(values: np.ndarray, counts: np.ndarray, positives: np.ndarray) -> bool:
+    """Whether a column is often 0, and otherwise holds sums and not IDs.
+
+    IDs in which 0 stands for none are numbered densely, or lie evenly over a range. Sums leave
+    gaps, and either thin out towards the top or move the label as they grow.
+    """
+    others = values != 0
+    if counts[~others].sum() < _SPIKE * counts.sum() / 2 or others.sum() < _FEW_VALUES // 2:
+        return False
+    values, rates = values[others], (positives / counts)[others]
+    span, ranks = values[-1] - values[0], np.linspace(-1, 1, len(values))
+    if values[0] > span:  # far from the zeros, as codes of a fixed length are
+        return False
+    trend = abs(ranks @ rates) / max(np.linalg.norm(ranks) * rates.std(), 1e-9)
+    unevenness = np.abs((values - values[0]) / span - (ranks + 1) / 2).max() * len(values) ** 0.5
+    return bool(trend > _SURE or (len(values) < span / 4 and unevenness > _SURE / 2))
+
+
 def is_quantity(name: str, values: np.ndarray, evidence: Evidence) -> bool:
     """Whether a column of integers measures something, or names something."""
     words = names.words(name)
@@ -82,7 +161,7 @@ def is_quantity(name: str, values: np.ndarray, evidence: Evidence) -> bool:
     values, counts, positives = values[order], evidence.counts[order], evidence.positives[order]
     if len(values) < 3 or np.abs(values).max() >= 2**53:
         return False
-    if _AMOUNT_WORDS & set(words):
+    if _AMOUNT_WORDS & set(words) or _spiked_amount(values, counts, positives):
         return True
     middle = values[np.searchsorted(np.cumsum(counts), counts.sum() / 2)]
     tapers = middle - values[0] < 0.2 * (values[-1] - values[0])
@@ -99,8 +178,3 @@ def is_quantity(name: str, values: np.ndarray, evidence: Evidence) -> bool:
     if trend > _SURE and (not rough or np.sum(counts >= 12) > 4 * buckets.max() or repeats < 12):
         return True
     return bool(tapers and not rough)
-
-
-def amount_edges(values: np.ndarray, evidence: Evidence) -> tuple[float, ...]:
-    """The edges of a numeric column's buckets."""
-    return bucket_edges(values, evidence.counts)

@@ -2,16 +2,35 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from leanrec.data.catalogue import Catalogue
+from leanrec.data.catalogue import ITEM, Catalogue
 from leanrec.data.counters import Counters
 from leanrec.data.dictionary import Dictionary
 from leanrec.data.examples import Examples
 from leanrec.data.schema import Schema
 from leanrec.data.shards import Shards
 from leanrec.team import ALONE, Team
+
+
+def draw_negatives(examples: Examples, pool: np.ndarray, random: np.random.Generator) -> Examples:
+    """Examples of events, with an item from `pool`, at random, in each negative."""
+    singles, negative = examples.singles.copy(), examples.labels == 0
+    singles[negative, ITEM] = pool[random.integers(len(pool), size=np.count_nonzero(negative))]
+    return replace(examples, singles=singles)
+
+
+class HeldOut(NamedTuple):
+    """Rows that were taken from the log for validation, and that the saved model is to learn."""
+
+    examples: Shards
+    """This rank's, as they are trained on."""
+    rows: int
+    """Those of all the ranks."""
+    counts: np.ndarray
+    """How often each code occurs in them. Empty once the dictionary's counts include that."""
 
 
 @dataclass(frozen=True)
@@ -33,8 +52,42 @@ class Corpus:
     counters: Counters | None = None
     catalogue: Catalogue | None = None
     """For a log of events: the users and items."""
-    redraw: Callable[[np.random.Generator], Examples] | None = None
-    """For a log of events: `train` again, with new negatives."""
+    held_out: HeldOut | None = None
+    """None if the user gave the validation rows."""
+
+    @property
+    def validates_in_sample(self) -> bool:
+        """Whether the validation rows are trained on, so that their loss measures nothing."""
+        return self.held_out is not None and not len(self.held_out.counts)
+
+    def whole(self) -> "Corpus":
+        """The same with the held-out rows among the training rows."""
+        held = self.held_out
+        assert held
+        return replace(
+            self,
+            dictionary=replace(self.dictionary, counts=self.dictionary.counts + held.counts),
+            train=self.train.joined(held.examples),
+            rows=self.rows + held.rows,
+            held_out=held._replace(counts=held.counts[:0]),
+        )
+
+    def only_held_out(self) -> "Corpus":
+        """The same with the held-out rows as the only training rows."""
+        assert self.held_out
+        return replace(self, train=self.held_out.examples, rows=self.held_out.rows)
+
+    def mapped(self, change: Callable[[Examples], Examples]) -> "Corpus":
+        """The same with every example that is or will be trained on changed."""
+        held = self.held_out
+        held = held and held._replace(examples=held.examples.map(change))
+        return replace(self, train=self.train.map(change), held_out=held)
+
+    def with_new_negatives(self, examples: Examples, random: np.random.Generator) -> Examples:
+        """Examples of events, with negatives drawn from the items that have any."""
+        first, last = self.dictionary.starts[ITEM : ITEM + 2]
+        pool = first + np.flatnonzero(self.dictionary.counts[first:last])
+        return draw_negatives(examples, pool, random)
 
     def sample(self, rows: int) -> "Corpus":
         """The same with about `rows` training examples, in whole shards, if it has more."""
@@ -59,10 +112,9 @@ class Corpus:
             return replace(rest.translate(codes), labels=examples.labels, weights=examples.weights)
 
         return replace(
-            self,
+            self.mapped(narrowed),
             schema=schema,
             dictionary=self.dictionary.select(owners),
-            train=self.train.map(narrowed),
             valid=narrowed(self.valid),
         )
 
@@ -73,4 +125,4 @@ class Corpus:
         def bare(examples: Examples) -> Examples:
             return replace(examples, layout=schema.layout, numbers=None)
 
-        return replace(self, schema=schema, train=self.train.map(bare), valid=bare(self.valid))
+        return replace(self.mapped(bare), schema=schema, valid=bare(self.valid))

@@ -106,7 +106,7 @@ def with_counters(
         return replace(examples, layout=schema.layout, singles=singles)
 
     return replace(
-        corpus,
+        corpus.mapped(functools.partial(widened, training=True)),
         schema=schema,
         dictionary=Dictionary(
             np.concatenate([old.keys, np.tile(np.arange(LEVELS), len(counted))]),
@@ -114,7 +114,6 @@ def with_counters(
             np.r_[old.starts, starts[1:]],
             [*old.hashed, *[False] * len(counted)],
         ),
-        train=corpus.train.map(functools.partial(widened, training=True)),
         valid=widened(corpus.valid, training=False),
         counters=counters,
     )

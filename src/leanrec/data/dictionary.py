@@ -31,8 +31,8 @@ class Dictionary:
         return np.diff(self.starts)
 
     def frequent(self, least: int) -> np.ndarray:
-        """A mask of the IDs that occur `least` times or more."""
-        return (self.counts >= least) & (self.keys != RARE)
+        """A mask of the IDs that occur `least` times or more. A faded count is rounded up."""
+        return (self.counts > least - 1) & (self.keys != RARE)
 
     @cached_property
     def ranking(self) -> np.ndarray:

@@ -12,11 +12,11 @@ import pyarrow.compute as pc
 
 from leanrec.data import roles, times
 from leanrec.data.catalogue import Catalogue
-from leanrec.data.corpus import Corpus
+from leanrec.data.corpus import Corpus, HeldOut, draw_negatives
 from leanrec.data.dictionary import Dictionary
 from leanrec.data.examples import Examples, Layout, Ragged
 from leanrec.data.items import Items, read_items
-from leanrec.data.labelled import Reading
+from leanrec.data.labelled import Reading, all_files
 from leanrec.data.scan import Chunk, Scanned, scan_whole
 from leanrec.data.schema import Column, Schema
 from leanrec.data.shards import Shards
@@ -60,13 +60,6 @@ def _beside_negatives(
     return replace(Examples.of(layout, [users[picks], items[picks], *lists]), labels=labels)
 
 
-def _draw(examples: Examples, pool: np.ndarray, random: np.random.Generator) -> Examples:
-    """The examples with an item from `pool`, at random, in each negative."""
-    singles, events = examples.singles.copy(), int(examples.labels.sum(dtype=np.float64))
-    singles[events:, 1] = pool[random.integers(len(pool), size=len(singles) - events)]
-    return replace(examples, singles=singles)
-
-
 def _features(table: Items, places: np.ndarray, count: int) -> Ragged:
     """Each item's distinct features, where row `r` of the table is the item `places[r]`."""
     items, features = np.divmod(
@@ -82,6 +75,28 @@ def _order(columns: Chunk, time: str | None, rows: int, options: DataOptions) ->
     with in_column(time):
         moments = times.order(columns[time].cells, options.day_first)
     return np.nan_to_num(moments, nan=-np.inf)[columns[time].codes]
+
+
+def _hold_out(
+    users: np.ndarray, items: np.ndarray, moments: np.ndarray | None, random: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """The places of some users' last events, and a mask of the events that are left to train on.
+
+    An event's copies go with it: the same user and item at the same moment or, without moments,
+    at any. A user with no other event is passed over.
+    """
+    lasts = np.flatnonzero(np.r_[users[1:] != users[:-1], True])
+    last_of_user = np.repeat(lasts, np.diff(lasts, prepend=-1))
+    copy = items == items[last_of_user]
+    if moments is not None:
+        copy &= moments == moments[last_of_user]
+    chosen = random.permutation(np.unique(users[~copy]))[:_VALID_EVENTS]
+    held = np.flatnonzero(copy & np.isin(users, chosen))
+    # The first copy stands for them all, so that its history holds none of the others.
+    places = held[np.searchsorted(users[held], chosen)]
+    training = np.ones(len(users), bool)
+    training[held] = False
+    return places, training
 
 
 def _names(source: Source, options: DataOptions) -> tuple[str, str, str | None]:
@@ -107,7 +122,7 @@ def read_events(
     with_history: bool,
 ) -> Corpus:
     """Read a log of events. Without `options.valid`, users' last events are held out."""
-    source = Source(data, options.named(), options)
+    source = Source(data, options.named(), options, without=all_files(options.valid))
     user, item, time = _names(source, options)
     names = [user, item, *filter(None, [time])]
     # An event becomes an example for each negative too, and each has its own copy of the history.
@@ -116,37 +131,30 @@ def read_events(
     columns = scan_whole(source, dict.fromkeys(names), names[:2], advance, most)
     parts, size = [columns], columns.rows
     if options.valid is not None:
-        held_out = Source(options.valid, names[:2], options, None, source.supplied_header)
-        parts.append(scan_whole(held_out, dict.fromkeys(names[:2]), names[:2], advance, most))
+        given = Source(options.valid, names[:2], options, None, source.supplied_header)
+        parts.append(scan_whole(given, dict.fromkeys(names[:2]), names[:2], advance, most))
     table = None if options.items is None else read_items(options.items, item, options)
     user_column, user_keys, _, user_rows = _number([part[user] for part in parts])
     listed = [*(part[item] for part in parts), *([table.ids] if table else [])]
     item_column, item_keys, texts, item_rows = _number(listed)
 
     # Events in order, user after user. An item's code follows all the users'.
-    order = np.lexsort((_order(columns, time, size, options), user_rows[0]))
+    moments = _order(columns, time, size, options)
+    order = np.lexsort((moments, user_rows[0]))
     users, items = user_rows[0][order], item_rows[0][order] + np.int32(len(user_keys))
     bounds = np.searchsorted(users, np.arange(len(user_keys) + 1))
     random, training = np.random.default_rng(options.seed), np.ones(size, bool)
     if options.valid is None:
-        lasts = random.permutation(bounds[1:][np.diff(bounds) > 1] - 1)[:_VALID_EVENTS]
-        training[lasts], valid_users, valid_items, valid_ends = (
-            False,
-            users[lasts],
-            items[lasts],
-            lasts,
-        )
+        valid_ends, training = _hold_out(users, items, moments[order] if time else None, random)
+        valid_users, valid_items = users[valid_ends], items[valid_ends]
         which = f"the last by {time!r}" if time else "one at random"
-        _log.info("Held out an event of each of %s users: %s.", f"{len(lasts):,}", which)
+        _log.info("Held out an event of each of %s users: %s.", f"{len(valid_ends):,}", which)
     else:
         picks = random.permutation(len(user_rows[1]))[:_VALID_EVENTS]
-        valid_users, valid_items = (
-            user_rows[1][picks],
-            item_rows[1][picks] + np.int32(len(user_keys)),
-        )
+        valid_users = user_rows[1][picks]
+        valid_items = item_rows[1][picks] + np.int32(len(user_keys))
         valid_ends = bounds[valid_users + 1]
     keys, events = np.concatenate([user_keys, item_keys]), np.flatnonzero(training)
-    counts = np.bincount(np.concatenate([users[events], items[events]]), minlength=len(keys))
     pool = np.unique(items[events])
     if not len(valid_users) or len(pool) < 2:
         raise DataError("There are too few events: it takes two items, and a user with two events.")
@@ -160,11 +168,21 @@ def read_events(
 
     def examples(who: np.ndarray, what: np.ndarray, ends: np.ndarray, negatives: int) -> Examples:
         past = _windows(items, bounds[who], ends) if with_history else None
-        return _draw(_beside_negatives(schema.layout, who, what, past, negatives), pool, random)
+        copied = _beside_negatives(schema.layout, who, what, past, negatives)
+        return draw_negatives(copied, pool, random)
+
+    def own_examples(events: np.ndarray) -> Shards:
+        mine = events[how.team.rank :: how.team.size]
+        return Shards.of(examples(users[mine], items[mine], mine, options.negatives))
+
+    def occurrences(events: np.ndarray) -> np.ndarray:
+        return np.bincount(np.r_[users[events], items[events]], minlength=len(keys)).astype(float)
 
     valid = examples(valid_users, valid_items, valid_ends, _VALID_NEGATIVES)
-    mine = events[how.team.rank :: how.team.size]
-    train = examples(users[mine], items[mine], mine, options.negatives)
+    train, held_out = own_examples(events), None
+    if len(held := np.flatnonzero(~training)):
+        rows = len(held) * (1 + options.negatives)
+        held_out = HeldOut(own_examples(held), rows, occurrences(held))
     pairs = valid.singles.astype(np.int64) @ [len(keys), 1]
     touched = np.isin(
         pairs, np.r_[users.astype(np.int64) * len(keys) + items, pairs[: len(valid_users)]]
@@ -195,18 +213,18 @@ def read_events(
     )
     hashed = [not user_column.whole, not item_column.whole]
     dictionary = Dictionary(
-        keys, counts.astype(float), np.array([0, len(user_keys), len(keys)]), hashed
+        keys, occurrences(events), np.array([0, len(user_keys), len(keys)]), hashed
     )
     valid = replace(valid, weights=weights.astype(np.float32))
     return Corpus(
         schema,
         dictionary,
-        Shards.of(train),
+        train,
         valid,
         len(events) * (1 + options.negatives),
         1 / (1 + options.negatives),
         how.team,
         repr([*(part.checksum() for part in parts), zlib.crc32(catalogue.encoded), how.team.size]),
         catalogue=catalogue,
-        redraw=lambda random: _draw(train, pool, random),
+        held_out=held_out,
     )

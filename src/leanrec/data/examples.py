@@ -11,6 +11,7 @@ import numpy as np
 from leanrec.data.narrow import Narrow
 from leanrec.data.shelf import Shelf
 from leanrec.kernels.batches import (
+    count_ids,
     side_by_side,
     take_columns,
     take_lists,
@@ -208,6 +209,11 @@ class Examples:
         """The same examples with `table[id]` for each ID."""
         lists = [Ragged(translate(table, ragged.items), ragged.offsets) for ragged in self.lists]
         return replace(self, singles=translate(table, self.singles), lists=lists)
+
+    def count_ids(self, counts: np.ndarray) -> None:
+        """Add to `counts` how often each code occurs."""
+        for codes in (self.singles.ravel(), *(ragged.items for ragged in self.lists)):
+            count_ids(codes, counts)
 
     def batch(self, picks: np.ndarray) -> Batch:
         """The picked examples, laid out for a network."""

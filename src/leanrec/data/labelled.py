@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import pyarrow as pa
 
 from leanrec.data import cells as reading
 from leanrec.data import holdout, numbering, survey
-from leanrec.data.corpus import Corpus
+from leanrec.data.corpus import Corpus, HeldOut
 from leanrec.data.dictionary import Dictionary
 from leanrec.data.examples import Examples
 from leanrec.data.memory import Allowance
@@ -19,12 +20,28 @@ from leanrec.data.scan import Chunk, scan, separators
 from leanrec.data.schema import MAX_COLUMNS, Schema
 from leanrec.data.shards import Shards
 from leanrec.data.shelf import Shelf
-from leanrec.data.sources import Source, in_column
+from leanrec.data.sources import Source, files, in_column, patterns
 from leanrec.errors import DataError
 from leanrec.options import DataOptions
 from leanrec.team import ALONE, Team
 
+_GONE = 0.1  # of an occurrence
+
 _log = logging.getLogger(__name__)
+
+
+class Earlier(NamedTuple):
+    """For an update: the schema to keep, and the IDs to start from."""
+
+    schema: Schema
+    dictionary: Dictionary
+    fade: Callable[[int], float]
+    """From the number of new rows to the share of the old counts that is left."""
+
+    def entries(self, rows: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each vocabulary's keys and faded counts, without those that have faded away."""
+        faded = ((keys, self.fade(rows) * counts) for keys, counts in self.dictionary.entries())
+        return [(keys[counts > _GONE], counts[counts > _GONE]) for keys, counts in faded]
 
 
 @dataclass(frozen=True)
@@ -39,8 +56,7 @@ class Reading:
     team: Team = ALONE
     checksums: bool = False
     """Whether to fill in `Corpus.source`."""
-    earlier: tuple[Schema, Dictionary] | None = None
-    """For an update: the schema to keep, and the IDs to start from."""
+    earlier: Earlier | None = None
 
 
 def _columns(source: Source, options: DataOptions, kept: Schema | None) -> dict[str, str | None]:
@@ -94,34 +110,51 @@ class _Log:
         with in_column(column.name):
             return reading.weights(column.cells, self.options.decimal)[column.codes]
 
+    def labels(self, chunk: Chunk, schema: Schema) -> np.ndarray:
+        assert schema.label
+        with in_column(schema.label.name):
+            column = chunk[schema.label.name]
+            return schema.label.read(column.cells)[column.codes]
+
     def settle(self, source: Source) -> "_Settled":
         """Decide all that a sample of the rows can."""
-        options, how, (schema, known) = self.options, self.how, self.how.earlier or (None, None)
+        options, how, earlier = self.options, self.how, self.how.earlier
         sample = draw(self.train, self.valid, str(options.label), how.allowance.chunk, how.team)
-        schema = schema or survey.survey(sample, source, options, how.continuous)
+        schema = (
+            earlier.schema if earlier else survey.survey(sample, source, options, how.continuous)
+        )
+        weights = self.weights(sample.columns) if options.weight else np.ones(len(sample.given))
         with in_column(str(options.weight)):
-            mean = reading.mean_weight(self.weights(sample.columns)) if options.weight else 1
+            mean_weight = reading.mean_weight(weights)
+        rule = None
+        if options.valid is None:
+            chunks = ((chunk, self.labels(chunk, schema)) for chunk in self.train)
+            unsplit = holdout.Unsplit(sample, weights > 0, chunks, how.team, earlier is not None)
+            rule = holdout.choose(unsplit, schema.columns, options)
+        # While the whole log is in memory, a method that hashes can have even the rarest keys. A
+        # checkpoint counts them too, since they may come again.
+        counts_rarest = sample.share == 1 or how.checksums
         return _Settled(
             schema,
-            holdout.choose(sample, schema.columns, options) if options.valid is None else None,
-            known.hashed if known else numbering.hashed(schema, sample),
-            mean,
+            rule,
+            earlier.dictionary.hashed if earlier else numbering.hashed(schema, sample),
+            mean_weight,
             min(sample.room, holdout.MOST_ROWS) if sample.share < 1 else np.inf,
-            # While the whole log is in memory, a method that hashes can have even the rarest keys.
-            how.min_count if sample.share < 1 or known else 0,
+            0 if counts_rarest else how.min_count,
         )
+
+    def chunks(self) -> Iterator[tuple[Chunk, np.ndarray]]:
+        """Each chunk, and a mask of the rows that the model may learn: all but `--valid`."""
+        for at, chunk in enumerate([*self.train, *self.valid]):
+            yield chunk, np.full(chunk.rows, at < len(self.train))
 
     def split(self, settled: "_Settled") -> Iterator[tuple[Chunk, np.ndarray, np.ndarray]]:
         """Each chunk, its labels, and a mask of its training rows."""
-        label, rule = settled.schema.label, settled.rule
-        assert label
-        for at, chunk in enumerate([*self.train, *self.valid]):
-            with in_column(label.name):
-                column = chunk[label.name]
-                labels = label.read(column.cells)[column.codes]
+        for at, (chunk, learned) in enumerate(self.chunks()):
+            labels = self.labels(chunk, settled.schema)
             random = np.random.default_rng([self.options.seed, self.how.team.rank, at])
-            given = np.full(chunk.rows, at >= len(self.train))
-            yield chunk, labels, ~(rule.mask(chunk, labels, random) if rule else given)
+            training = ~settled.rule.mask(chunk, labels, random) if settled.rule else learned
+            yield chunk, labels, training
 
 
 class _Settled(NamedTuple):
@@ -134,61 +167,102 @@ class _Settled(NamedTuple):
 
 
 def _thinned(labels: np.ndarray, share: float, random: np.random.Generator) -> np.ndarray:
-    """A mask of about `share` of the labels, with at least one of each class that they have."""
+    """The places of about `share` of the labels, with at least one of each class that they have."""
     kept = random.random(len(labels)) < share
     kept[[pick(labels) for pick in (np.argmin, np.argmax) if len(kept)]] = True
-    return kept
+    return np.flatnonzero(kept)
+
+
+class _Pile:
+    """Examples, chunk after chunk, and their totals. With a `shelf`, they are kept there."""
+
+    def __init__(self, shelf: Shelf | None) -> None:
+        self._shelf, self._chunks = shelf, list[Examples]()
+        self.totals = np.zeros(4)
+        """The rows, the positives, and the weight of each of those."""
+
+    def add(self, examples: Examples) -> None:
+        labels = examples.labels
+        weights = np.ones(len(labels)) if examples.weights is None else examples.weights
+        self.totals += len(labels), labels.sum(), weights.sum(), (weights * labels).sum()
+        self._chunks.append(examples.shelve(self._shelf) if self._shelf else examples)
+
+    def shards(self, count: int, empty: Examples) -> Shards:
+        if self._shelf and self._chunks:
+            return Shards.across(self._chunks, count)
+        return Shards.of(Examples.join(self._chunks) if self._chunks else empty)
 
 
 def _encode(log: _Log, settled: _Settled, numbers: numbering.Numbering) -> Corpus:
     """The chunks as examples. Those of a shelved log are shuffled, and shelved in their turn."""
     options, team = log.options, log.how.team
-    held = sum(team.gather(sum(np.count_nonzero(~mask) for *_, mask in log.split(settled))))
+    spared = sum(team.gather(sum(int(np.sum(~mask)) for *_, mask in log.split(settled))))
     random = np.random.default_rng([options.seed, team.rank])
-    shelf = Shelf(log.how.allowance.shelf // 2)
-    counts, totals, chunks, valids = np.zeros(len(numbers.dictionary.keys)), np.zeros(4), [], []
+    shelf = Shelf(log.how.allowance.shelf // 2) if log.shelved else None
+    train, held, valids = _Pile(shelf), _Pile(shelf), []
+    counts, held_counts = np.zeros((2, len(numbers.dictionary.keys)))
     for chunk, labels, training in log.split(settled):
         weights = None
         if options.weight:
             weights = (log.weights(chunk) / settled.mean_weight).astype(np.float32)
-        rows, others = np.flatnonzero(training), np.flatnonzero(~training)
-        others = others[_thinned(labels[others], settled.most_valid / max(held, 1), random)]
-        parts = random.permutation(rows) if log.shelved else rows, others
-        examples, valid = (
+        parts = np.flatnonzero(training), np.flatnonzero(~training)
+        if shelf:
+            parts = random.permutation(parts[0]), random.permutation(parts[1])
+        examples, others = (
             replace(part, labels=labels[own], weights=None if weights is None else weights[own])
             for part, own in zip(numbers.examples(chunk, *parts, counts), parts, strict=True)
         )
         chunk.readers.clear()  # this was its last use, and the examples can have its memory
-        valids.append(valid)
-        own = np.ones(len(rows)) if examples.weights is None else examples.weights
-        totals += len(rows), examples.labels.sum(), own.sum(), (own * examples.labels).sum()
-        chunks.append(examples.shelve(shelf) if log.shelved else examples)
+        train.add(examples)
+        if settled.rule:
+            others.count_ids(held_counts)
+            held.add(others)
+        if spared > settled.most_valid:
+            others = others.take(_thinned(others.labels, settled.most_valid / spared, random))
+        valids.append(others)
         del examples
 
     valid = Examples.join([part for own in team.gather(valids) for part in own])
-    count, positives, weight, positive_weight = team.total(totals).tolist()
-    survey.check_classes(positives, count, "training", "Give more rows, or --valid.")
+    rows, positives, weight, positive_weight = team.total(train.totals).tolist()
+    survey.check_classes(positives, rows, "training", "Give more rows, or --valid.")
+    survey.check_classes(positive_weight, weight, "weighted training", "Check --weight.")
     mend = "Give more rows, or other rows as --valid."
     survey.check_classes(valid.labels.sum(), len(valid), "validation", mend)
+    if valid.weights is not None:
+        weighted = valid.labels[valid.weights > 0]
+        survey.check_classes(weighted.sum(), len(weighted), "weighted validation", mend)
+    shape = max(len(log.train), 1), valid.slice(0, 0)
+    held_out = None
     if settled.rule:
-        figures = f"{held:,} of {count + held:,.0f}"
+        figures = f"{spared:,} of {rows + spared:,.0f}"
         _log.info("Held out %s rows for validation: %s.", figures, settled.rule.rule)
-    if log.shelved:
-        train = Shards.across(chunks, max(len(log.train), 1))
-    else:
-        train = Shards.of(Examples.join(chunks) if chunks else valid.slice(0, 0))
-    dictionary = replace(numbers.dictionary, counts=team.total(counts))
-    rate, source = positive_weight / max(weight, 1e-30), repr(team.gather(log.checksums))
-    return Corpus(settled.schema, dictionary, train, valid, int(count), rate, team, source)
+        held_out = HeldOut(held.shards(*shape), spared, team.total(held_counts))
+    return Corpus(
+        settled.schema,
+        replace(numbers.dictionary, counts=team.total(counts)),
+        train.shards(*shape),
+        valid,
+        int(rows),
+        positive_weight / weight,
+        team,
+        repr(team.gather(log.checksums)),
+        held_out=held_out,
+    )
+
+
+def all_files(data: Any) -> list[Path]:
+    """The files that rows come from, if they come from any."""
+    return [file for pattern in patterns(data) for file in files(pattern)]
 
 
 def read_corpus(
     data: Any, options: DataOptions, how: Reading, advance: Callable[[int], None]
 ) -> Corpus:
     """Read a labelled log. `advance` is told of each batch of rows."""
-    kept, known = how.earlier or (None, None)
+    kept = how.earlier.schema if how.earlier else None
     hints = [*kept.names, str(options.label)] if kept else options.named()
-    source = Source(data, hints, options, options.label, kept.header if kept else ())
+    header, apart = kept.header if kept else (), all_files(options.valid)
+    source = Source(data, hints, options, options.label, header, without=apart)
     if not source.names:
         raise DataError(f"There are no rows in {source.where}.")
     options = options if kept else survey.in_own_spelling(options, source)
@@ -198,12 +272,12 @@ def read_corpus(
         hints = [*(name for name in columns if name != options.label), str(options.label)]
         valid = Source(options.valid, hints, options, options.label, source.supplied_header)
         log.read(valid, columns, log.valid)
-    settled, earlier = log.settle(source), known.entries() if known else []
+    settled, rows = log.settle(source), sum(how.team.gather(sum(one.rows for one in log.train)))
+    earlier = how.earlier.entries(rows) if how.earlier else []
     pa.default_memory_pool().release_unused()
 
-    chunks = ((chunk, training) for chunk, _, training in log.split(settled))
     limits = settled.least_count, how.allowance.ids(how.width)
-    admitted = numbering.admit(settled.schema, chunks, earlier, *limits, how.team)
+    admitted = numbering.admit(settled.schema, log.chunks(), earlier, *limits, how.team)
     numbers = numbering.Numbering(settled.schema, admitted, settled.hashed)
     corpus = _encode(log, settled, numbers)
     for owner, (keys, counts) in enumerate(earlier):

@@ -1,5 +1,6 @@
 """Training examples as shards, of which one at a time is in memory."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -42,6 +43,15 @@ class Shards:
         if len(self.sizes) == 1:
             return Shards.of(change(self.load(0)))
         return Shards(self.sizes, lambda shard: change(self.load(shard)))
+
+    def joined(self, other: "Shards") -> "Shards":
+        """Each shard with the same one of `other`. They are joined when they are first loaded."""
+
+        def load(shard: int) -> Examples:
+            return Examples.join([self.load(shard), other.load(shard)])
+
+        sizes = [own + more for own, more in zip(self.sizes, other.sizes, strict=True)]
+        return Shards(sizes, functools.cache(load) if len(sizes) == 1 else load)
 
     def first(self, rows: int) -> "Shards":
         """The fewest shards that hold `rows` rows, or all of them."""

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from leanrec.data import leaks, roles
+from leanrec.data import leaks, names, roles
+from leanrec.data.amounts import Evidence
 from leanrec.data.labels import Label
 from leanrec.data.sample import Sample
 from leanrec.data.scan import Scanned
@@ -14,6 +15,8 @@ from leanrec.data.schema import Column, Role, Schema
 from leanrec.data.sources import Source, in_column
 from leanrec.errors import DataError, OptionError
 from leanrec.options import DataOptions
+
+_HISTORY_WORDS = {"history", "hist", "last", "prev", "previous", "past", "recent", "seq"}
 
 _log = logging.getLogger(__name__)
 
@@ -40,8 +43,8 @@ def declared_roles(options: DataOptions, source: Source) -> dict[str, str]:
         "ignored": options.ignore,
     }
     declared: dict[str, str] = {}
-    for role, names in claims.items():
-        for name in filter(None, names):
+    for role, claimed in claims.items():
+        for name in filter(None, claimed):
             if declared.setdefault(name, role) != role:
                 raise OptionError(f"Column {name!r} cannot be both {declared[name]} and {role}.")
     for name in (name for pair in options.cross for name in pair):
@@ -50,18 +53,31 @@ def declared_roles(options: DataOptions, source: Source) -> dict[str, str]:
     return {name: "list" for name, kind in source.kinds.items() if kind.endswith("seq")} | declared
 
 
-def check_classes(positives: float, rows: int, which: str, mend: str) -> None:
+def check_classes(positives: float, rows: float, which: str, mend: str) -> None:
     """Raise DataError unless the rows hold both classes."""
     if not 0 < positives < rows:
         raise DataError(f"The {which} rows do not hold both of the label's classes. {mend}")
 
 
-def _evidence(column: Scanned, classes: np.ndarray, training: np.ndarray) -> roles.Evidence:
+def _evidence(column: Scanned, classes: np.ndarray, training: np.ndarray) -> Evidence:
     size = len(column.keys)
     if column.offsets is not None:
-        return roles.Evidence(np.bincount(column.codes, minlength=size), np.zeros(size))
+        return Evidence(np.bincount(column.codes, minlength=size), np.zeros(size))
     both = np.bincount(2 * column.codes[training] + (classes[training] > 0), minlength=2 * size)
-    return roles.Evidence(both[::2] + both[1::2], both[1::2])
+    return Evidence(both[::2] + both[1::2], both[1::2])
+
+
+def _check_history(column: Scanned, target: str) -> None:
+    """Refuse a column of single IDs of another kind, which sharing would mistake for targets."""
+    assert column.offsets is not None
+    own = set(names.words(column.name))
+    related = _HISTORY_WORDS | (set(names.words(target)) - {"id"})
+    if np.diff(column.offsets).max() < 2 and not own & related:
+        raise DataError(
+            f"it has one ID in each row, and --history takes a list of earlier values of "
+            f"{target!r}, so its 7 would be read as {target} 7. Leave --history out or, if these "
+            f"are such values, also give --list {column.name}"
+        )
 
 
 def _features(
@@ -69,6 +85,13 @@ def _features(
 ) -> list[Column]:
     described, declared = [], declared_roles(options, source)
     needed = {name for pair in options.cross for name in pair}
+    vouched = {*options.categorical, *options.numeric, *options.list, options.time}
+    for history, target in options.history:
+        if history not in vouched:
+            with in_column(history):
+                _check_history(sample.columns[history], target)
+                columns = sample.columns[history], sample.columns[target]
+                leaks.check_history(*columns, classes, ~sample.given)
     for name, column in sample.columns.items():
         given: Any = declared.get(name)
         if given in ("the label", "the weight", "ignored"):
@@ -84,8 +107,8 @@ def _features(
             if why and name not in needed:
                 _log.info("Left out %r: %s.", name, why)
                 continue
-            if not role:
-                leaks.check(column, feature, evidence.counts, evidence.positives)
+            if name not in vouched:
+                leaks.check(column, feature, evidence, classes, ~sample.given)
         described.append(feature)
     if not described:
         raise DataError("No column is left to learn from. A log needs features beside its label.")

@@ -17,7 +17,7 @@ def table(
     values: np.ndarray,
     measured: np.ndarray,
     counts: np.ndarray,
-    share: float,
+    share: float | np.ndarray,
     products: np.ndarray,
     keys: np.ndarray,
     lossy: bool,
@@ -28,7 +28,7 @@ def table(
     """
     seen, width = np.maximum(counts, 1), values.shape[1]
     # A rare row's few slopes say little.
-    usual = measured.sum() / (share * seen.sum())
+    usual = measured.sum() / np.sum(share * seen)
     weights = (measured + _LEANING * usual) * seen / (share * seen + _LEANING) + 1e-12
     metric = products + np.eye(width) * (1e-3 * products.trace() / width + 1e-30)
     metric *= width / metric.trace()
@@ -54,12 +54,15 @@ def measure(embedder: Embedder, site: Site, coach: Coach) -> tuple[list[Table], 
         if side is not None and ids.side is not None:
             side[rows] = ids.side.detach().cpu()
             side[starts[:-1]] = 0
-    keys, share = site.keys_by_row(index), coach.measured_share
-    counts = np.bincount(dictionary.rows(index), dictionary.counts, index.rows)
+    keys, places = site.keys_by_row(index), dictionary.rows(index)
+    counts = np.bincount(places, dictionary.counts, index.rows)
+    share = np.full(index.rows, coach.measured_share)
+    if (own := coach.own_counts()) is not None:  # a row that is absent today still matters
+        share *= (np.bincount(places, own, index.rows) + 1e-9) / np.maximum(counts, 1)
     values = embedder.layer.get_parameter("table.weight").detach().cpu().numpy()
     measured, products = coach.team.total(weights.numpy()), coach.team.total(metrics.numpy())
     tables = [
-        table(values[a:b], measured[a:b], counts[a:b], share, product, keys[a + 1 : b], hashed)
+        table(values[a:b], measured[a:b], counts[a:b], share[a:b], product, keys[a + 1 : b], hashed)
         for (a, b), product, hashed in zip(
             pairwise(index.starts), products, dictionary.hashed, strict=True
         )

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, Literal, Self
 
+import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor, nn
@@ -194,13 +195,18 @@ class DeepHash(Method):
         tables, side = measure(embedder, site, coach)
         coach.hold_predictions()
         layer.to(embedder.layer.get_parameter("table.weight").device)
+        if layer.head is not None:  # frequent IDs start as the table has them
+            sources = np.zeros(index.rows, np.int64)
+            sources[site.dictionary.rows(index)] = site.dictionary.rows(embedder.index)
+            vectors = embedder.layer.get_parameter("table.weight").detach()
+            layer.head.weight.detach().copy_(vectors[sources])
         embedder.layer, embedder.index = layer, index
         matrices = [linear.get_parameter("weight") for linear in layer.layers]
         # An update's table is close to the last one, so the last network has little to learn.
-        own = {k: weight for k, weight in layer.named_parameters() if not k.startswith("table.")}
+        own = {k: weight for k, weight in layer.named_parameters() if not k.startswith("head.")}
         earlier = coach.recall()
         if warm := all(k in earlier and earlier[k].shape == own[k].shape for k in own):
-            layer.load_state_dict(earlier, strict=False)
+            layer.load_state_dict({name: earlier[name] for name in own}, strict=False)
         steps = -(-self.imitate // _WARM_SAVING) if warm else self.imitate
         imitate(embedder.train(), matrices, tables, side, steps, coach)
         coach.remember(dict(own))

@@ -98,6 +98,9 @@ class Coach(Protocol):
     def measured_share(self) -> float:
         """The share of the training examples that `slopes` passes over, on all the ranks."""
 
+    def own_counts(self) -> np.ndarray | None:
+        """In an update, how often each code occurs in the new rows, without the old ones."""
+
     @property
     def total_loss(self) -> float:
         """The last validation loss, times the number of training examples."""

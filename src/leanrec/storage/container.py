@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 
 from leanrec.errors import ModelFileError
 
-VERSION = 1
+VERSION = 2
 _VERSION_KEY = "leanrec_format_version"
 _CHECKSUM = "checksum"
 _CHECKSUM_BYTES = 8
@@ -46,12 +46,17 @@ def overhead(names: tuple[str, ...]) -> int:
     return len(wrap(dict.fromkeys(names, b""))) + digits
 
 
+def version_of(data: bytes) -> int:
+    """The format version that a file's header gives."""
+    length = min(struct.unpack_from("<Q", data)[0], _MAX_HEADER_BYTES)
+    return int(json.loads(data[8 : 8 + length])["__metadata__"][_VERSION_KEY])
+
+
 def unwrap(data: bytes, name: str) -> dict[str, memoryview]:
     """The sections of the file called `name`, once its version and checksum have passed."""
     damaged = f"{name} is damaged, or is not a leanrec model"
     try:
-        length = min(struct.unpack_from("<Q", data)[0], _MAX_HEADER_BYTES)
-        version = int(json.loads(data[8 : 8 + length])["__metadata__"][_VERSION_KEY])
+        version = version_of(data)
     except (struct.error, ValueError, LookupError, TypeError, RecursionError):
         raise ModelFileError(f"{damaged}: it has no leanrec header.") from None
     if version > VERSION:

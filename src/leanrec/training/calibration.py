@@ -11,20 +11,26 @@ _MOST_ROWS = 200_000
 
 
 def calibrate(
-    labels: np.ndarray, logits: np.ndarray, weights: np.ndarray | None
+    labels: np.ndarray, logits: np.ndarray, weights: np.ndarray | None, scale: float | None = None
 ) -> tuple[float, float]:
-    """The positive `scale` and the `shift` for which `scale * logit + shift` fits best."""
+    """The positive `scale`, unless it is given, and the `shift` that best fit the logits."""
     every = len(labels) // _MOST_ROWS + 1
     labels, logits = labels[::every], logits[::every].astype(np.float64)
     weights = np.ones(len(labels)) if weights is None else weights[::every]
     chance = probabilities(logits)
     pivot = np.average(logits, weights=weights * chance * (1 - chance) + 1e-12)
     inputs, change = np.array([logits - pivot, np.ones_like(logits)]), np.zeros(2)
+    free = slice(0 if scale is None else 1, None)
+    if scale is not None:
+        change[0] = scale - 1
+        chance = probabilities(logits + change[0] * inputs[0])
     for _ in range(12):
         slope = np.einsum("in,n", inputs, weights * (chance - labels)) + _PRECISIONS * change
         curve = np.einsum("in,jn", inputs * weights * chance * (1 - chance), inputs)
-        step = np.linalg.solve(curve + np.diag(_PRECISIONS), slope).clip(-0.3, 0.3)
-        change = np.maximum(change - step, [-0.9, -np.inf])
+        curve += np.diag(_PRECISIONS)
+        step = np.linalg.solve(curve[free, free], slope[free]).clip(-0.3, 0.3)
+        change[free] -= step
+        change[0] = max(change[0], -0.9)
         if np.abs(step).max() < 2e-3:
             break
         chance = probabilities(logits + change[0] * inputs[0] + change[1])

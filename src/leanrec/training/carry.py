@@ -5,7 +5,7 @@ With `scale = sqrt(prior / (prior + evidence))` that is Bayesian updating in a L
 approximation: a row that was well known moves little, and one that is absent keeps its value.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -15,7 +15,6 @@ from leanrec.nn import Embedder, Ids, Rows, Site
 from leanrec.nn.gained import GainedTable
 from leanrec.storage.keyindex import KeyIndex
 
-_FADE = 0.7  # of the evidence, at each update, because the world drifts
 # The L2 that a search picks is weak enough for interactions to get started. Once they have, a
 # stronger pull overfits less. A linear model has no such reason.
 _PULL = 3
@@ -62,13 +61,20 @@ class Carried:
     keys: np.ndarray
     """Each row's key, if the table has a row for each ID."""
     starts: np.ndarray
+    rows: float
+    """How many training rows the evidence is worth."""
     later: dict[str, Tensor] = field(default_factory=dict)
     """What a later stage of the method asked to keep."""
 
     @classmethod
     @torch.no_grad()
     def of(
-        cls, head: torch.nn.Module, embedder: Embedder, site: Site, evidence: Tensor
+        cls,
+        head: torch.nn.Module,
+        embedder: Embedder,
+        site: Site,
+        evidence: Tensor,
+        examples: float,
     ) -> "Carried":
         layer = {}
         if isinstance(embedder.layer, GainedTable):
@@ -80,7 +86,11 @@ class Carried:
             vectors = torch.cat([embedder.layer.lookup(Ids(p, p)) for p in rows.split(65_536)])
         weights = {name: value.cpu().clone() for name, value in head.state_dict().items()}
         keys = site.keys_by_row(embedder.index)
-        return cls(weights, layer, vectors.cpu(), evidence, keys, embedder.index.starts)
+        return cls(weights, layer, vectors.cpu(), evidence, keys, embedder.index.starts, examples)
+
+    def faded(self, share: float) -> "Carried":
+        """The same with only a `share` of its evidence, so that new rows move it further."""
+        return replace(self, evidence=share * self.evidence, rows=share * self.rows)
 
     def _sources(self, keys: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """The old row of each new one, which for a new ID is its vocabulary's unseen row."""
@@ -95,7 +105,7 @@ class Carried:
 
     def anchor(self, embedder: Embedder, site: Site, prior: float) -> None:
         """Give the embedder a table that starts from this one."""
-        vectors, evidence, starts = self.vectors, _FADE * self.evidence, embedder.index.starts
+        vectors, evidence, starts = self.vectors, self.evidence, embedder.index.starts
         if not embedder.keyed:
             sources = self._sources(site.keys_by_row(embedder.index), starts)
             new = np.isin(sources, self.starts)

@@ -83,8 +83,10 @@ class Feed:
     def _shard(self, shard: int, random: np.random.Generator) -> Examples:
         if self._targets is not None:
             return replace(self._train.load(shard), labels=self._targets[shard])
-        redraw = self.corpus.redraw
-        return self._translated(redraw(random)) if redraw else self._train.load(shard)
+        if self.corpus.catalogue:
+            events = self.corpus.train.load(shard)
+            return self._translated(self.corpus.with_new_negatives(events, random))
+        return self._train.load(shard)
 
     def batches(self, size: int, steps: int, start: int = 0) -> Iterator[Batch]:
         """The batches from step `start` up to `steps`. A rank with fewer rows has smaller ones."""

@@ -4,7 +4,7 @@ import copy
 import logging
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -29,6 +29,7 @@ from leanrec.training.progress import progress
 from leanrec.training.recipe import Recipe
 
 _MEASURED_ROWS = 2_500_000  # as many as a polish can use
+_WHOLE_FITS = ("fit", "linear")
 
 _log = logging.getLogger(__name__)
 
@@ -44,6 +45,10 @@ class Run:
     """For an update: where to start."""
     carry: bool = False
     """Whether to keep what a later update needs."""
+    passes: Mapping[str, float] = field(default_factory=dict)
+    """How long each whole fit is, by its stage's name, where an earlier `Fit` has settled that."""
+    resumes: bool = False
+    """Whether `earlier` is of this same log, and lacks only its held-out rows."""
 
 
 class Fit:
@@ -57,6 +62,9 @@ class Fit:
     ) -> None:
         self.corpus, self.recipe, self.loss, self.team = corpus, recipe, math.inf, corpus.team
         self.carried: Carried | None = None
+        self.passes: dict[str, float] = {}
+        """After how many each whole fit was at its best, by its stage's name."""
+        self._replaying = True
         self._run, self._budgets, self._stage, self._fitted = run, budgets, 0, False
         self._random = np.random.default_rng(0)
         self._taught: tuple[Corpus, list[np.ndarray]] | None = None
@@ -81,6 +89,18 @@ class Fit:
             Mixed.of([part[2] for part in self._parts], self._choices), head, side
         )
         self._stages = self._all_stages()
+
+    @property
+    def _known_rows(self) -> float:
+        """How many rows the model stands on: its own and, in an update, what is left of the old."""
+        earlier, corpus = self._run.earlier, self.corpus
+        own = corpus.only_held_out().rows if self._run.resumes else corpus.rows
+        return own + (earlier.rows if earlier else 0)
+
+    @property
+    def _prior(self) -> float:
+        """The L2 penalty on the summed loss."""
+        return self.recipe.l2 * self.corpus.rows
 
     def _all_stages(self) -> Iterator[Stage]:
         """Each method's stages in turn. A plain first stage is run once for them all."""
@@ -153,20 +173,22 @@ class Fit:
         first = stage.kind == "fit" and not self._fitted
         self._fitted |= first
         if first and self._run.earlier:
-            self._run.earlier.anchor(embedder, site, self.recipe.l2 * self.corpus.rows)
+            self._run.earlier.anchor(embedder, site, self._prior)
         network, key = self.network.to(self._run.device).train(), self._key(stage)
         if self.team.size > 1:  # a graph of items comes from one rank's histories
             network.load_state_dict(self.team.first(network.state_dict()))
         corpus, targets = self._taught or (self.corpus, None)
+        if first and self._run.resumes:
+            corpus = corpus.only_held_out()
         self._feed = Feed(corpus, network, [self._run.seed, self._stage], self._random, targets)
-        state = self.team.first(self._run.journal.load(key))
-        if state and state["notes"].get("gave_up_at", math.inf) < bar:
-            state = None
+        state = self._recalled(stage, key, bar)
         if state:
             network.load_state_dict(within("network", state))
         if not state or "loss" not in state["notes"]:
             state = self._loop(stage, bar, key, state)
         self.loss = state["notes"]["loss"]
+        if "passes" in state["notes"]:
+            self.passes[stage.name] = state["notes"]["passes"]
         if math.isinf(self.loss):
             raise OptionError(f"Training diverged with --lr {self.recipe.lr:g}. Give a lower one.")
         evidence = torch.as_tensor(state["evidence"])
@@ -174,7 +196,17 @@ class Fit:
             embedder.layer.table, evidence = table.folded(evidence)
         tabled = not embedder.costly  # DHE can be told to train no table
         if self._run.carry and first and method.updatable and tabled:
-            self.carried = Carried.of(network.head, embedder, site, evidence)
+            self.carried = Carried.of(network.head, embedder, site, evidence, self._known_rows)
+
+    def _recalled(self, stage: Stage, key: str, bar: float) -> State | None:
+        """What the journal holds of the stage, if that still follows from the stages before it."""
+        state = self.team.first(self._run.journal.load(key)) if self._replaying else None
+        notes = state["notes"] if state else {}
+        lacks_length = stage.kind in _WHOLE_FITS and "loss" in notes and "passes" not in notes
+        if lacks_length or notes.get("gave_up_at", math.inf) < bar:
+            state = None
+        self._replaying = state is not None
+        return state
 
     def _loop(self, stage: Stage, bar: float, key: str, start: State | None) -> State:
         """Run the stage from `start`, and give its result as the journal now has it."""
@@ -185,7 +217,11 @@ class Fit:
                 journal.save(key, under("network", network.state_dict()) | loop.state())
             self._reseed(3, self.team.rank, loop.done)
 
-        loop = Loop(stage, network, self._feed, self.recipe, bar, pause)
+        recipe = self.recipe
+        if self._run.resumes and not self._taught:  # the penalty on the summed loss stays as it was
+            recipe = recipe.model_copy(update={"l2": self._prior / self._feed.corpus.rows})
+        passes = self._run.passes.get(stage.name)
+        loop = Loop(stage, network, self._feed, recipe, bar, pause, passes)
         if start:
             loop.restore(start)
             start.clear()
@@ -193,6 +229,7 @@ class Fit:
         began = time.perf_counter()
         notes = {"loss": loop.run(), "seconds": time.perf_counter() - began}
         notes |= {"gave_up_at": bar} if loop.gave_up else {}
+        notes |= {"passes": loop.best_passes} if stage.kind in _WHOLE_FITS else {}
         state = {"evidence": loop.trainer.squares / max(loop.passes, 1), "notes": notes}
         journal.save(key, under("network", network.state_dict()) | state)
         return state
@@ -211,7 +248,7 @@ class Fit:
 
     @property
     def total_loss(self) -> float:
-        return self.loss * self.corpus.rows
+        return self.loss * self._known_rows
 
     def counted(self, title: str, steps: int) -> Iterator[int]:
         with progress(title, steps, "steps") as advance:
@@ -243,6 +280,14 @@ class Fit:
     @property
     def measured_share(self) -> float:
         return self.corpus.sample(_MEASURED_ROWS).rows / self.corpus.rows
+
+    def own_counts(self) -> np.ndarray | None:
+        if self._known_rows == self.corpus.rows:
+            return None
+        counts = np.zeros(len(self.corpus.dictionary.keys))
+        for examples in self.corpus.train:
+            examples.count_ids(counts)
+        return self.team.total(counts)
 
     def slopes(self, embedder: Embedder) -> Iterator[tuple[Ids, Tensor]]:
         feed = self._sample()

@@ -45,7 +45,8 @@ def valid_logits(network: Network, feed: Feed) -> np.ndarray:
 class Loop:
     """`pause` is called with the number of steps done, wherever `state` is whole.
 
-    A whole fit gives up once it has no hope of a loss below `bar`.
+    A whole fit gives up once it has no hope of a loss below `bar`. Given `passes`, it makes that
+    many, whatever the validation rows say.
     """
 
     def __init__(
@@ -56,6 +57,7 @@ class Loop:
         recipe: Recipe,
         bar: float,
         pause: Callable[["Loop"], None],
+        passes: float | None = None,
     ) -> None:
         self._stage, self._network, self._feed, self._recipe = stage, network, feed, recipe
         self._bar, self._pause, self._rows = bar, pause, feed.corpus.rows
@@ -66,10 +68,18 @@ class Loop:
         self._average = None if stage.kind == "search" else Average(network, homes)
         self._losses: list[float] = []
         self.done, self.gave_up = 0, False
+        fixed = passes or recipe.epochs
+        self._fixed_steps = max(round(fixed * self._per_pass), 1) if fixed else None
 
     @property
     def passes(self) -> float:
         return self.done / self._per_pass
+
+    @property
+    def best_passes(self) -> float:
+        """The passes after which a whole fit that has ended was at its best."""
+        total, per_round, _ = self._schedule()
+        return min((int(np.argmin(self._losses)) + 1) * per_round, total) / self._per_pass
 
     def state(self) -> State:
         """All that going on needs, beside the network's weights."""
@@ -109,6 +119,10 @@ class Loop:
         valid = self._feed.valid
         return calibrated_loss(valid.labels, valid_logits(self._network, self._feed), valid.weights)
 
+    def _report(self, form: str, *figures: float) -> None:
+        rows = "training" if self._feed.corpus.validates_in_sample else "validation"
+        _log.info(form, f"{self._stage.name} ({self._recipe})", rows, *figures)
+
     def _renormalise(self) -> None:
         """Averaged weights have batch statistics of their own: measure them."""
         if any(isinstance(module, torch.nn.BatchNorm1d) for module in self._network.modules()):
@@ -121,12 +135,12 @@ class Loop:
         per_pass, recipe = self._per_pass, self._recipe
         parts = -(-self._rows // _ROUND_ROWS)
         per_round = -(-per_pass // parts) if parts > 1 else -(-_ROUND_STEPS // per_pass) * per_pass
-        total = (recipe.epochs or 0) * per_pass or max(_MOST_ROUNDS * per_round, 3 * per_pass)
+        total = self._fixed_steps or max(_MOST_ROUNDS * per_round, 3 * per_pass)
         # A snapshot reads every weight, so a large table gets fewer of them.
         floats = sum(weight.numel() for weight in self._network.parameters())
         per_step = recipe.batch_size * len(self._network.layout.owners) * max(recipe.width, 8)
         between = max(min(per_round, total) // _SNAPSHOTS, min(8 * floats // per_step, total // 4))
-        return total, total if recipe.epochs else per_round, max(between, 1)
+        return total, self._fixed_steps or per_round, max(between, 1)
 
     def _should_stop(self) -> bool:
         # A second pass over a large log starts by getting worse, so a whole one is waited for.
@@ -139,7 +153,7 @@ class Loop:
         total, per_round, between = self._schedule()
         average, losses = self._average, self._losses
         assert average
-        for done in self._steps(total, _warming, known=bool(self._recipe.epochs)):
+        for done in self._steps(total, _warming, known=bool(self._fixed_steps)):
             check = done % per_round == 0 or done == total
             if check or done % between == 0:
                 average.add(self.trainer.blend)
@@ -153,22 +167,18 @@ class Loop:
             if done >= self._per_pass and self._should_stop():
                 break
         average.finish()
-        _log.info(
-            "%s (%s): validation log loss %.4f after %.3g passes.",
-            *(self._stage.name, self._recipe, min(losses), self.passes),
-        )
+        self._report("%s: %s log loss %.4f after %.3g passes.", min(losses), self.passes)
         return min(losses)
 
     def _search(self) -> float:
         stage, passes = self._stage, min(_SEARCH_PASSES, max(_SEARCH_ROWS // self._rows, 1))
-        total = (self._recipe.epochs or 0) * self._per_pass
-        total = total or max(passes * self._per_pass, _SEARCH_STEPS)
+        total = self._fixed_steps or max(passes * self._per_pass, _SEARCH_STEPS)
         for done in self._steps(total, _warming):
             if stage.steer and done * _STEERINGS % total < _STEERINGS:
                 self.trainer.settle()
                 stage.steer(done / total)
         loss = self._validate()
-        _log.info("%s (%s): validation log loss %.4f.", stage.name, self._recipe, loss)
+        self._report("%s: %s log loss %.4f.", loss)
         return loss
 
     def _polish(self) -> float:
@@ -185,12 +195,7 @@ class Loop:
         start, end = self._losses[0], self._validate()
         if not end < start:
             self._average.finish()
-        _log.info(
-            "%s: validation log loss %.4f, polished to %.4f.",
-            self._stage.name,
-            start,
-            min(start, end),
-        )
+        self._report("%s: %s log loss %.4f, polished to %.4f.", start, min(start, end))
         return min(start, end)
 
 

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from leanrec.errors import BudgetError, DataError, LeanRecError, ModelFileError, OptionError
+from leanrec.host import forking  # noqa: F401 (it must see every fork from now on)
 from leanrec.loading import load
 
 if TYPE_CHECKING:

@@ -19,6 +19,7 @@ from leanrec.data.rows import PlainRows
 from leanrec.data.schema import Inputs
 from leanrec.data.sources import Cells, Source, check_output, in_column
 from leanrec.errors import OptionError, choices, extra
+from leanrec.host.torch_defaults import usual_defaults
 from leanrec.options import UPDATE_OPTIONS, FileOptions, TrainOptions
 from leanrec.recommender import Recommender
 from leanrec.scoring import Scorer
@@ -37,14 +38,19 @@ class Model(Scorer):
     config: str | None = None
     """Straight after `train`: the options that make it again without a search, as TOML."""
 
+    @usual_defaults()
     def __init__(self, data: bytes, name: str = "The model", device: str | None = None) -> None:
         self._file = ModelFile.read(data, name)
         super().__init__(data, self._file.schema)
+        self._device = device
         self._network = self._file.network.to(choose_device(device))
         self._network.fuse()
         self._recommender = None
         if catalogue := self._file.catalogue:
             self._recommender = Recommender(self._schema, Ranker(self._network, catalogue))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (type(self), self._data, self._device), {"config": self.config}
 
     def __repr__(self) -> str:
         recipe, auc = self._file.recipe, self.metrics["auc"]
@@ -87,6 +93,7 @@ class Model(Scorer):
     def _complete(self, cells: Cells) -> Cells:
         return self._recommender.complete(cells) if self._recommender else cells
 
+    @usual_defaults()
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the model as an ONNX file, which `leanrec.load` also opens."""
         with extra("onnx"):
@@ -145,6 +152,7 @@ class Model(Scorer):
         dialect = FileOptions.parse(**file_options)
         return self._events().recommend(users, k, candidates, history, exclude, dialect)
 
+    @usual_defaults()
     def embeddings(self, column: str, ids: Any) -> np.ndarray:
         """float32 `[len(ids), dim]`: the vector of each of a column's raw values."""
         feature = self._schema.columns[locate(column, self._schema.names, "the model")]
@@ -171,6 +179,16 @@ class Model(Scorer):
         }
 
 
+def _unpickle(kind: type[Model], data: bytes, device: str | None) -> Model:
+    """A pickle may open on another machine, which lacks the GPU that it was on."""
+    try:
+        choose_device(device)
+    except OptionError:
+        device = None
+    return kind(data, device=device)
+
+
+@usual_defaults()
 def train(data: Any, label: str | None = None, **options: Any) -> Model:
     """The most accurate model found for a log, within `budget` if one is given.
 
@@ -186,6 +204,7 @@ def train(data: Any, label: str | None = None, **options: Any) -> Model:
     return model
 
 
+@usual_defaults()
 def update(checkpoint: str | os.PathLike[str], data: Any, **options: Any) -> Model:
     """The model of a finished `train(checkpoint=...)` after it has also learned from `data`.
 

@@ -45,9 +45,22 @@ class Team:
 ALONE = Team()
 
 
+def _whole_number(variable: str) -> int:
+    if not (text := os.environ.get(variable, "")).strip().isdecimal():
+        raise OptionError(
+            f"{variable} must be a whole number for training on several processes, not {text!r}. "
+            "Start the run with torchrun, or unset WORLD_SIZE to train alone."
+        )
+    return int(text)
+
+
 def launched() -> Team:
-    """The team that `torchrun` started, or a team of one."""
-    return Team(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+    """The team that `torchrun` started, or a team of one. `RANK` alone is some other program's."""
+    if not os.environ.get("WORLD_SIZE") or (size := _whole_number("WORLD_SIZE")) < 2:
+        return ALONE
+    if (rank := _whole_number("RANK")) >= size:
+        raise OptionError(f"RANK is {rank}, and must be below WORLD_SIZE, which is {size}.")
+    return Team(rank, size)
 
 
 @contextmanager
@@ -62,8 +75,9 @@ def joined(wanted: bool, device: "torch.device") -> Iterator[Team]:
     if torch.distributed.is_initialized():
         yield team
         return
-    if "MASTER_ADDR" not in os.environ:
-        raise OptionError("WORLD_SIZE is set, but MASTER_ADDR is not. Start the run with torchrun.")
+    for name in ("MASTER_ADDR", "MASTER_PORT"):
+        if name not in os.environ:
+            raise OptionError(f"WORLD_SIZE is set, but {name} is not. Start the run with torchrun.")
     if device.type == "cuda":
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     torch.distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")

@@ -46,6 +46,29 @@ def test_layers_are_drop_in(name):
     lnn.check_embedding(LAYERS[name])
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", LAYERS)
+def test_layers_take_another_type_and_ignore_the_default_one(name, dtype):
+    def outcome(layer):
+        vectors = layer(ids)
+        weights = list(layer.parameters())
+        return vectors, torch.autograd.grad(vectors.sum(), weights, materialize_grads=True)
+
+    torch.manual_seed(0)
+    layer, ids = LAYERS[name](), torch.arange(128) % 40
+    wanted = outcome(layer)
+    vectors, gradients = outcome(copy.deepcopy(layer).to(dtype))
+    assert vectors.dtype == dtype and all(gradient.isfinite().all() for gradient in gradients)
+    assert (vectors - wanted[0]).norm() <= 0.05 * wanted[0].norm()
+    torch.set_default_dtype(dtype)
+    try:
+        with torch.device("meta"):
+            assert_close(outcome(layer)[0], wanted[0], atol=5e-3, rtol=0)
+        assert outcome(LAYERS[name]())[0].dtype == dtype
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_the_check_catches_state_that_is_not_saved():
     class Forgetful(lnn.TableEmbedding):
         def __init__(self, padding_idx):
@@ -196,9 +219,10 @@ def test_residual_follows_its_formula_and_folds(aggregate):
 
 def test_a_layer_leaves_the_callers_thread_count_alone():
     script = (
-        "import numba, torch; from leanrec.nn import DeepHashEmbedding; torch.set_num_threads(1);"
+        "import torch; from leanrec.nn import DeepHashEmbedding; torch.set_num_threads(1);"
+        "from leanrec.kernels.jit import thread_count;"
         "DeepHashEmbedding(4, 8, 8, 1)(torch.arange(9));"
-        "print(torch.get_num_threads(), numba.get_num_threads())"
+        "print(torch.get_num_threads(), thread_count())"
     )
     environment = os.environ | {"OMP_NUM_THREADS": "2", "NUMBA_NUM_THREADS": "2"}
     assert subprocess.check_output([sys.executable, "-c", script], env=environment) == b"1 1\n"

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from leanrec.backbones.fields import Fields
 from leanrec.data.examples import Layout
+from leanrec.host.registry import register
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,8 @@ class Backbone(nn.Module):
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         if name:
-            cls.name, Backbone.registry[name] = name, cls
+            cls.name = name
+            register(Backbone.registry, name, cls, "backbone")
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()

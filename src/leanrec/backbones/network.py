@@ -9,12 +9,13 @@ from leanrec.backbones.fields import Fields, arrange
 from leanrec.backbones.fused import Fused, fuse
 from leanrec.data.dictionary import Dictionary
 from leanrec.data.examples import Batch, Examples
+from leanrec.host.torch_defaults import usual_defaults
 from leanrec.kernels import bags
 from leanrec.kernels.batches import decode
 from leanrec.kernels.distinct import compose, distinct
 from leanrec.kernels.hashing import MISSING
 from leanrec.kernels.head import logits as fused_logits
-from leanrec.kernels.tensors import array
+from leanrec.kernels.tensors import array, empty
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.mixed import Mixed
 from leanrec.nn.side import Side
@@ -113,7 +114,7 @@ class Network(nn.Module):
         fields = self.fields(batch)
         if not self.fused:
             return self.head(fields)
-        out = torch.empty(batch.size)
+        out = empty(batch.size)
         fused_logits(array(fields.matrix), array(fields.index), *self.fused, out.numpy())
         return out
 
@@ -128,6 +129,6 @@ class Network(nn.Module):
     def logits(self, examples: Examples, batch_size: int | None = None) -> np.ndarray:
         """float32 logits, never computed in a lower precision."""
         batch_size = batch_size or (_FUSED_BATCH if self.fused and not self.keyed else _BATCH)
-        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+        with usual_defaults(), torch.no_grad():
             parts = [self(batch).cpu().numpy() for batch in examples.batches(batch_size)]
         return np.concatenate([np.empty(0, np.float32), *parts])

@@ -3,15 +3,18 @@
 import itertools
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from leanrec.errors import BudgetError, ModelFileError, OptionError, choices
+from leanrec.host.torch_defaults import usual_autograd, usual_defaults
+from leanrec.host.torch_internals import tree_leaves, tree_map_only
 from leanrec.nn import Embedder, TableEmbedding, adaptive, curvature
 from leanrec.nn.packed import PackedTable, StandIn, Table
 from leanrec.sizes import format_size, parse_size
@@ -91,7 +94,7 @@ def _groups(net: nn.Module, exclude: Collection[str]) -> list[dict[str, Table]]:
         if (
             own
             or set(dict(table.named_parameters())) != {"weight"}
-            or not table.weight.isfinite().all()
+            or not table.weight.detach().isfinite().all()
         ):
             raise OptionError(
                 f"{name} is no plain table of finite weights. Leave it out with exclude=[{name!r}]."
@@ -180,9 +183,25 @@ def _scalar(value: Any) -> Tensor:
     return value
 
 
+class _CopyingInferenceTensors(TorchFunctionMode):
+    """Autograd refuses weights and batches that were made in inference mode, but takes copies."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = tree_map_only(Tensor, _ordinary, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def _ordinary(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone() if tensor.is_inference() else tensor
+
+
 def _measure(net: nn.Module, probes: list[_Probe], batches: Iterable[Any], loss: Loss) -> None:
     for batch in batches:
-        with torch.enable_grad():
+        held = tree_leaves([batch, list(net.parameters()), list(net.buffers())])
+        copying = any(isinstance(one, Tensor) and one.is_inference() for one in held)
+        with _CopyingInferenceTensors() if copying else nullcontext():
             value = _scalar(loss(net, batch))
         read = [(probe, *one) for probe in probes for one in probe.read]
         if read and value.requires_grad:
@@ -196,6 +215,7 @@ def _measure(net: nn.Module, probes: list[_Probe], batches: Iterable[Any], loss:
         raise OptionError("The loss has no gradient in any table. Check `batches` and `loss`.")
 
 
+@usual_defaults()
 def _packed(probes: list[_Probe], budget: int) -> list[bytes]:
     """Each table's stored form, with the least damage that the budget allows."""
     usual = min(probe.least for probe in probes)
@@ -230,6 +250,7 @@ def _mean_loss(net: nn.Module, batches: list[Any], loss: Loss) -> float:
     return float(np.mean([_scalar(loss(net, batch)).item() for batch in batches]))
 
 
+@usual_autograd()  # `net` and `loss` keep the host's default type and device
 def compress(
     net: nn.Module,
     budget: str | int,

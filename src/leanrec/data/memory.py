@@ -1,10 +1,10 @@
 """How much of a log, and how many IDs, training may hold at once."""
 
-import os
 from dataclasses import dataclass
 from typing import Self
 
 from leanrec.errors import OptionError
+from leanrec.host import limits
 from leanrec.sizes import format_size
 
 LEAST = 1_000_000_000
@@ -29,10 +29,10 @@ class Allowance:
 
     @classmethod
     def of(cls, memory: int | None) -> Self:
-        """The shares of `--memory`, which by default is half of the machine's."""
+        """The shares of `--memory`, which by default is half of what the process may hold."""
         if memory is None:
-            pages = os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 0
-            memory = max(pages * os.sysconf("SC_PAGE_SIZE") // 2, LEAST) if pages else _USUAL
+            most = limits.memory()
+            memory = max(most // 2, LEAST) if most else _USUAL
         if memory < LEAST:
             raise OptionError(
                 f"--memory must be at least {format_size(LEAST)}: PyTorch and the compiler take "

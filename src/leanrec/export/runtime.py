@@ -1,6 +1,9 @@
 """Scoring raw rows with an exported file, through ONNX Runtime and without PyTorch."""
 
 import base64
+import ctypes
+import os
+import weakref
 import zlib
 
 import numpy as np
@@ -10,6 +13,8 @@ from leanrec.data.examples import Ragged
 from leanrec.data.schema import Inputs, Schema
 from leanrec.errors import ModelFileError
 from leanrec.export import metadata
+from leanrec.host.forking import after_fork
+from leanrec.host.threads import usable_threads
 from leanrec.kernels.hashing import MISSING, PADDING
 from leanrec.scoring import Scorer
 from leanrec.sizes import format_size
@@ -25,6 +30,28 @@ def _padded(lists: Ragged) -> np.ndarray:
     return out
 
 
+_live: weakref.WeakSet[onnxruntime.InferenceSession] = weakref.WeakSet()
+
+
+def _start(data: bytes) -> onnxruntime.InferenceSession:
+    settings = onnxruntime.SessionOptions()
+    settings.log_severity_level = 3
+    settings.intra_op_num_threads = usable_threads()
+    settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    session = onnxruntime.InferenceSession(data, settings, ["CPUExecutionProvider"])
+    _live.add(session)
+    return session
+
+
+def _abandon_sessions() -> None:
+    """A child must never free its parent's sessions: that waits for threads that it lacks."""
+    for session in _live:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+
+
+after_fork(_abandon_sessions)
+
+
 class ExportedModel(Scorer):
     """It has `predict`, `score_batches` and `evaluate`, and does not count unseen IDs."""
 
@@ -33,11 +60,8 @@ class ExportedModel(Scorer):
             raise ModelFileError(
                 f"{name} is damaged: its checksum does not match. Export it again."
             )
-        settings = onnxruntime.SessionOptions()
-        settings.log_severity_level = 3
-        settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
         try:
-            self._session = onnxruntime.InferenceSession(data, settings, ["CPUExecutionProvider"])
+            self._sessions = {os.getpid(): _start(data)}
         except Exception as error:  # its errors share no other base
             raise ModelFileError(f"ONNX Runtime cannot load {name}: {error}") from None
         with container.checked(name):
@@ -46,6 +70,13 @@ class ExportedModel(Scorer):
                 raise ModelFileError(f"{name} is from a newer leanrec. Upgrade leanrec.")
             described = zlib.decompress(base64.b64decode(notes[metadata.SCHEMA]))
             super().__init__(data, Schema.model_validate_json(described))
+
+    @property
+    def _session(self) -> onnxruntime.InferenceSession:
+        """A session's threads do not survive a fork, so each process has its own."""
+        if (process := os.getpid()) not in self._sessions:
+            self._sessions[process] = _start(self._data)
+        return self._sessions[process]
 
     def __repr__(self) -> str:
         return f"<leanrec ONNX model, {format_size(self.nbytes)}>"

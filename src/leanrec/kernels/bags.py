@@ -10,7 +10,7 @@ from torch import Tensor
 from leanrec.kernels.fork import fork
 from leanrec.kernels.jit import aligned, inline, phased, serial, share, threaded
 from leanrec.kernels.simd import LANES, add, in_vectors, load, prefetch, splat, store, total
-from leanrec.kernels.tensors import array, use_kernels
+from leanrec.kernels.tensors import array, empty, use_kernels
 
 _NONE = np.empty(0, np.float32)
 _AHEAD = 16  # items
@@ -170,17 +170,17 @@ class _Pool(torch.autograd.Function):
     ) -> Tensor:
         given = _NONE if weights is None else array(weights)
         ctx.inputs = array(matrix), array(index), array(offsets), given
-        out = torch.empty(len(offsets) - 1, matrix.shape[1])
+        out = empty(len(offsets) - 1, matrix.shape[1])
         pool_into(*ctx.inputs, out.numpy())
         return out
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (matrix, *bags, weights), gradient = ctx.inputs, array(gradients[0])
-        d_matrix, d_weights = torch.empty(matrix.shape), None
+        d_matrix, d_weights = empty(*matrix.shape), None
         spread(*bags, weights, gradient, d_matrix.numpy())
         if ctx.needs_input_grad[3]:
-            d_weights = torch.zeros(len(weights))
+            d_weights = empty(len(weights)).zero_()
             _dots(matrix, *bags, gradient, d_weights.numpy())
         return d_matrix, None, None, d_weights
 
@@ -210,7 +210,7 @@ def take(matrix: Tensor, rows: Tensor) -> Tensor:
     """`matrix[rows]` for one-dimensional `rows`, with a faster backward pass than PyTorch's."""
     if not use_kernels(matrix) or matrix.dtype != torch.float32:
         return torch.nn.functional.embedding(rows, matrix)
-    return _Pool.apply(matrix, rows.int(), torch.arange(len(rows) + 1), None)
+    return _Pool.apply(matrix, rows.int(), torch.arange(len(rows) + 1, device=rows.device), None)
 
 
 def combine(matrix: Tensor, index: Tensor, weights: Tensor | None = None) -> Tensor:
@@ -225,7 +225,7 @@ class _Dots(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, matrix: Tensor, index: Tensor, queries: Tensor) -> Tensor:
-        offsets, out = np.arange(len(index) + 1) * index.shape[1], torch.empty(index.shape)
+        offsets, out = np.arange(len(index) + 1) * index.shape[1], empty(*index.shape)
         ctx.bags, ctx.queries = (array(matrix), array(index).ravel(), offsets), array(queries)
         _dots(*ctx.bags, ctx.queries, out.numpy().ravel())
         return out
@@ -233,7 +233,7 @@ class _Dots(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         weights = array(gradients[0]).ravel()
-        d_matrix, d_queries = torch.empty(ctx.bags[0].shape), torch.empty(ctx.queries.shape)
+        d_matrix, d_queries = empty(*ctx.bags[0].shape), empty(*ctx.queries.shape)
         pool_into(*ctx.bags, weights, d_queries.numpy())
         spread(*ctx.bags[1:], weights, ctx.queries, d_matrix.numpy())
         return d_matrix, None, d_queries

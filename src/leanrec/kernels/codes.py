@@ -11,7 +11,7 @@ from torch import Tensor
 from leanrec.kernels.hashing import PRIMES, mix, mixed
 from leanrec.kernels.jit import share, threaded
 from leanrec.kernels.simd import LANES, load, store
-from leanrec.kernels.tensors import array, use_kernels
+from leanrec.kernels.tensors import array, empty, use_kernels
 
 _P2, _P3 = (int(prime.view(np.int64)) for prime in PRIMES[1:3])
 _CODE_BITS = 20
@@ -62,7 +62,7 @@ def buckets(keys: Tensor, hashes: Tensor, size: int) -> Tensor:
     """int64 `[keys, hashes]`, each below `size`, which is below 2^31."""
     if not use_kernels(keys):
         return buckets_plain(keys, hashes, size)
-    out = torch.empty(len(keys), hashes.shape[1], dtype=torch.int64)
+    out = empty(len(keys), hashes.shape[1], dtype=torch.int64)
     _buckets(array(keys), array(hashes), size, out.numpy())
     return out
 
@@ -84,13 +84,13 @@ def _uniform(task: int, tasks: int, keys: np.ndarray, hashes: np.ndarray, out: n
 
 def uniform_plain(keys: Tensor, hashes: Tensor) -> Tensor:
     """`uniform` in PyTorch alone."""
-    return (top(_hashes_plain(keys, hashes), _CODE_BITS) + 0.5) * _CODE_STEP - 1
+    return (top(_hashes_plain(keys, hashes), _CODE_BITS).float() + 0.5) * _CODE_STEP - 1
 
 
 def uniform(keys: Tensor, hashes: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """`[keys, hashes]`: about a million evenly spaced levels, strictly inside (-1, 1)."""
     if not use_kernels(keys):
         return uniform_plain(keys, hashes).to(dtype)
-    out = torch.empty(len(keys), hashes.shape[1], dtype=dtype)
+    out = empty(len(keys), hashes.shape[1], dtype=dtype)
     _uniform(array(keys), array(hashes), array(out))
     return out

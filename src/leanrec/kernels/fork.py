@@ -9,8 +9,9 @@ from typing import Any
 
 from llvmlite import binding, ir
 from numba import prange, types
-from numba.core import cgutils
 from numba.extending import intrinsic
+
+from leanrec.kernels.numba_internals import call_and_catch, cgutils, compile_for, without_owner
 
 _WORD = ir.IntType(64)
 _WORK = ir.FunctionType(ir.VoidType(), [_WORD] * 2)  # a task, and the address of the job
@@ -38,9 +39,7 @@ def loop(tasks: int, work: int, job: int) -> None:
 def _borrowed(context: Any, builder: Any, kind: Any, value: Any) -> Any:
     """`value` with arrays that count no references, over which the threads would contend."""
     if isinstance(kind, types.Array):
-        array = context.make_array(kind)(context, builder, value)
-        array.meminfo = array.meminfo.type(None)
-        return array._getvalue()
+        return without_owner(context, builder, kind, value)
     for at, part in enumerate(kind if isinstance(kind, types.BaseTuple) else ()):
         own = _borrowed(context, builder, part, builder.extract_value(value, at))
         value = builder.insert_value(value, own, at)
@@ -53,9 +52,8 @@ def _work(context: Any, module: Any, compiled: Any, layout: Any) -> Any:
     work.linkage, builder = "internal", ir.IRBuilder(work.append_basic_block())
     job = builder.inttoptr(work.args[1], layout.as_pointer())
     _, *values = cgutils.unpack_tuple(builder, builder.load(job))
-    called = compiled.fndesc, compiled.signature, [work.args[0], *values]
-    status, _ = context.call_internal_no_propagate(builder, *called)
-    with cgutils.if_unlikely(builder, status.is_error):
+    failed = call_and_catch(context, builder, compiled, [work.args[0], *values])
+    with cgutils.if_unlikely(builder, failed):
         builder.store(_WORD(1), cgutils.gep_inbounds(builder, job, 0, 0))
     builder.ret_void()
     return work
@@ -65,7 +63,7 @@ def _work(context: Any, module: Any, compiled: Any, layout: Any) -> Any:
 def fork(_: Any, kernel: Any, tasks: Any, arguments: Any) -> Any:
     """Call `kernel(task, tasks, *arguments)` for each task, on a thread each, and wait for all."""
     kinds = types.int64, types.int64, *map(types.unliteral, arguments)
-    compiled = kernel.dispatcher.get_compile_result(types.void(*kinds))
+    compiled = compile_for(kernel.dispatcher, types.void(*kinds))
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         context.add_linking_libs([compiled.library])

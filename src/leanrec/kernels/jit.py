@@ -1,18 +1,19 @@
 """How kernels are compiled and launched."""
 
 import functools
-import os
 import sys
 import threading
 import types
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import Any, TypeVar
 
 import numba
 import numpy as np
 
+from leanrec.host.forking import after_fork
+from leanrec.host.threads import usable_threads
+from leanrec.kernels import cache, numba_internals
 from leanrec.kernels.fork import fork, loop, pool
 
 # Fused multiply-add only. Numba optimises a kernel once more on its way into the cache, so if sums
@@ -25,9 +26,10 @@ _Result = TypeVar("_Result")
 
 def _compile(function: Callable[..., Any], **options: Any) -> Any:
     options |= {"fastmath": _FAST_MATH, "error_model": "numpy", "nogil": True}
-    compiled = numba.njit(no_cfunc_wrapper=function is not loop, **options)(function)
-    with suppress(RuntimeError):  # no folder can be written: compile in every process
-        compiled.enable_caching()
+    if function is not loop:
+        options |= numba_internals.NO_C_WRAPPER
+    compiled = numba.njit(**options)(function)
+    cache.enable(compiled)
     return compiled
 
 
@@ -41,7 +43,7 @@ def inline(function: Callable[..., Any]) -> Any:
 
     In return it counts no references, which would cost more than most helpers do.
     """
-    return _compile(function, forceinline=True, _nrt=False)
+    return _compile(function, forceinline=True, **numba_internals.NO_REFERENCE_COUNTS)
 
 
 class _Launcher:
@@ -49,52 +51,53 @@ class _Launcher:
 
     lock = threading.Lock()  # Numba's fallback thread pool takes one caller at a time
     local = threading.local()  # each thread has its own count
-    forked = False
-
-    @classmethod
-    def after_fork(cls) -> None:
-        cls.forked, pool.value = True, 0
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_Launcher.after_fork)
+def _stop_pool() -> None:
+    pool.value = 0
+
+
+after_fork(_stop_pool)
 
 
 def thread_count() -> int:
-    """Kernels use as many threads as PyTorch does, where that has been imported."""
-    if (torch := sys.modules.get("torch")) is None:
-        return numba.get_num_threads()
-    wanted = torch.get_num_threads()
-    count = min(wanted, numba.config.NUMBA_NUM_THREADS)
+    """How many tasks a threaded kernel has: `usable_threads`, as far as Numba's pool goes."""
+    return min(usable_threads(), numba.config.NUMBA_NUM_THREADS)
+
+
+def _start_threads(count: int) -> None:
+    """Have the calling thread's kernels run on `count` threads."""
     if getattr(_Launcher.local, "count", 0) != count:  # asking Numba takes two locks
+        torch = sys.modules.get("torch")
+        before = torch and torch.get_num_threads()
         numba.set_num_threads(count)
-        torch.set_num_threads(wanted)  # starting Numba's pool resets it
+        if torch and torch.get_num_threads() != before:  # starting Numba's pool resets it
+            torch.set_num_threads(before)
         _Launcher.local.count = count
-    return count
+    if not pool.value:
+        pool.value = _loop().address
 
 
 @functools.cache
 def _loop() -> Any:
-    whole = numba.int64
-    compiled = _compile(loop, parallel=True).get_compile_result(numba.void(whole, whole, whole))
-    return numba.types.CompileResultWAP(compiled)
+    signature = numba.void(numba.int64, numba.int64, numba.int64)
+    compiled = numba_internals.compile_for(_compile(loop, parallel=True), signature)
+    return numba_internals.first_class(compiled)
 
 
 def phased(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a kernel that calls `fork`. Its first parameter, the thread count, is filled in.
 
-    OpenMP does not survive a process's fork, so a child such as a DataLoader worker has one thread.
-    So has a call with `few`, for work that is shorter than waking the threads.
+    A call with `few` has one thread, for work that is shorter than waking the others.
     """
     compiled = _compile(function)
 
     @functools.wraps(function)
     def launch(*arguments: Any, few: bool = False) -> Any:
-        if few or _Launcher.forked:
+        if few or (tasks := thread_count()) == 1:
             return compiled(1, *arguments)
         with _Launcher.lock:
-            if (tasks := thread_count()) > 1 and not pool.value:
-                pool.value = _loop().address
+            _start_threads(tasks)
             return compiled(tasks, *arguments)
 
     return launch
@@ -108,7 +111,7 @@ def threaded(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a kernel that every thread runs. `task` and `tasks` come first, and are filled in."""
     own = function.__code__  # the compile cache knows a function by its file and its name
     code = _forking.__code__.replace(co_filename=own.co_filename, co_firstlineno=own.co_firstlineno)
-    kernel = _compile(function, no_cpython_wrapper=True)
+    kernel = _compile(function, **numba_internals.NO_PYTHON_WRAPPER)
     names = {"__name__": function.__module__, "fork": fork, "kernel": kernel}
     whole = types.FunctionType(code, names, function.__name__)
     whole.__qualname__ = f"{function.__qualname__}_forking"
@@ -117,7 +120,7 @@ def threaded(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def in_parallel(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
     """`work` on each item, on Python's threads. It gains where serial kernels take the time."""
-    if len(items := list(items)) < 2 or _Launcher.forked or thread_count() == 1:
+    if len(items := list(items)) < 2 or thread_count() == 1:
         return list(map(work, items))
     with ThreadPoolExecutor(thread_count()) as pool:
         return list(pool.map(work, items))

@@ -3,10 +3,12 @@
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils, codegen, config, types
+from numba import types
 from numba.extending import models, register_model
 
-_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+from leanrec.kernels.numba_internals import cgutils, cpu_features
+
+_FEATURES = cpu_features()
 AVX512, BFLOAT16, AMX = (f"+{name}" in _FEATURES for name in ("avx512f", "avx512bf16", "amx-bf16"))
 LANES = 16
 WIDE = 64 if AVX512 else 16

@@ -176,7 +176,7 @@ def norm_mish(
     """`mish(batch_norm(values))` for `[rows, width]`, and `[2, width]`: the mean and variance."""
     if not _fits(values) or weight.dtype != torch.float32:
         return norm_mish_plain(values, shares, weight, bias)
-    return _NormMish.apply(values, shares, weight, bias)
+    return _NormMish.apply(values, shares.float(), weight, bias)
 
 
 class _Mish(torch.autograd.Function):

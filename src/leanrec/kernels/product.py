@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, types
-from numba.core.types.containers import Tuple, UniTuple
+from numba import types
 from numba.extending import intrinsic
 
 from leanrec.kernels.jit import inline, serial
@@ -27,6 +26,7 @@ from leanrec.kernels.lowering import (
     to_bfloat16,
     vector,
 )
+from leanrec.kernels.numba_internals import cgutils
 
 _ROWS, _VECTORS = (8, 2) if AVX512 else (6, 1)  # of a tile, which must fit in the registers
 _I64, _PLACE = ir.IntType(64), types.int64
@@ -82,7 +82,7 @@ def _tile(vectors: int) -> Any:
 
     @intrinsic
     def tile(_: Any, left: Any, right: Any, out: Any, rows: Any, inner: Any, adds: Any) -> Any:
-        sides = [Tuple([side[0], *[_PLACE] * (len(side) - 1)]) for side in (left, right, out)]
+        sides = [types.Tuple([side[0], *[_PLACE] * (len(side) - 1)]) for side in (left, right, out)]
         return types.void(*sides, _PLACE, _PLACE, types.boolean), emit
 
     return tile
@@ -146,7 +146,7 @@ def load_two(_: Any, array: Any, at: Any, apart: Any) -> Any:
         floats = [builder.bitcast(one, FLOATS) for one in two]
         return context.make_tuple(builder, signature.return_type, floats)
 
-    return UniTuple(vector, 2)(array, _PLACE, _PLACE), emit
+    return types.UniTuple(vector, 2)(array, _PLACE, _PLACE), emit
 
 
 @inline

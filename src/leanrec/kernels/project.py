@@ -12,7 +12,7 @@ from torch import Tensor
 
 from leanrec.kernels import recurring
 from leanrec.kernels.stack import gather_fields, scatter_fields, stack, stack_plain
-from leanrec.kernels.tensors import array, compute_dtype, use_kernels
+from leanrec.kernels.tensors import array, compute_dtype, empty, use_kernels
 
 
 class _Project(torch.autograd.Function):
@@ -42,7 +42,7 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         gradient, (many, wide, owners, flat, rest) = gradients[0].contiguous(), ctx.plain
-        d_matrix, d_blocks = torch.zeros(ctx.few[0].shape), torch.empty(ctx.few[1].shape)
+        d_matrix, d_blocks = empty(*ctx.few[0].shape).zero_(), empty(*ctx.few[1].shape)
         d_few = recurring.backward(ctx.few, array(gradient), d_blocks.numpy())
         (units, _, dim), vectors = d_blocks.shape, d_matrix.numpy()
         for _, first, source, rows in ctx.few[2].tolist():

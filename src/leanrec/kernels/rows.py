@@ -24,7 +24,7 @@ from leanrec.kernels.simd import (
     store,
     total,
 )
-from leanrec.kernels.tensors import array, use_kernels
+from leanrec.kernels.tensors import array, empty, use_kernels
 
 _AHEAD = 2 * LANES
 _TURN = 1024  # rows. Threads take turns, because a large vocabulary's rows miss the cache more.
@@ -166,7 +166,7 @@ def gather(records: Tensor, rows: Tensor, clock: float) -> Tensor:
     """The weights of `rows` as they stand at `clock`. Nothing is written."""
     if not use_kernels(records):
         return _decayed(records[rows], clock)
-    out = torch.empty(len(rows), records.shape[1] - 2)
+    out = empty(len(rows), records.shape[1] - 2)
     _gather(records.numpy(), array(rows), clock, out.numpy())
     return out
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from leanrec.kernels.jit import serial, share, threaded
 from leanrec.kernels.simd import LANES, clamp, exp, load, splat, store
-from leanrec.kernels.tensors import array, use_kernels
+from leanrec.kernels.tensors import array, empty, use_kernels
 
 
 @serial
@@ -48,7 +48,7 @@ def _forward(
 class _Shrink(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, s: Tensor, offset: float) -> Tensor:
-        out, ctx.slopes = torch.empty(values.shape), torch.empty(values.shape)
+        out, ctx.slopes = empty(*values.shape), empty(*values.shape)
         _forward(array(values), array(s), offset, out.numpy(), ctx.slopes.numpy())
         return out
 

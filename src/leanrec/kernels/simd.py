@@ -15,7 +15,7 @@ from functools import reduce
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba import types
 from numba.extending import intrinsic, overload
 
 from leanrec.kernels.jit import inline
@@ -37,6 +37,7 @@ from leanrec.kernels.lowering import (
 )
 from leanrec.kernels.lowering import LANES as LANES
 from leanrec.kernels.lowering import WIDE as WIDE
+from leanrec.kernels.numba_internals import cgutils
 
 WINDOW, BYTES = 64, 16
 _WINDOW, _TEXT = (ir.VectorType(ir.IntType(8), size) for size in (WINDOW, BYTES))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from leanrec.kernels.jit import share, threaded
 from leanrec.kernels.simd import LANES, load, store
-from leanrec.kernels.tensors import array, compute_dtype, use_kernels
+from leanrec.kernels.tensors import array, compute_dtype, empty, use_kernels
 
 _BLOCK = 32
 
@@ -52,7 +52,7 @@ def _backward(
 
 def gather_fields(matrix: Tensor, index: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
     """The forward kernel: `[batch, fields, dim]` in float32 or bfloat16."""
-    out = torch.empty(index.shape[1], len(index), dim, dtype=dtype)
+    out = empty(index.shape[1], len(index), dim, dtype=dtype)
     _forward(array(matrix), array(index), array(out))
     return out
 
@@ -72,7 +72,7 @@ class _Stack(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        out = torch.zeros(ctx.shape)
+        out = empty(*ctx.shape).zero_()
         scatter_fields(gradients[0], ctx.index, ctx.owners, out)
         return out, None, None, None, None
 

@@ -17,7 +17,7 @@ from leanrec.kernels.fork import fork
 from leanrec.kernels.jit import inline, phased, serial, share, thread_count
 from leanrec.kernels.simd import LANES, add, load, splat, total
 from leanrec.kernels.slopes import Sources, matrix_slopes
-from leanrec.kernels.tensors import Room, array, use_kernels
+from leanrec.kernels.tensors import Room, array, empty, use_kernels
 
 
 class Summary(NamedTuple):
@@ -168,7 +168,7 @@ def summarise(
 
 def summary_slope(summary: Summary, sources: Sources) -> Tensor:
     """The slope of the matrix."""
-    out = torch.empty(summary.matrix.shape)
+    out = empty(*summary.matrix.shape)
     matrix_slopes(*summary[:4], sources, 0, out.numpy())
     return out
 

@@ -18,11 +18,16 @@ def array(tensor: Tensor) -> np.ndarray:
     return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
+def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """A tensor for a kernel to fill, whatever PyTorch's default type and device are."""
+    return torch.empty(shape, dtype=dtype, device="cpu")
+
+
 def large_empty(shape: tuple[int, ...], device: torch.device) -> Tensor:
     """An empty float32 tensor. NumPy asks for huge pages, which spare most TLB misses."""
     if device.type == "cpu":
         return torch.from_numpy(np.empty(shape, np.float32))
-    return torch.empty(shape, device=device)
+    return torch.empty(shape, dtype=torch.float32, device=device)
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:

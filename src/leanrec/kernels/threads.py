@@ -12,6 +12,8 @@ from pathlib import Path
 
 import torch
 
+from leanrec.host.threads import asked, usable_threads
+
 _LOOK, _LONGEST_HOLD = 0.1, 4  # seconds
 _CROWDED = 0.3  # of a look, spent waiting for a core
 
@@ -46,9 +48,11 @@ def _watch(stop: threading.Event) -> None:
 
 @contextmanager
 def threads(count: int | None) -> Iterator[None]:
-    """Run PyTorch and the kernels on `count` threads. With None, on as many as PyTorch has."""
-    before, stop = torch.get_num_threads(), threading.Event()
-    torch.set_num_threads(count or before)
+    """Run PyTorch and the kernels on `count` threads. With None, on `usable_threads`."""
+    before = torch.get_num_threads()
+    token = asked.set(count or usable_threads())
+    torch.set_num_threads(usable_threads())
+    stop = threading.Event()
     watcher = threading.Thread(target=_watch, args=(stop,))
     watcher.start()
     try:
@@ -56,4 +60,5 @@ def threads(count: int | None) -> Iterator[None]:
     finally:
         stop.set()
         watcher.join()
+        asked.reset(token)
         torch.set_num_threads(before)

@@ -15,7 +15,7 @@ from torch import Tensor
 from leanrec.kernels.bits import read
 from leanrec.kernels.jit import inline, serial, share, threaded
 from leanrec.kernels.simd import LANES, load, prefetch, splat, store
-from leanrec.kernels.tensors import array, use_kernels
+from leanrec.kernels.tensors import array, empty, use_kernels
 
 BLOCK = 16
 """Rows between two recorded bit offsets."""
@@ -103,7 +103,7 @@ def decode_plain(packed: Tiered, rows: Tensor) -> Tensor:
     position = start[:, None] + bits.cumsum(1) - bits
     data, byte, levels = packed.words.view(torch.uint8), position // 8, 2**bits
     codes = (data[byte].long() + 256 * data[byte + 1].long()) // 2 ** (position % 8) % levels
-    axes = (codes - (levels - 1) * 0.5) * packed.steps[tier]
+    axes = (codes - (levels - 1).float() * 0.5) * packed.steps[tier]
     return packed.centre[group] + (axes[:, None] @ packed.basis[group]).squeeze(1)
 
 
@@ -111,7 +111,7 @@ def decode(packed: Tiered, rows: Tensor) -> Tensor:
     """float32 `[len(rows), width]`, read straight from the packed bits."""
     if not use_kernels(rows):
         return decode_plain(packed, rows)
-    out = torch.empty(len(rows), packed.centre.shape[1])
+    out = empty(len(rows), packed.centre.shape[1])
     _decode(*(part.numpy() for part in packed), array(rows), out.numpy())
     return out
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from leanrec.errors import ModelFileError
+from leanrec.host.torch_internals import hide_children
 from leanrec.kernels.find import describe
 from leanrec.nn.layer import Ids, Layer
 from leanrec.nn.rows import Rows
@@ -26,8 +27,7 @@ def _tables(layer: Layer) -> dict[str, Rows | PackedRows]:
 def _without_tables(layer: Layer) -> Layer:
     """A view of the layer that has its dense weights only."""
     view = copy.copy(layer)
-    tables = _tables(layer)
-    view._modules = {name: child for name, child in layer._modules.items() if name not in tables}
+    hide_children(view, _tables(layer))
     return view
 
 
@@ -92,7 +92,7 @@ class Embedder(nn.Module):
 
     def _tree(self, tables: Tree, weights: Tree) -> Tree:
         dense = {"weights": weights} if weights["floats"].size else {}
-        layer = [type(self.layer).__name__, self.layer.settings]
+        layer = [self.layer.stored_name, self.layer.settings]
         return {"layer": layer, "keys": self.index.state(), "tables": tables, **dense}
 
     def outline(self, **packed: tuple[str, Tree]) -> Tree:

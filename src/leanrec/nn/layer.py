@@ -5,6 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from leanrec.host.registry import is_ours, register
 from leanrec.kernels.bags import take
 from leanrec.nn.rows import Rows
 
@@ -45,6 +46,8 @@ class Layer(nn.Module):
     """
 
     kinds: ClassVar[dict[str, type["Layer"]]] = {}
+    stored_name: ClassVar[str]
+    """Its name in a model file: the class's, after `own.` if one of leanrec's layers has that."""
     keyed: ClassVar[bool] = False
     """Whether it reads keys. If not, it reads row numbers, and a vocabulary supplies them."""
     costly: ClassVar[bool] = False
@@ -53,7 +56,10 @@ class Layer(nn.Module):
     """How many side features it takes with each ID."""
 
     def __init_subclass__(cls) -> None:
-        Layer.kinds[cls.__name__] = cls
+        holder = Layer.kinds.get(cls.__name__)
+        namesake = holder is not None and is_ours(holder) and not is_ours(cls)
+        cls.stored_name = f"own.{cls.__name__}" if namesake else cls.__name__
+        register(Layer.kinds, cls.stored_name, cls, "layer")
 
     def __init__(self, embedding_dim: int, padding_idx: int | None, **settings: Any) -> None:
         super().__init__()

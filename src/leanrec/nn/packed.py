@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from leanrec.errors import ModelFileError, OptionError
+from leanrec.host.torch_defaults import usual_defaults
+from leanrec.host.torch_internals import CustomState, share_forward_hooks, tree_leaves
 from leanrec.kernels.bags import take
 from leanrec.nn.embedder import Embedder
 from leanrec.storage import container, section
@@ -35,7 +37,7 @@ class _Weight:
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        leaves = torch.utils._pytree.tree_leaves([args, kwargs])
+        leaves = tree_leaves([args, kwargs])
         next(leaf for leaf in leaves if isinstance(leaf, cls))._refuse()
 
 
@@ -53,10 +55,7 @@ class StandIn(nn.Module):
         self.include_last_offset: bool = getattr(table, "include_last_offset", False)
         device = "cpu" if table.weight.is_meta else table.weight.device
         self.register_buffer("like", torch.empty(0, dtype=table.weight.dtype, device=device), False)
-        self._forward_hooks, self._forward_pre_hooks = (
-            table._forward_hooks,
-            table._forward_pre_hooks,
-        )
+        share_forward_hooks(table, self)
 
     @property
     def weight(self) -> _Weight:
@@ -87,11 +86,13 @@ class StandIn(nn.Module):
         return f"{self.num_embeddings}, {self.embedding_dim}, mode={self.mode}"
 
 
-class PackedTable(nn.Module):
+class PackedTable(CustomState):
     """Row numbers to vectors. Its whole state is one uint8 tensor, `packed`, with a checksum.
 
     Rows for padding are kept exactly.
     """
+
+    state_name = "packed"
 
     def __init__(self, data: bytes) -> None:
         super().__init__()
@@ -110,7 +111,7 @@ class PackedTable(nn.Module):
         return section.size(tree) + len(container.seal(b""))
 
     def _read(self, data: bytes) -> None:
-        with container.checked("A packed table"):
+        with usual_defaults(), container.checked("A packed table"):
             tree = section.decode(container.unseal(data, "A packed table"))
             embedder = Embedder.from_state(tree["table"])
             if embedder.shape[0] != 1:
@@ -126,14 +127,11 @@ class PackedTable(nn.Module):
             vectors[rows == row] = torch.from_numpy(vector).to(vectors.device)
         return vectors
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+    def state_tensor(self) -> Tensor:
         data = bytearray(self.encode(self.embedder.state(), self._exact))
-        destination[prefix + "packed"] = torch.frombuffer(data, dtype=torch.uint8)
+        return torch.from_numpy(np.frombuffer(data, np.uint8))
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
-        if prefix + "packed" not in state:
-            rest[2].append(prefix + "packed")  # the list of missing keys
-            return
+    def load_state_tensor(self, tensor: Tensor) -> None:
         device = next(self.buffers()).device
-        self._read(state[prefix + "packed"].cpu().numpy().tobytes())
+        self._read(tensor.cpu().numpy().tobytes())
         self.to(device)

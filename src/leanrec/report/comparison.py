@@ -27,6 +27,7 @@ from leanrec.data.schema import Schema
 from leanrec.data.sources import Source, check_output, in_column, patterns
 from leanrec.data.survey import check_classes
 from leanrec.errors import BudgetError, DataError, OptionError, extra
+from leanrec.host.torch_defaults import usual_defaults
 from leanrec.kernels.threads import threads
 from leanrec.options import TrainOptions, comma_separated
 from leanrec.report.measures import familiarity, measure
@@ -110,6 +111,7 @@ def _one(
     }
 
 
+@usual_defaults()
 def compare(
     data: Any,
     label: str | None = None,

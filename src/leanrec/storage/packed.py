@@ -5,15 +5,17 @@ from typing import ClassVar, Literal, Self
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from leanrec.host.registry import register
+from leanrec.host.torch_internals import FixedTypes
 from leanrec.storage.section import Tree, blank, expect
 
 Bits = Literal[8, 16, 32]
 _DTYPES = {8: "i1", 16: "f2", 32: "f4"}
 
 
-class PackedRows(nn.Module):
+class PackedRows(FixedTypes):
     """A read-only table: int64 row numbers in, float32 `[len(rows), width]` out."""
 
     kinds: ClassVar[dict[str, type["PackedRows"]]] = {}
@@ -21,7 +23,8 @@ class PackedRows(nn.Module):
     shape: tuple[int, int]
 
     def __init_subclass__(cls, kind: str) -> None:
-        cls.kind, PackedRows.kinds[kind] = kind, cls
+        cls.kind = kind
+        register(PackedRows.kinds, kind, cls, "kind of table")
 
     def state(self) -> Tree:
         """The stored form, as the keyword arguments of the constructor."""

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from leanrec.host.torch_internals import own_buffers
 from leanrec.kernels import bits as packing
 from leanrec.kernels.tiers import BLOCK, Tiered, decode, decoder
 from leanrec.storage.packed import PackedRows
@@ -138,7 +139,7 @@ class TieredRows(PackedRows, kind="tiered"):
     @property
     def tiered(self) -> Tiered:
         """The tensors that a look-up reads."""
-        return Tiered(*self._buffers.values())  # type: ignore[arg-type]
+        return Tiered(*own_buffers(self))
 
     def forward(self, rows: Tensor) -> Tensor:
         return decode(self.tiered, rows)

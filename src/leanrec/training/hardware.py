@@ -5,6 +5,7 @@ import functools
 import torch
 
 from leanrec.errors import OptionError
+from leanrec.host.torch_internals import onednn_has_bfloat16
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -26,4 +27,4 @@ def has_bfloat16(device: torch.device) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     features = torch.cpu.get_capabilities()
     native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-    return native and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return native and onednn_has_bfloat16()

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from leanrec.host.torch_internals import fused_adamw
 from leanrec.kernels import rows as kernels
 from leanrec.kernels import shared
 from leanrec.kernels.distinct import distinct
 from leanrec.kernels.jit import thread_count
-from leanrec.kernels.tensors import array, large_empty
+from leanrec.kernels.tensors import array, empty, large_empty
 from leanrec.nn.rows import Rows
 
 FIRST_SQUARES = 0.1
@@ -27,7 +28,7 @@ class _Summed(torch.autograd.Function):
     ) -> Tensor:
         given = np.empty(0, np.float32) if weights is None else array(weights.float()).ravel()
         ctx.optimiser, ctx.read = optimiser, (*optimiser.records, array(picks), given)
-        out = torch.empty(len(picks), table.shape[1])
+        out = empty(len(picks), table.shape[1])
         shared.read(*ctx.read, out.numpy())
         return out
 
@@ -166,16 +167,7 @@ class AdamW:
         """Apply and clear the gradients, at `pace` times the learning rate."""
         slopes = [torch.zeros_like(w) if w.grad is None else w.grad for w in self._weights]
         self._counter += 1
-        torch._fused_adamw_(
-            *([weight.data for weight in self._weights], slopes),
-            *(self._moments[0], self._moments[1], [], [self._count] * len(slopes)),
-            lr=pace * self._rate,
-            beta1=0.9,
-            beta2=0.999,
-            weight_decay=self._decay,
-            eps=1e-8,
-            amsgrad=False,
-            maximize=False,
-        )
+        weights = [weight.data for weight in self._weights]
+        fused_adamw(weights, slopes, self._moments, self._count, pace * self._rate, self._decay)
         for weight in self._weights:
             weight.grad = None

@@ -72,7 +72,8 @@ class Trainer:
 
     def _forward(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         """The last value that autograd knows, and its slope. The loss itself is never needed."""
-        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bfloat16):
+        # Inside the host's own autocast, a cache of cast weights would outlive the step.
+        with torch.autocast(self._device.type, torch.bfloat16, self._bfloat16, cache_enabled=False):
             fields = self._network.fields(batch)
             if self._summed:
                 ids = fields.index, fields.owners, fields.starts, fields.dim

@@ -1,0 +1,1 @@
+"""The machine and the program in which leanrec runs. No score may depend on either."""

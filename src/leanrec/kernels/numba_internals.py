@@ -1,0 +1,120 @@
+"""Every use of Numba's private interface. Check this file first against a new release."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core import caching, cgutils, codegen
+from numba.core.compiler_lock import global_compiler_lock
+
+__all__ = ["cgutils"]
+
+NO_REFERENCE_COUNTS = {"_nrt": False}
+NO_C_WRAPPER = {"no_cfunc_wrapper": True}
+NO_PYTHON_WRAPPER = {"no_cpython_wrapper": True}
+
+if hasattr(os, "register_at_fork"):  # a child could never take a lock that another thread held
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )
+
+
+def cpu_features() -> str:
+    """The features that kernels are compiled for, such as `+avx2,-avx512f`."""
+    chosen = numba.config.CPU_FEATURES
+    return codegen.get_host_cpu_features() if chosen is None else chosen
+
+
+def compile_for(dispatcher: Any, signature: Any) -> Any:
+    """The result of compiling a function for one signature."""
+    return dispatcher.get_compile_result(signature)
+
+
+def first_class(compiled: Any) -> Any:
+    """A compile result as an object whose `address` C can call while the object lives."""
+    return numba.types.CompileResultWAP(compiled)
+
+
+def without_owner(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+    """An array's LLVM value, changed so that it counts no references."""
+    array = context.make_array(kind)(context, builder, value)
+    array.meminfo = array.meminfo.type(None)
+    return array._getvalue()
+
+
+def call_and_catch(context: Any, builder: Any, compiled: Any, arguments: list[Any]) -> Any:
+    """Emit a call of a compile result. Gives an LLVM flag that says whether it raised."""
+    called = compiled.fndesc, compiled.signature, arguments
+    return context.call_internal_no_propagate(builder, *called)[0].is_error
+
+
+def cache_folders(function: Callable[..., Any]) -> list[Path]:
+    """Where Numba would cache a function: `NUMBA_CACHE_DIR`, `__pycache__`, the user's cache."""
+    kinds = [caching.InTreeCacheLocator, caching.UserWideCacheLocator]
+    if numba.config.CACHE_DIR:
+        kinds.insert(0, caching.UserProvidedCacheLocator)
+    return [Path(kind(function, function.__code__.co_filename).get_cache_path()) for kind in kinds]
+
+
+class _FolderCache(caching.FunctionCache):
+    """Numba's cache of one function, in a given folder that need not be writable."""
+
+    def __init__(self, function: Callable[..., Any], folder: Path) -> None:
+        class Locator(caching.InTreeCacheLocator):
+            def get_cache_path(self) -> str:
+                return str(folder)
+
+            @classmethod
+            def from_function(cls, function: Callable[..., Any], source: str) -> "Locator":
+                return cls(function, source)
+
+        class Implementation(caching.CompileResultCacheImpl):
+            _locator_classes = (Locator,)
+
+        self._impl_class = Implementation
+        super().__init__(function)
+
+
+class _Caches(caching.NullCache):
+    """Reads from whichever folder has the code, and writes to the first that takes it."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        folders: Callable[[], Sequence[Path]],
+        on_write: Callable[[Path], None],
+    ) -> None:
+        self._function, self._folders, self._on_write = function, folders, on_write
+
+    @cached_property
+    def _caches(self) -> list[_FolderCache]:
+        with suppress(OSError):  # the function has no source file
+            return [_FolderCache(self._function, folder) for folder in self._folders()]
+        return []
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        for cache in self._caches:
+            with suppress(OSError):
+                if (compiled := cache.load_overload(signature, context)) is not None:
+                    return compiled
+        return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        for cache in self._caches:
+            with suppress(OSError):
+                cache.save_overload(signature, compiled)
+                self._on_write(Path(cache.cache_path))
+                return
+
+
+def cache_in(
+    dispatcher: Any, folders: Callable[[], Sequence[Path]], on_write: Callable[[Path], None]
+) -> None:
+    """Cache a function in `folders`, which is called when the function is first needed."""
+    dispatcher._cache = _Caches(dispatcher.py_func, folders, on_write)

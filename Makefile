@@ -15,8 +15,9 @@ install: .venv/installed
 demo: install
 	$(BIN)/leanrec demo
 
+# Some tests need two threads, even on a machine with one processor.
 test: install
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
+	NUMBA_NUM_THREADS=2 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
 lint: install
 	$(BIN)/ruff check .

@@ -3,6 +3,7 @@ import os
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from hypothesis import settings
 
 import leanrec
 from leanrec.cli import main
+from leanrec.kernels.jit import thread_count
+from leanrec.kernels.threads import threads
 from leanrec.testing import planted_log
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
@@ -44,6 +47,14 @@ def model(quick, log, fresh):
 
 
 @pytest.fixture
+def two_threads():
+    """PyTorch and the kernels run on two threads, as the other tests may not."""
+    with threads(2):
+        assert thread_count() == 2, "this needs two processors, or NUMBA_NUM_THREADS=2"
+        yield
+
+
+@pytest.fixture
 def cli(monkeypatch, tmp_path):
     """Runs the command in this process, in an empty folder."""
     monkeypatch.chdir(tmp_path)
@@ -51,7 +62,12 @@ def cli(monkeypatch, tmp_path):
     def run(line):
         monkeypatch.setattr(sys, "argv", ["leanrec", *line.split()])
         out, err = io.StringIO(), io.StringIO()
-        with redirect_stdout(out), redirect_stderr(err), pytest.raises(SystemExit) as stop:
+        with (
+            patch.dict(os.environ),
+            redirect_stdout(out),
+            redirect_stderr(err),
+            pytest.raises(SystemExit) as stop,
+        ):
             main()
         return SimpleNamespace(code=stop.value.code, out=out.getvalue(), err=err.getvalue())
 

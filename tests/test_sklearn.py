@@ -45,3 +45,13 @@ def test_long_ids_stay_exact_beside_floats():
     rows = pd.DataFrame({"id": ids, "x": np.arange(900) % 7 / 2})
     fitted = LeanRecClassifier(**QUICK, categorical="id").fit(rows, ids % 3 == 1)
     assert fitted.score(rows, ids % 3 == 1) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("generator", [np.random.RandomState, np.random.default_rng])
+def test_a_generator_seeds_each_fit_anew(log, generator):
+    def scores(random):
+        fitted = LeanRecClassifier(model="fm", dim=2, l2=1e-3, epochs=1, random_state=random)
+        return fitted.fit(rows, log["label"][:1500]).predict_proba(rows).tolist()
+
+    rows, random = log[:1500].select(["user", "item"]).to_pandas(), generator(0)
+    assert scores(generator(0)) == scores(random) != scores(random)

@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from leanrec.errors import ModelFileError, extra
+from leanrec.storage import outputs
 
 if TYPE_CHECKING:
     from leanrec.export.runtime import ExportedModel
     from leanrec.model import Model
-
-_PRODUCER = b"\x12\x07leanrec"  # it follows the two bytes of an ONNX file's version
 
 
 def load(path: str | os.PathLike[str], device: str | None = None) -> "Model | ExportedModel":
@@ -22,7 +21,7 @@ def load(path: str | os.PathLike[str], device: str | None = None) -> "Model | Ex
         data = Path(path).expanduser().read_bytes()
     except OSError as error:
         raise ModelFileError(f"Cannot read the model {path}: {error.strerror}.") from None
-    if data.startswith(_PRODUCER, 2):
+    if outputs.EXPORT.begins(data):
         with extra("onnxruntime"):
             from leanrec.export.runtime import ExportedModel
         return ExportedModel(data, str(path))

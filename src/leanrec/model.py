@@ -24,7 +24,7 @@ from leanrec.options import UPDATE_OPTIONS, FileOptions, TrainOptions
 from leanrec.recommender import Recommender
 from leanrec.scoring import Scorer
 from leanrec.sizes import format_size
-from leanrec.storage import container
+from leanrec.storage import container, outputs
 from leanrec.storage.atomic import replacing
 from leanrec.team import launched
 from leanrec.training.hardware import choose_device
@@ -93,9 +93,21 @@ class Model(Scorer):
     def _complete(self, cells: Cells) -> Cells:
         return self._recommender.complete(cells) if self._recommender else cells
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model's file. If that fails, a file already at `path` stays as it was.
+
+        A `MODEL.toml` that described another model at `path` is rewritten, or else removed.
+        """
+        target = Path(path)
+        unchanged = self.config is None and target.is_file() and target.read_bytes() == self._data
+        super().save(path)
+        if not unchanged:
+            config.refresh_beside(target, self.config)
+
     @usual_defaults()
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the model as an ONNX file, which `leanrec.load` also opens."""
+        outputs.check_replaces(path, outputs.EXPORT)
         with extra("onnx"):
             from leanrec.export.writer import to_onnx
         with replacing(path) as stream:
@@ -217,7 +229,7 @@ def update(checkpoint: str | os.PathLike[str], data: Any, **options: Any) -> Mod
     settings = TrainOptions.parse(**given)
     leads = _prepare(settings, data)
     with notes(leads and not settings.quiet):
-        return _deliver(rebuild(Path(checkpoint), data, given), settings, leads)
+        return _deliver(rebuild(Path(checkpoint), data, given), settings, leads, updated=True)
 
 
 def _prepare(options: TrainOptions, *inputs: Any) -> bool:
@@ -225,12 +237,15 @@ def _prepare(options: TrainOptions, *inputs: Any) -> bool:
     leads = not (options.distributed and launched().rank)
     if leads and options.out:
         check_output(options.out, options.valid, options.items, *inputs)
+        outputs.check_replaces(options.out, outputs.MODEL)
     return leads
 
 
-def _deliver(built: Built, options: TrainOptions, leads: bool) -> Model:
+def _deliver(built: Built, options: TrainOptions, leads: bool, updated: bool = False) -> Model:
     model = Model(built.data, device=options.device)
     model.config = config.as_toml(built.options)
     if leads and options.out:
+        if updated:
+            model.config = config.after_update(options.out, model.config)
         model.save(options.out)
     return model

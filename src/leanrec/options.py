@@ -162,7 +162,8 @@ class TrainOptions(DataOptions):
     effort: Literal["low", "normal", "high"] = "normal"
     """low, normal or high: how long to search for what is left open."""
     counter: Annotated[tuple[tuple[str, ...], ...], BeforeValidator(_groups)] | None = None
-    """A:B:..., a feature that says how often the same values were positive and negative."""
+    """Two or more columns with colons between them, for a feature that says how often the same
+    values were positive and negative."""
     drop: Names = ()
     """Columns that are read, and then left out as a search left them out."""
     optimism: tuple[Annotated[float, Field(ge=0)], Annotated[float, Field(ge=0)]] = (0, 0)
@@ -196,7 +197,8 @@ class TrainOptions(DataOptions):
     device: Annotated[str, BeforeValidator(str)] = "auto"
     """cpu, cuda or cuda:N. By default, a GPU if there is one."""
     memory: Annotated[int, BeforeValidator(parse_size)] | None = None
-    """A cap on the memory that training takes, such as 2GB. By default, half of the machine's."""
+    """A cap on the memory that training takes, such as 2GB. By default, half of the machine's
+    or the container's."""
     checkpoint: Path | None = None
     """A folder from which the same command resumes, and from which `update` goes on."""
     distributed: bool = False

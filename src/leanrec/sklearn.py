@@ -26,6 +26,13 @@ _LABEL, _WEIGHT = "(label)", "(weight)"
 _ROLES = ("categorical", "numeric", "list", "ignore")
 
 
+def _seed(random_state: Any) -> Any:
+    """A generator gives each fit a new seed, as scikit-learn asks."""
+    if isinstance(random_state, np.random.RandomState | np.random.Generator):
+        return int.from_bytes(random_state.bytes(4))
+    return random_state
+
+
 class LeanRecClassifier(ClassifierMixin, BaseEstimator):
     """A two-class model of raw columns, within `budget` bytes.
 
@@ -51,7 +58,7 @@ class LeanRecClassifier(ClassifierMixin, BaseEstimator):
         categorical: Any = None,
         numeric: Any = None,
         ignore: Any = None,
-        random_state: int | None = 0,
+        random_state: int | np.random.RandomState | None = 0,
         options: dict[str, Any] | None = None,
     ) -> None:
         self.budget, self.embedding, self.model, self.effort = budget, embedding, model, effort
@@ -86,7 +93,8 @@ class LeanRecClassifier(ClassifierMixin, BaseEstimator):
             raise DataError(f"Only binary classification is supported. The target is {kind}.")
         self.classes_, labels = np.unique(y, return_inverse=True)
         given = self.get_params(deep=False)
-        options = {"quiet": True, "seed": given.pop("random_state")} | (given.pop("options") or {})
+        seed = _seed(given.pop("random_state"))
+        options = {"quiet": True, "seed": seed} | (given.pop("options") or {})
         options = given | options
         if not hasattr(X, "columns"):
             named = {name for role in _ROLES for name in comma_separated(options.get(role) or ())}

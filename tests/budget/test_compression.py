@@ -142,3 +142,26 @@ def test_nothing_to_compress_and_exclusions(shop):
         leanrec.compress(nn.Linear(2, 2), "1KB", batches, loss)
     report = leanrec.compress(net, "9KB", batches, loss, exclude=["again", "inner"])
     assert [table.modules for table in report.tables] == [("users",)]
+
+
+def test_hooks_keep_their_keywords_and_their_handles():
+    def shifted(module, args, kwargs):
+        return (), {"input": kwargs["input"] + 1}
+
+    def loss(net, ids):
+        return net[0](input=ids).square().mean()
+
+    torch.manual_seed(0)
+    net, ids, calls = nn.Sequential(nn.Embedding(100, 4)), torch.arange(99), []
+    net[0].register_forward_pre_hook(shifted, with_kwargs=True)
+    net[0].register_forward_hook(lambda *_: calls.append(1), always_call=True)
+    doubling = net[0].register_forward_hook(lambda m, a, k, out: 2 * out, with_kwargs=True)
+    wanted = net[0].weight.detach()[1:]
+    leanrec.compress(net, "4KB", [ids], loss)
+    assert torch.allclose(net[0](input=ids), 2 * wanted, atol=0.2)
+    doubling.remove()
+    assert torch.allclose(net[0](input=ids), wanted, atol=0.1)
+    calls.clear()
+    with pytest.raises(IndexError):
+        net[0](input=ids + 1)
+    assert calls == [1]

@@ -6,10 +6,12 @@ import numpy as np
 import onnx
 import onnxruntime
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import leanrec
 from leanrec.backbones import Backbone
+from leanrec.kernels.threads import threads
 from leanrec.nn import Method
 
 EDGES = [2**63 - 1, 2**63 - 2, -(2**63) + 2, 2**63, 2**48, -(2**48), -1, "007"]
@@ -146,3 +148,20 @@ def test_a_missing_extra_is_named(cli, model, monkeypatch, module, line, name):
     for own in ("export.writer", "serving.server", "report.page"):
         monkeypatch.delitem(sys.modules, f"leanrec.{own}", raising=False)
     assert (result := cli(line)).code == 2 and f"pip install 'leanrec[{name}]'" in result.err
+
+
+def test_an_export_keeps_to_the_threads_that_are_set(model, fresh, cli, monkeypatch):
+    counts, start = [], onnxruntime.InferenceSession.__init__
+
+    def counting(session, data, settings, providers):
+        counts.append(settings.intra_op_num_threads)
+        start(session, data, settings, providers)
+
+    model.export("a.onnx")
+    pq.write_table(fresh[:10], "rows.parquet")
+    monkeypatch.setattr(onnxruntime.InferenceSession, "__init__", counting)
+    with threads(5):
+        leanrec.load("a.onnx")
+    monkeypatch.delitem(sys.modules, "torch")  # the command does not import it for an export
+    assert cli("predict a.onnx rows.parquet --threads 3").code == 0
+    assert counts == [5, 3]

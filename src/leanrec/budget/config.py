@@ -3,14 +3,17 @@
 import json
 import logging
 import os
+import tomllib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from leanrec.options import TrainOptions
+from leanrec.options import UPDATE_OPTIONS, TrainOptions
 from leanrec.storage.atomic import replacing
 
 _TITLE = "# Written by leanrec. Give it to `leanrec train DATA --out MODEL` as --config.\n"
 _OF_THE_RUN = {"out", "checkpoint", "quiet", "distributed", "device", "valid", "items"}
+_OF_THE_UPDATE = {*UPDATE_OPTIONS, "l2", "drop", "optimism"}
 
 _log = logging.getLogger(__name__)
 
@@ -32,19 +35,65 @@ def paths(options: TrainOptions) -> dict[str, str]:
     return {k: os.fspath(v) for k, v in given.items() if isinstance(v, str | os.PathLike)}
 
 
+def _toml(values: dict[str, Any]) -> str:
+    return _TITLE + "".join(f"{name} = {_value(value)}\n" for name, value in values.items())
+
+
 def as_toml(options: TrainOptions) -> str:
     """The `settings` and the `paths`."""
-    return _TITLE + "".join(
-        f"{k} = {_value(v)}\n" for k, v in (settings(options) | paths(options)).items()
-    )
+    return _toml(settings(options) | paths(options))
+
+
+def _beside(model: Path) -> Path:
+    return model.with_name(model.name + ".toml")
+
+
+def _is_ours(path: Path) -> bool:
+    return path.is_file() and path.read_bytes().startswith(_TITLE.encode())
+
+
+def _parse(text: bytes) -> dict[str, Any]:
+    with suppress(ValueError):  # an edit has broken it
+        return tomllib.loads(text.decode())
+    return {}
+
+
+def _write(path: Path, text: str) -> None:
+    """A file that already says the same keeps its comments."""
+    if not path.exists() or _parse(path.read_bytes()) != _parse(text.encode()):
+        with replacing(path) as stream:
+            stream.write(text.encode())
+    _log.info("Saved the choices as %s.", path)
 
 
 def save_beside(model: Path, text: str) -> None:
     """Write the config as `MODEL.toml`, unless a file of the user's own has that name."""
-    path = model.with_name(model.name + ".toml")
-    if path.exists() and not (path.is_file() and path.read_bytes().startswith(_TITLE.encode())):
+    path = _beside(model)
+    if path.exists() and not _is_ours(path):
         _log.info("The choices were not saved, because %s is a file of your own.", path)
     elif model.is_file():
-        with replacing(path) as stream:
-            stream.write(text.encode())
-        _log.info("Saved the choices as %s.", path)
+        _write(path, text)
+
+
+def refresh_beside(model: Path, text: str | None) -> None:
+    """Make any `MODEL.toml` that leanrec wrote describe a new model. With no config, remove it."""
+    if not _is_ours(path := _beside(model)):
+        return
+    if text is None:
+        path.unlink()
+    else:
+        _write(path, text)
+
+
+def after_update(model: Path, text: str) -> str:
+    """The config of an updated model, for training anew.
+
+    An update's own options suit a few new rows. So if `MODEL.toml` is of the same recipe, it keeps
+    its choices and takes only the budget.
+    """
+    path = _beside(model)
+    old = _parse(path.read_bytes()) if _is_ours(path) else {}
+    new = _parse(text.encode())
+    if any(old.get(name) != new.get(name) for name in {*old, *new} - _OF_THE_UPDATE):
+        return text
+    return _toml(old | {name: new[name] for name in new.keys() & {"budget"}})

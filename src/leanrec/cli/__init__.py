@@ -2,12 +2,13 @@
 
 import sys
 
-from leanrec.cli.commands import app
+from leanrec.cli.commands import app, reconfigure_stdout
 from leanrec.errors import LeanRecError
 
 
 def main() -> None:
     """Run the command line. A mistake of the user's is one message and exit status 2."""
+    reconfigure_stdout(errors="backslashreplace")
     try:
         app(prog_name="leanrec")
     except (LeanRecError, OSError) as error:

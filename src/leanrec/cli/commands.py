@@ -1,6 +1,8 @@
 """The commands. Each imports what it needs when it runs, so that help is quick."""
 
+import io
 import json
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,8 +12,10 @@ import leanrec
 from leanrec.cli.flags import with_flags
 from leanrec.cli.heap import touching_memory
 from leanrec.errors import OptionError, extra
+from leanrec.host.threads import set_for_process
 from leanrec.options import UPDATE_OPTIONS, FileOptions, TrainOptions, comma_separated
 from leanrec.sizes import parse_size
+from leanrec.storage.outputs import check_no_model
 
 app = typer.Typer(
     add_completion=False,
@@ -27,6 +31,7 @@ Seen = Annotated[
     str | None, typer.Option(metavar="DATA", help="Events whose items are left out for their user.")
 ]
 Device = Annotated[str | None, typer.Option(help=TrainOptions.model_fields["device"].description)]
+Threads = Annotated[int | None, typer.Option(min=1, max=1024, help="Processor threads to use.")]
 
 
 def _column(purpose: str) -> Any:
@@ -38,6 +43,12 @@ def _whole(path: Path, device: str | None = "cpu") -> "leanrec.Model":
     if not isinstance(model, leanrec.Model):
         raise OptionError(f"{path} is an export, which only scores. Use the model file.")
     return model
+
+
+def reconfigure_stdout(**settings: Any) -> None:
+    """Change how text is encoded on stdout, unless a caller has put another stream there."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(**settings)
 
 
 def _version(wanted: bool) -> None:
@@ -156,9 +167,11 @@ def predict(
         list[str] | None, typer.Option(metavar="COLS", help="Columns to copy beside the scores.")
     ] = None,
     device: Device = None,
+    threads: Threads = None,
     **given: Any,
 ) -> None:
     """Score rows: a column `score`, in the input's order."""
+    set_for_process(threads)
     from leanrec.data.scores import write_scores
     from leanrec.data.sources import check_output
     from leanrec.training.progress import notes
@@ -166,6 +179,9 @@ def predict(
     loaded, kept = leanrec.load(model, device), comma_separated(",".join(keep or ()))
     if out:
         check_output(out, data, model)
+        check_no_model(out)
+    else:
+        reconfigure_stdout(encoding="utf-8")  # rows are data, and must lose no character
     with notes(True):
         write_scores(loaded.score_batches(data, kept, **given), [*kept, "score"], out)
 
@@ -182,9 +198,11 @@ def evaluate(
     exclude: Seen = None,
     as_json: AsJson = False,
     device: Device = None,
+    threads: Threads = None,
     **given: Any,
 ) -> None:
     """Measure a model on labelled rows, or on held-out events."""
+    set_for_process(threads)
     from leanrec.cli import show
     from leanrec.training.progress import notes
 
@@ -214,9 +232,11 @@ def recommend(
     ] = None,
     as_json: AsJson = False,
     device: Device = None,
+    threads: Threads = None,
     **given: Any,
 ) -> None:
     """The best items for users, from a model trained on events."""
+    set_for_process(threads)
     from leanrec.cli import show
 
     lists = {"candidates": comma_separated(candidates), "history": comma_separated(history)}
@@ -253,6 +273,9 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="With 0, any free port.")] = 8000,
     workers: Annotated[int, typer.Option(min=1, help="Processes that answer requests.")] = 1,
+    threads: Annotated[
+        int | None, typer.Option(min=1, max=1024, help="Processor threads for each worker.")
+    ] = None,
     token: Annotated[
         str | None,
         typer.Option(envvar="LEANREC_TOKEN", help="The bearer token that requests must carry."),
@@ -264,6 +287,7 @@ def serve(
     max_body: Annotated[str, typer.Option(metavar="SIZE", help="The largest request.")] = "10MB",
 ) -> None:
     """Score rows over HTTP. A replaced model file is picked up without a pause."""
+    set_for_process(threads, workers)
     with extra("serve"):
         from leanrec.serving.server import Settings, run_server
 

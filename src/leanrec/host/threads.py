@@ -28,3 +28,14 @@ def usable_threads() -> int:
     if (torch := sys.modules.get("torch")) is None:
         return _from_environment() or limits.cpus()
     return min(torch.get_num_threads(), sys.maxsize if _from_environment() else limits.cpus())
+
+
+def set_for_process(count: int | None, processes: int = 1) -> None:
+    """Set the threads of PyTorch, Arrow and ONNX Runtime, none of which may be imported yet.
+
+    Only the command does this. With no `count`, `processes` share what the container allows.
+    """
+    if count is None and not _from_environment() and (processes > 1 or limits.cpu_quota()):
+        count = max(limits.cpus() // processes, 1)
+    if count:
+        os.environ["OMP_NUM_THREADS"] = str(count)

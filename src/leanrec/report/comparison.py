@@ -32,6 +32,7 @@ from leanrec.kernels.threads import threads
 from leanrec.options import TrainOptions, comma_separated
 from leanrec.report.measures import familiarity, measure
 from leanrec.sizes import format_size, parse_size
+from leanrec.storage import outputs
 from leanrec.storage.atomic import replacing
 from leanrec.training.fit import Run
 from leanrec.training.hardware import choose_device
@@ -139,8 +140,9 @@ def compare(
             from leanrec.report.page import render
         if page.suffix.lower() == ".json":
             raise OptionError("--out names the HTML page. The JSON is written beside it.")
-        for path in (page, page.with_suffix(".json")):
-            check_output(path, data, given.valid, test)
+        for path, kind in ((page, outputs.PAGE), (page.with_suffix(".json"), outputs.COMPARISON)):
+            check_output(path, data, given.valid, test, options.get("config"))
+            outputs.check_replaces(path, kind)
 
     models, skipped = [], []
     with notes(not given.quiet), threads(given.threads), tempfile.TemporaryDirectory() as folder:

@@ -4,6 +4,7 @@ import ipaddress
 import logging
 import os
 import tempfile
+from contextlib import ExitStack, suppress
 
 import uvicorn
 from fastapi import FastAPI
@@ -14,6 +15,9 @@ from leanrec.serving import meters
 from leanrec.serving.app import Settings, create_app
 
 _SETTINGS = "LEANREC_SERVING"
+_SHARED_MEMORY = "/dev/shm"  # a read-only container can still write there
+
+_log = logging.getLogger(__name__)
 
 
 def _is_loopback(host: str) -> bool:
@@ -35,6 +39,19 @@ def worker() -> FastAPI:
     return _create(Settings.model_validate_json(os.environ[_SETTINGS]))
 
 
+def _share_metrics(stack: ExitStack) -> None:
+    """Give the workers a folder in which their metrics add up, until `stack` closes."""
+    for parent in (None, _SHARED_MEMORY):
+        with suppress(OSError):
+            folder = tempfile.TemporaryDirectory(prefix="leanrec-", dir=parent)
+            os.environ[meters.FOLDER] = stack.enter_context(folder)
+            return
+    _log.warning(
+        "No temporary folder can be written, so /metrics counts only the worker that answers it. "
+        "To count them all, set TMPDIR to a writable folder."
+    )
+
+
 def run_server(settings: Settings, host: str, port: int, workers: int, open_to_all: bool) -> None:
     """Serve until interrupted."""
     if not (settings.token or open_to_all or _is_loopback(host)):
@@ -42,16 +59,14 @@ def run_server(settings: Settings, host: str, port: int, workers: int, open_to_a
             f"Other machines can reach {host or 'every address'}. Set LEANREC_TOKEN or give "
             "--token, so that requests need a bearer token, or give --no-token to go without."
         )
-    with tempfile.TemporaryDirectory(prefix="leanrec-") as folder:
+    with ExitStack() as stack:
         app: FastAPI | str = f"{__name__}:worker"
         if workers == 1:
             app = _create(settings)
         else:
             leanrec.load(settings.model, "cpu")  # a bad file is one error, not one for each worker
-            threads = str(max((os.cpu_count() or 1) // workers, 1))
-            os.environ |= {_SETTINGS: settings.model_dump_json(), meters.FOLDER: folder}
-            for name in ("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"):
-                os.environ.setdefault(name, threads)
+            os.environ[_SETTINGS] = settings.model_dump_json()
+            _share_metrics(stack)
         try:
             uvicorn.run(
                 app,

@@ -2,6 +2,8 @@ import json
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 from sklearn.metrics import ndcg_score, roc_auc_score
 
@@ -48,6 +50,22 @@ def test_users_get_real_items_of_their_taste(trained, events):
         np.log(chances / (1 - chances)), abs=1e-4
     )
     assert list(chances[:5]) == sorted(chances[:5], reverse=True)
+
+
+def test_items_to_leave_out_come_in_any_collection(trained):
+    best = items(trained.recommend(1, k=3))
+    for kind in (list, set, np.array, pd.Series, pd.Index, pl.Series, pa.array):
+        assert items(trained.recommend(1, k=1, exclude=kind(best[:2]))) == best[2:]
+
+
+def test_the_names_of_files_are_not_taken_for_items(trained, tmp_path):
+    best = items(trained.recommend(1, k=3))
+    paths = [tmp_path / "a.csv", tmp_path / "b.csv"]
+    for path, item in zip(paths, best, strict=False):
+        path.write_text(f"user,item\n1,{item}\n")
+    assert items(trained.recommend(1, k=1, exclude=paths)) == best[2:]
+    with pytest.raises(leanrec.OptionError, match=r"a\.csv' is no item"):
+        trained.recommend(1, exclude=list(map(str, paths)))
 
 
 def test_candidates_and_items_to_leave_out(trained):

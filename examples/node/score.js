@@ -12,41 +12,66 @@ import xxhash from "xxhash-wasm";
 
 const PADDING = -(2n ** 63n);
 const MISSING = PADDING + 1n;
+const DIGITS = ["0", "1"];
+const TRUTHS = ["false", "true"];
 const { h64 } = await xxhash();
 
-// The key of an ID, as docs/data.md defines it. In a `whole` column, 7.0 is 7.
-function key(cell, whole) {
+// The key of an ID, as docs/data.md defines it. `whole` and `holds` are the column's.
+function key(cell, { whole, holds }) {
   if (typeof cell === "number" && Math.abs(cell) >= 2 ** 53) {
     throw new Error(`The ID ${cell} has lost digits. Give it as text.`);
   }
   let text = String(cell ?? "");
   if (text === "") return MISSING;
-  if (whole && /^-?\d{1,15}\.0+$/.test(text)) text = text.replace(/\.0+$/, "");
+  if (/^(true|false)$/i.test(text)) text = text.toLowerCase();
+  if (holds === "duration") throw new Error("This script does not read durations as IDs.");
+  if (holds === "interval") text = text.replace(/\.0(?=[,)\]])/g, "");
+  if (holds === "number") text = text.replace(/^(-?\d+\.\d+?)0+$/, "$1");
+  if (whole || holds) {
+    const integer = /^(0|-?[1-9]\d*)\.0+$/.exec(text)?.[1];
+    if (integer && Math.abs(integer) < 2 ** 53) text = integer;
+    const [from, to] = holds === "boolean" ? [DIGITS, TRUTHS] : [TRUTHS, DIGITS];
+    text = to[from.indexOf(text)] ?? text;
+  }
   if (/^(0|-?[1-9]\d*)$/.test(text) && BigInt(text) > MISSING && BigInt(text) < -PADDING) {
     return BigInt(text);
   }
-  const hash = BigInt.asIntN(64, h64(/^(true|false)$/i.test(text) ? text.toLowerCase() : text));
+  const hash = BigInt.asIntN(64, h64(text));
   return hash <= MISSING ? hash + 2n : hash;
 }
 
-// A time is UTC seconds, or ISO text with a zone.
+// A time is UTC seconds or milliseconds since 1985, or ISO text with a zone.
 function seconds(cell) {
-  if (cell == null) return MISSING;
-  return BigInt(Math.floor(typeof cell === "number" ? cell : Date.parse(cell) / 1000));
+  if (cell == null || cell === "") return MISSING;
+  if (typeof cell === "string" && /^\d{4}-.*(Z|[+-]\d\d:\d\d)$/.test(cell)) {
+    return BigInt(Math.floor(Date.parse(cell) / 1000));
+  }
+  const found = [cell, cell / 1000].find((value) => value > 5e8 && value < 5e9);
+  if (typeof cell !== "number" || !found) {
+    throw new Error(`Give the time ${cell} as ISO text with a zone.`);
+  }
+  return BigInt(Math.floor(found));
 }
 
-function tensor({ name, role, whole }, rows) {
-  const cells = rows.map((row) => row[name]);
-  if (role === "numeric") {
-    return new ort.Tensor("float64", Float64Array.from(cells, (cell) => cell ?? NaN));
+// A duration is its seconds.
+function number(cell) {
+  if (cell == null || cell === "") return NaN;
+  if (typeof cell === "string") throw new Error(`Give ${cell} as a number, and not as text.`);
+  return Number(cell);
+}
+
+function tensor(column, rows) {
+  const cells = rows.map((row) => row[column.name]);
+  const id = (cell) => key(cell, column);
+  if (column.role === "numeric") {
+    return new ort.Tensor("float64", Float64Array.from(cells, number));
   }
-  if (role !== "list") {
-    const read = role === "time" ? seconds : (cell) => key(cell, whole);
-    return new ort.Tensor("int64", BigInt64Array.from(cells, read));
+  if (column.role !== "list") {
+    return new ort.Tensor("int64", BigInt64Array.from(cells, column.role === "time" ? seconds : id));
   }
   const length = cells.reduce((longest, list) => Math.max(longest, list?.length ?? 0), 1);
   const keys = new BigInt64Array(rows.length * length).fill(PADDING);
-  cells.forEach((list, row) => keys.set((list ?? []).map((item) => key(item, whole)), row * length));
+  cells.forEach((list, row) => keys.set((list ?? []).map(id), row * length));
   return new ort.Tensor("int64", keys, [rows.length, length]);
 }
 

@@ -11,8 +11,8 @@ from leanrec.data import frames
 from leanrec.data.catalogue import HISTORY, ITEM, USER
 from leanrec.data.events import HISTORY_LENGTH
 from leanrec.data.examples import Ragged
-from leanrec.data.schema import Schema
-from leanrec.data.sources import Cells, Source, in_column
+from leanrec.data.schema import Column, Schema
+from leanrec.data.sources import Cells, Source, in_column, is_data_name
 from leanrec.errors import DataError, OptionError
 from leanrec.options import FileOptions
 from leanrec.training.ranking import Pairs, Ranker, by_user
@@ -25,21 +25,27 @@ def _check_k(k: int) -> None:
         raise OptionError(f"-k must be at least 1, not {k}.")
 
 
+def _keys(column: Column, cells: pa.Array) -> np.ndarray:
+    with in_column(column.name):
+        return column.keys(cells)[0]
+
+
 class Recommender:
     """What `Model` does with a catalogue."""
 
     def __init__(self, schema: Schema, ranker: Ranker) -> None:
         self._columns, self._ranker, self._catalogue = schema.columns, ranker, ranker.catalogue
-        self._header = schema.header
+        self._schema = schema
 
     def _keys(self, column: int, cells: pa.Array) -> np.ndarray:
-        with in_column(self._columns[column].name):
-            return self._columns[column].keys(cells)[0]
+        return _keys(self._columns[column], cells)
 
     def _events(self, rows: Any, dialect: FileOptions) -> Pairs:
         names = [self._columns[USER].name, self._columns[ITEM].name]
-        batches = Source(rows, names, dialect, None, self._header).filled_batches(names, names)
-        parts = [[self._keys(at, cells[names[at]]) for at in (USER, ITEM)] for cells in batches]
+        source = Source(rows, names, dialect, None, self._schema.header, commas=())
+        batches = source.filled_batches(names, names)
+        columns = self._schema.written_as(dialect).columns
+        parts = [[_keys(columns[at], cells[names[at]]) for at in (USER, ITEM)] for cells in batches]
         users, items = map(np.concatenate, zip(_NO_EVENTS, *parts, strict=True))
         return users, items
 
@@ -66,14 +72,25 @@ class Recommender:
         seen = _NO_EVENTS if exclude is None else self._events(exclude, dialect)
         return self._ranker.evaluate(events, seen, min(k, 10**7))
 
+    def _are_items(self, exclude: list[Any]) -> bool:
+        """Whether a list holds items, and not events or their files. It opens no file."""
+        if any(isinstance(one, Mapping | os.PathLike) for one in exclude):
+            return False
+        named = [one for one in exclude if isinstance(one, str) and is_data_name(one)]
+        if named and (self._catalogue.places(self._keys(ITEM, frames.values(named))) < 0).all():
+            raise OptionError(
+                f"exclude: {named[0]!r} is no item. Give files of events as pathlib.Path objects."
+            )
+        return True
+
     def _seen(
         self, users: np.ndarray, exclude: Any, also: np.ndarray, dialect: FileOptions
     ) -> Ragged:
         """Each user's items among the events or in the list `exclude`, and `also`."""
         events = _NO_EVENTS
-        if isinstance(exclude, list | tuple | set | np.ndarray | range) and not any(
-            isinstance(one, Mapping | os.PathLike) for one in exclude
-        ):
+        if frames.is_collection(exclude):
+            exclude = frames.as_list(exclude)
+        if isinstance(exclude, list) and self._are_items(exclude):
             also = np.concatenate([also, self._keys(ITEM, frames.values(exclude))])
         elif exclude is not None:
             events = self._events(exclude, dialect)

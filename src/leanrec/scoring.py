@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from leanrec.data.novelty import SIZEABLE, NewColumns, warn_of_new_columns
 from leanrec.data.rows import PlainRows, RowReader
 from leanrec.data.schema import Inputs, Schema
+from leanrec.data.scores import as_type
 from leanrec.data.sources import Cells, Source
 from leanrec.errors import OptionError
 from leanrec.kernels.sigmoid import sigmoid
@@ -69,25 +71,29 @@ class Scorer:
     def _reader(self) -> RowReader:
         return RowReader(self._schema)
 
-    def _source(self, rows: Any, others: Sequence[str], dialect: FileOptions) -> Source:
+    def _source(
+        self, rows: Any, others: Sequence[str], dialect: FileOptions, commas: Sequence[str]
+    ) -> Source:
         schema = self._schema
         label = schema.label.name if schema.label else None
-        return Source(rows, [*schema.names, *others], dialect, label, schema.header)
+        return Source(rows, [*schema.names, *others], dialect, label, schema.header, commas=commas)
 
     def _batches(
         self, rows: Any, kept: list[str], dialect: FileOptions, unseen: np.ndarray | None
-    ) -> Iterator[tuple[Cells, np.ndarray]]:
-        source, schema = self._source(rows, kept, dialect), self._schema.written_as(dialect)
-        names = [*self._needed(source), *kept]
-        batches = source.batches(names)
-        if (label := schema.label) and source.is_text and source.has(label.name):
-            # Separators alone, with not even a label, are a spreadsheet's empty row.
-            batches = source.filled_batches([*names, label.name], [label.name], strict=False)
+    ) -> Iterator[tuple[list[pa.Array], np.ndarray]]:
+        """The columns `kept` and the scores. Unless the caller counts unseen IDs, this does."""
+        schema = self._schema.written_as(dialect)
+        source = self._source(rows, kept, dialect, schema.comma_columns)
+        types = {name: source.common_type(name) for name in kept}
+        watch = NewColumns(schema, self._logits)
         with progress("Scoring") as advance:
-            for cells in batches:
-                logits = self._logits(schema.read(self._complete(cells)), unseen)
-                yield cells, sigmoid(logits)
+            for cells in source.batches([*self._needed(source), *kept]):
+                inputs = schema.read(self._complete(cells))
+                logits = watch.logits(inputs) if unseen is None else self._logits(inputs, unseen)
+                columns = [as_type(cells[name], types[name] or cells[name].type) for name in kept]
+                yield columns, sigmoid(logits)
                 advance(len(logits))
+        warn_of_new_columns(schema, watch.unseen)
 
     def score_batches(
         self, rows: Any, keep: Sequence[str] | str = (), **file_options: Any
@@ -96,8 +102,8 @@ class Scorer:
         kept = list(dict.fromkeys(comma_separated(keep)))
         if "score" in kept:
             raise OptionError("A column called 'score' cannot be kept beside the scores.")
-        for cells, scores in self._batches(rows, kept, FileOptions.parse(**file_options), None):
-            yield pa.record_batch([*(cells[name] for name in kept), scores], [*kept, "score"])
+        for columns, scores in self._batches(rows, kept, FileOptions.parse(**file_options), None):
+            yield pa.record_batch([*columns, scores], [*kept, "score"])
 
     def predict(
         self, rows: Any, *, unseen: np.ndarray | None = None, **file_options: Any
@@ -105,12 +111,18 @@ class Scorer:
         """The probability of the positive class for each row, in order, as float64.
 
         For monitoring, `unseen` is an int64 `[2, len(fields)]` array. Each field's IDs that have no
-        row of their own are added to its first line, and all its IDs to the second.
+        row of their own are added to its first line, and all its IDs to the second. Without it,
+        a warning is logged if many rows have not one known ID in some column.
         """
         if unseen is not None and (unseen.shape, unseen.dtype) != ((2, len(self.fields)), np.int64):
             raise OptionError(f"unseen must be an int64 array of shape (2, {len(self.fields)}).")
         if not file_options and (plain := self._reader.read(rows)):
-            return sigmoid(self._plain(plain, unseen))
+            if unseen is not None or plain.size < SIZEABLE:
+                return sigmoid(self._plain(plain, unseen))
+            counts = np.zeros((2, len(self.fields)), np.int64)
+            logits = self._plain(plain, counts)
+            warn_of_new_columns(self._schema, counts)
+            return sigmoid(logits)
         batches = self._batches(rows, [], FileOptions.parse(**file_options), unseen)
         return np.concatenate([np.empty(0), *(scores for _, scores in batches)])
 
@@ -128,5 +140,8 @@ class Scorer:
         if known is None:
             raise OptionError("The export of a model of events only scores. Use the model file.")
         known = known.model_copy(update={"name": label or known.name})
-        source, schema = self._source(rows, [known.name], dialect), self._schema.written_as(dialect)
+        schema = self._schema.written_as(dialect)
+        commas = [*schema.comma_columns, *([weight] if weight and schema.decimal == "," else [])]
+        named = [name for name in (known.name, group, weight) if name]
+        source = self._source(rows, named, dialect, commas)
         return evaluate(self._logits, schema, source, known, group, weight)

@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -15,12 +16,13 @@ from hypothesis import strategies as st
 from leanrec import DataError
 from leanrec.data import delimited
 from leanrec.data.cells import text
+from leanrec.data.scores import write_scores
 from leanrec.data.sources import Source
 from leanrec.options import FileOptions
 
 
-def read(data, names=("a", "b"), **options):
-    batches = Source(data, names, FileOptions(**options)).batches(names)
+def read(data, **options):
+    batches = Source(data, ["a", "b"], FileOptions(**options)).batches(["a", "b"])
     return [
         row
         for cells in batches
@@ -134,6 +136,10 @@ def test_a_malformed_row_far_into_a_file(tmp_path):
     [
         ("a.jsonl", b'{"a": 1, "b": 2}\n{"a": 1,\n', r"a\.jsonl, line 2"),
         ("a.jsonl", b'{"a": 1, "b": 2}\n[1, 2]\n', r"a\.jsonl, line 2"),
+        ("a.json", b'[{"a": 1, "b": 2}, 3]', "not one JSON array of objects"),
+        ("a.json", b'[{"a": 1, "b": 2}, {"a": 1', "not one JSON array of objects"),
+        ("a.json", b'{"a": {"0": 1}, "b": {"0": 2}}', "an object for each column"),
+        ("a.jsonl", b"{}\n{}\n", "no column 'a'"),
         ("a.csv", b"", "is empty"),
         ("a.csv", b"a,c\n1,2\n", "no column 'b'"),
         ("a.csv", b"a,b,b\n1,2,3\n", "2 columns"),
@@ -144,7 +150,7 @@ def test_a_malformed_row_far_into_a_file(tmp_path):
             r"a\.csv\.gz",
         ),
     ],
-    ids=range(7),
+    ids=range(11),
 )
 def test_a_broken_file_is_named(tmp_path, name, content, message):
     (path := tmp_path / name).write_bytes(content)
@@ -161,3 +167,145 @@ def test_files_given_for_validation_are_left_out_by_any_path(tmp_path):
     assert Source([{"a": 1}], ["a"], FileOptions(), without=[link]).paths == []
     with pytest.raises(DataError, match="No file is left"):
         Source(folder / "valid.csv", ["a"], FileOptions(), without=[link])
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_array_is_rows(tmp_path, indent):
+    rows = [{"a": 2**64 + 1, "b": "x"}, {}, {"b": "y"}]
+    (path := tmp_path / "a.json").write_text(json.dumps(rows, indent=indent))
+    assert read(path) == [(str(2**64 + 1), "x"), ("", ""), ("", "y")]
+
+
+@pytest.mark.parametrize("separator", ["::", "¦", "<|>"])
+def test_a_long_separator_within_quotes_is_text(tmp_path, separator):
+    path = tmp_path / "a.dat"
+    path.write_text('a::b\n"1::2"::x\n'.replace("::", separator), encoding="utf-8")
+    assert read(path, sep=separator) == [(f"1{separator}2", "x")]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "wanted"),
+    [
+        ("1,x\n2,a\n", {"names": "a,b"}, [("1", "x"), ("2", "a")]),
+        ("x,y\nz,a\n", {"names": "a,b"}, [("x", "y"), ("z", "a")]),
+        ("old,b\nx,y\n", {"names": "a,b"}, [("x", "y")]),
+        ("p,q\n1,y\n", {"names": "a,b"}, [("1", "y")]),
+        ("b,a\ny,x\n", {"names": "a,b"}, [("x", "y")]),
+        ("1;x,y,z\n", {"names": "a,b"}, [("1", "x,y,z")]),
+        ("10:30 11:45\n", {"names": "a,b", "sep": " "}, [("10:30", "11:45")]),
+    ],
+)
+def test_given_names_and_separators_come_before_all_that_is_sniffed(
+    tmp_path, content, options, wanted
+):
+    (path := tmp_path / "a.txt").write_text(content)
+    assert read(path, **options) == wanted
+
+
+@pytest.mark.parametrize("block", [5, 999])
+@pytest.mark.parametrize(
+    ("content", "wanted"),
+    [
+        ("a\r\n1\r\n\r\n\r\n2\r\n\r\n", ["1", "", "", "2"]),
+        ('a\n\n1\n""\n', ["", "1", ""]),
+        ("a,y\n1,0\n,\n2,1\n,\n,\n", ["1", "", "2"]),
+        ("a,y\n1,\n,\n2,\n,\n", ["1", "", "2", ""]),
+        ("n,a,y\n1,1,0\n2,,\n", ["1", ""]),
+        ("a,b\n1,0\n,\n", ["1", ""]),
+    ],
+)
+def test_a_row_of_blanks_keeps_its_place(tmp_path, monkeypatch, content, wanted, block):
+    monkeypatch.setattr(delimited, "_BLOCK", block)
+    (path := tmp_path / "a.csv").write_bytes(content.encode())
+    batches = Source(path, ["a"], FileOptions(), "y").batches(["a"])
+    assert [cell for cells in batches for cell in cells["a"].to_pylist()] == wanted
+
+
+def test_partitions_and_named_indexes_are_columns(tmp_path):
+    frame = pd.DataFrame({"a": [1, 2, 3], "b": ["New York", "a/b", None]})
+    wanted = [("1", "New York"), ("2", "a/b"), ("3", "")]
+    frame.to_parquet(folder := tmp_path / "seed=1", partition_cols=["b"])
+    assert Source(folder, [], FileOptions()).names == ["a", "b"]
+    assert sorted(read(folder)) == sorted(read(f"{folder}/*/*")) == wanted
+    assert read(folder / "b=New%20York") == wanted[:1]
+    ranged = frame[["b"]].set_axis(pd.RangeIndex(1, 4, name="a"))
+    ranged.to_parquet(tmp_path / "a.parquet")
+    for source in (frame.set_index("b"), frame.set_index(["a", "b"]), ranged):
+        assert read(source) == wanted
+    assert read(tmp_path / "a.parquet") == wanted
+
+
+def test_a_column_that_only_later_files_have_is_learned(quick, log, tmp_path, caplog):
+    pq.write_table(log[:200].drop_columns("history"), tmp_path / "1.parquet")
+    log[200:900].to_pandas().to_csv(tmp_path / "2.csv", index=False)
+    model = quick(tmp_path, epochs=1)
+    assert model.roles["history"] == "list" and "no column 'history' in" in caplog.text
+    rows = [row | {"history": None} for row in log[:200].to_pylist()] + log[200:900].to_pylist()
+    np.testing.assert_allclose(model.predict(tmp_path), model.predict(rows), atol=1e-6)
+    (tmp_path / "3.csv").write_text("other,columns\nx,y\n")
+    with pytest.raises(DataError, match=r"no column .*3\.csv"):
+        model.predict(tmp_path)
+
+
+def test_polars_text_and_128_bit_integers(quick):
+    numbers = np.random.default_rng(0).integers(9, size=400)
+    rows = [
+        {"label": int(n > 3 + at % 3), "a": 2**100 + int(n), "b": [f"x{at % 7}"], "c": f"c{at % 5}"}
+        for at, n in enumerate(numbers)
+    ]
+    rows.append(dict.fromkeys(rows[0]))
+    frame = pl.DataFrame(rows, schema_overrides={"a": pl.Int128})
+    model = quick(frame, epochs=1, model="lr", dim=None, hidden=None)
+    assert np.array_equal(model.predict(frame), model.predict(rows))
+    assert model.evaluate(frame, "c") == model.evaluate(rows, "c")
+
+
+def test_a_series_is_a_row(model, fresh):
+    frame = fresh[:3].to_pandas()
+    wanted = model.predict(frame)
+    assert model.predict(frame.iloc[1]).tolist() == [wanted[1]]
+    assert np.array_equal(model.predict([row for _, row in frame.iterrows()]), wanted)
+    for column in (frame["price"], pl.Series([1, 2])):
+        with pytest.raises(DataError):
+            model.predict(column)
+
+
+def test_unused_keys_cost_memory_in_proportion_to_their_number():
+    rows = [{"a": n, "B" if n % 2 else "b": 1, f"seen{n}": 1} for n in range(3000)]
+    tracemalloc.start()
+    found = read(rows)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert found == [(str(n), "1") for n in range(3000)] and peak < 10_000_000
+
+
+def test_kept_cells_stay_as_they_are(model, fresh, tmp_path):
+    (folder := tmp_path / "rows").mkdir()
+    first = fresh[:1].append_column("tag", [[7]]).append_column("x", [[np.nan]])
+    pq.write_table(first, folder / "a.parquet")
+    fresh[1:2].to_pandas().assign(tag="007").to_csv(folder / "b.csv")
+    for name in ("out.parquet", "out.jsonl"):
+        write_scores(model.score_batches(folder, "tag,x"), ["tag", "x", "score"], tmp_path / name)
+    assert pq.read_table(tmp_path / "out.parquet")["tag"].to_pylist() == ["7", "007"]
+    lines = (tmp_path / "out.jsonl").read_text().splitlines()
+    assert [(row["tag"], row["x"]) for row in map(json.loads, lines)] == [
+        ("7", None),
+        ("007", None),
+    ]
+
+
+@pytest.mark.parametrize("size", [150, 1500])
+def test_a_wholly_new_column_is_named(model, fresh, caplog, size):
+    rows = fresh[:size].to_pandas()
+    model.predict(rows)
+    model.predict(rows.assign(user=["new"] * (size - 9) + list(rows["user"][:9])))
+    assert not caplog.records
+    rows["user"] = rows["user"].str.upper()
+    model.predict(rows)
+    model.predict(
+        fresh[:size]
+        .set_column(fresh.column_names.index("user"), "user", [rows["user"]])
+        .to_pylist()
+    )
+    model.evaluate(rows)
+    assert caplog.text.count(f"Column 'user': all {size:,} of its IDs are unseen") == 3

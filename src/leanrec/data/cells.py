@@ -1,10 +1,11 @@
-"""Reading a column's cells as keys, numbers or lists, the same way from every source.
+"""Reading a column's cells as text, keys or numbers, the same way from every source.
 
-Whatever its type at the source, a cell means what its text means. Typed integers and floats take
-a short cut to the same result.
+Whatever its type at the source, a cell means what its text means, and its neighbours have no say.
+Typed integers and floats take a short cut to the same result.
 """
 
-import re
+import logging
+from contextlib import suppress
 from typing import Literal
 
 import numpy as np
@@ -12,21 +13,34 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from leanrec.errors import DataError
-from leanrec.kernels.hashing import MISSING, text_keys
+from leanrec.kernels.hashing import AS_BOOLEAN, AS_WRITTEN, BY_VALUE, MISSING, text_keys
 
 Decimal = Literal[".", ","]
-NOT_A_NUMBER = ("", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "?", "-")
+NOT_A_NUMBER = ("", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "?", "-", "<na>", "nat")
 """Cells that count as missing in a numeric or time column. As IDs they are ordinary."""
+PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+LIKE_THOUSANDS = r"^([+-]?[1-9]\d{0,2}\.\d{3})$"
+"""A number that means something else where the decimal mark is a comma."""
 
 _NUMBER = r"^[+-]?((\d[\d.,]*|[.,]\d+)(e[+-]?\d+)?|inf|infinity)$"
-_GROUPED = {
-    ".": r"^[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$",
-    ",": r"^[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?$",
+_PLAIN = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
+_EITHER = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
+_WRITTEN_WITH = {
+    ".": r"^[+-]?([1-9]\d{0,2}(,\d\d)*(,\d{3})+(\.\d*)?|\d*(\.\d*)?(e[+-]?\d+)?)$",
+    ",": r"^[+-]?([1-9]\d{0,2}(\.\d{3})+(,\d*)?|\d*(,\d*)?(e[+-]?\d+)?)$",
 }
-_GAP = "[ '\u00a0\u202f]"
-_ITEM = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)"|([^,]+)""")
-_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|.)")
+_GAP = "[ '\u2019\u00a0\u202f]"
+_CURRENCY = r"(?:(?:us|[acr])?\p{Sc}|usd|eur|gbp|chf|jpy|cny|inr|cad|aud)"
+_MONEY = rf"^\(?[+-]?(?:\p{{Sc}}|{_CURRENCY}{_GAP}|(?:us|[acr])\$)|\d{_GAP}?{_CURRENCY}\)?$"
 _TEXT = pa.large_string()
+
+_log = logging.getLogger(__name__)
+
+
+def is_number(cells: pa.Array) -> bool:
+    """Whether the cells have one of Arrow's number types."""
+    kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal
+    return any(is_kind(cells.type) for is_kind in kinds)
 
 
 def is_list(cells: pa.Array) -> bool:
@@ -47,12 +61,24 @@ def _float_text(cells: pa.Array) -> pa.Array:
     return pc.coalesce(pc.binary_join_element_wise(digits, *suffix), rest)
 
 
+def _intervals(cells: pa.Array) -> list[str | None]:
+    """pandas's intervals as it writes them: `(0, 3]`."""
+    opening = "[" if cells.type.closed in ("left", "both") else "("
+    closing = "]" if cells.type.closed in ("right", "both") else ")"
+    return [
+        ends and f"{opening}{ends['left']}, {ends['right']}{closing}"
+        for ends in cells.storage.to_pylist()
+    ]
+
+
 def text(cells: pa.Array) -> pa.Array:
     """The cells as large strings. A missing one is empty."""
     if cells.type == _TEXT and not cells.null_count:
         return cells
     if pa.types.is_dictionary(cells.type):
         return text(cells.dictionary).take(cells.indices).fill_null("")
+    if getattr(cells.type, "extension_name", None) == "pandas.interval":
+        return text(pa.array(_intervals(cells), _TEXT))
     if pa.types.is_nested(cells.type):
         raise DataError(f"it holds values of type {cells.type}, where single values are expected")
     if pa.types.is_floating(cells.type):
@@ -70,14 +96,24 @@ def buffers(words: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     return np.frombuffer(memoryview(data or b"").toreadonly(), np.uint8), bounds[: len(words) + 1]
 
 
+def unmistakable(numbers: pa.Array) -> pa.Array:
+    """Typed numbers as text that means the same under either decimal mark: 1.234 is `1.2340`."""
+    return pc.replace_substring_regex(text(numbers), LIKE_THOUSANDS, r"\10")
+
+
 def keys(cells: pa.Array, whole: bool = False) -> np.ndarray:
-    """The int64 key of each cell. With `whole`, `7.0` is the ID `7`."""
-    if pa.types.is_integer(cells.type) and cells.type != pa.uint64():
+    """The int64 key of each cell. With `whole`, `7.0` is the ID `7`, and `true` is `1`."""
+    return keys_by(cells, BY_VALUE if whole else AS_WRITTEN)
+
+
+def keys_by(cells: pa.Array, rule: int) -> np.ndarray:
+    """The int64 key of each cell, by one of the rules of `kernels.hashing`."""
+    if pa.types.is_integer(cells.type) and cells.type != pa.uint64() and rule != AS_BOOLEAN:
         values = cells.cast(pa.int64()).fill_null(MISSING).to_numpy()
         if np.count_nonzero(values <= MISSING) == cells.null_count:
             return np.require(values, requirements="W")
     out = np.empty(len(cells), np.int64)
-    text_keys(*buffers(text(cells)), whole, out)
+    text_keys(*buffers(text(cells)), rule, out)
     return out
 
 
@@ -108,52 +144,111 @@ def lost_digits(cells: pa.Array) -> str | None:
     return first(words, pc.match_substring_regex(words, r"^-?(\d+(\.\d+)?[eE]\+\d+|\d{16,}\.0+)$"))
 
 
-def _ungrouped(cells: pa.Array) -> pa.Array:
-    """`present`, without the spaces or apostrophes in a number such as `1 234,5`."""
-    words = present(cells)
+def _bare(words: pa.Array) -> pa.Array:
+    """`present` cells without a currency, a percent sign or the gaps in `1 234,5`."""
+    if not pc.any(pc.match_substring_regex(words, r"[^\d.,+-]")).as_py():
+        return words
+    words = pc.replace_substring(words, "\u2212", "-")
+    money = pc.match_substring_regex(words, _MONEY)
+    amounts = pc.replace_substring_regex(words, f"{_GAP}?{_CURRENCY}{_GAP}?", "")
+    words = pc.if_else(money, amounts, words)
+    words = pc.replace_substring_regex(words, rf"^\((\d(?:[\d.,]|{_GAP}\d{{3}})*)\)$", r"-\1")
+    words = pc.replace_substring_regex(words, rf"(\d){_GAP}?%$", r"\1e-2")
     spaced = pc.match_substring_regex(words, rf"^[+-]?\d{{1,3}}({_GAP}\d{{3}})+([.,]\d+)?$")
     return pc.if_else(spaced, pc.replace_substring_regex(words, _GAP, ""), words)
 
 
+def number_mask(cells: pa.Array) -> pa.Array:
+    """Whether each cell is written like a number, with a null for a missing one."""
+    return pc.match_substring_regex(_bare(present(cells)), _NUMBER)
+
+
 def number_share(cells: pa.Array) -> float:
     """The share of the cells that are written like a number, among those that are not missing."""
-    share = pc.mean(pc.match_substring_regex(_ungrouped(cells), _NUMBER)).as_py()
+    share = pc.mean(number_mask(cells)).as_py()
     return 1 if share is None else share
 
 
+def have_units(cells: pa.Array) -> bool:
+    """Whether any of the numbers has a currency or a percent sign."""
+    return bool(pc.any(pc.match_substring_regex(present(cells), f"{_MONEY}|%$")).as_py())
+
+
+def _marks(words: pa.Array) -> dict[Decimal, pa.Array]:
+    """For each decimal mark, a mask of the `_bare` numbers that can be read with it alone."""
+    point, comma = (pc.match_substring_regex(words, _WRITTEN_WITH[mark]) for mark in ".,")
+    return {".": pc.and_not(point, comma), ",": pc.and_not(comma, point)}
+
+
 def decimal_mark(cells: pa.Array) -> Decimal | None:
-    """The decimal mark that the cells must be using, or None if either could be meant."""
-    words = _ungrouped(cells)
-    if not pc.any(pc.match_substring(words, ",")).as_py():
-        return "."
-    for mark, other in ((",", "."), (".", ",")):
-        # Sure signs of a decimal mark: it cannot be grouping thousands, or the other mark is.
-        sure = pc.and_not(
-            pc.match_substring(words, mark), pc.match_substring_regex(words, _GROUPED[other])
+    """The decimal mark that the cells must be using, or None if they do not show one."""
+    shown = [mark for mark, sure in _marks(_bare(present(cells))).items() if pc.any(sure).as_py()]
+    return shown[0] if len(shown) == 1 else None
+
+
+def settle_decimal(cells: pa.Array) -> Decimal | None:
+    """The mark to keep for a whole column, or None if no cell would need it."""
+    words = _bare(present(cells))
+    mark = decimal_mark(words)
+    commas = pc.any(pc.match_substring(words, ",")).as_py()
+    dotted = words.filter(pc.match_substring_regex(words, LIKE_THOUSANDS))
+    # Counts such as 980 and 1.250 look like decimals only in the cells that have a mark.
+    counts = len(dotted) > 2 and pc.any(pc.match_substring_regex(words, r"^\d{2,3}$")).as_py()
+    if mark is None and len(dotted) and (commas or counts):
+        example = dotted[0].as_py()
+        raise DataError(f"the point in {example!r} may mark decimals or thousands: give --decimal")
+    return mark if commas else None
+
+
+def _with_points(cells: pa.Array, decimal: Decimal | None) -> pa.Array:
+    """The numbers as Python writes them. Other text stays as it is."""
+    written = present(cells)
+    words = _bare(written)
+    sure = _marks(words)
+    either = pc.match_substring_regex(words, _EITHER)
+    if decimal is None:
+        # A price has no three decimals after a comma.
+        unclear = pc.and_not(either, pc.match_substring_regex(written, r"^\D*\p{Sc}|\."))
+        if example := first(written, unclear):
+            raise DataError(
+                f"the comma in {example!r} may mark decimals or thousands: give --decimal"
+            )
+    commas = pc.or_(sure[","], either) if decimal == "," else sure[","]
+    others = sure["." if decimal == "," else ","]
+    if (odd := first(written, others)) and (example := first(written, either)):
+        _log.warning(
+            "%r is read with %r as its decimal mark, though %r is written the other way. "
+            "If that is wrong, give --decimal.",
+            example,
+            decimal or ".",
+            odd,
         )
-        if pc.any(pc.or_(sure, pc.greater(pc.count_substring(words, other), 1))).as_py():
-            return "," if mark == "," else "."
-    return None
+    points = pc.and_not(pc.or_(sure["."], either), commas)
+    words = pc.if_else(points, pc.replace_substring(words, ",", ""), words)
+    swapped = pc.replace_substring(pc.replace_substring(words, ".", ""), ",", ".")
+    words = pc.if_else(commas, swapped, words)
+    for truth, digit in (("true", "1"), ("false", "0")):
+        words = pc.if_else(pc.equal(words, truth), pa.scalar(digit, _TEXT), words)
+    return words
 
 
 def numbers(cells: pa.Array, decimal: Decimal | None = None) -> np.ndarray:
-    """The cells as float64, with NaN for a missing one. `decimal` settles what `1,234` means."""
+    """The cells as float64, with NaN for a missing one.
+
+    `decimal` settles what the texts `1,234` and `1.234` mean. Any other shows its own mark.
+    """
+    if pa.types.is_dictionary(cells.type):
+        cells = cells.dictionary_decode()
     if pa.types.is_integer(cells.type) or cells.type == pa.float64():
         return cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     words = text(cells)
-    try:
-        return pc.if_else(pc.equal(words, ""), None, words).cast(pa.float64()).to_numpy(False)
-    except pa.ArrowInvalid:
-        words = _ungrouped(words)
-    mark = decimal_mark(words) or decimal
-    if mark is None:
-        example = first(words, pc.match_substring(words, ","))
-        raise DataError(f"the comma in {example!r} may mark decimals or thousands: give --decimal")
-    grouped = pc.match_substring_regex(words, _GROUPED[mark])
-    plain = pc.if_else(grouped, pc.replace_substring(words, "," if mark == "." else ".", ""), words)
-    plain = pc.replace_substring(plain, mark, ".")
-    valid = pc.match_substring_regex(plain, r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$")
-    if (bad := first(text(cells), pc.invert(valid))) is not None:
+    if is_number(cells):
+        decimal = "."
+    if decimal != "," or not pc.any(pc.match_substring(words, ".")).as_py():
+        with suppress(pa.ArrowInvalid):
+            return pc.if_else(pc.equal(words, ""), None, words).cast(pa.float64()).to_numpy(False)
+    plain = _with_points(words, decimal)
+    if (bad := first(words, pc.invert(pc.match_substring_regex(plain, _PLAIN)))) is not None:
         raise DataError(
             f"{bad!r} is not a number. Mend it, or train with the column as --categorical"
         )
@@ -173,72 +268,3 @@ def mean_weight(values: np.ndarray) -> float:
     if not values.any():
         raise DataError("some rows need a weight of more than 0")
     return float(values.mean())
-
-
-def _unescape(match: re.Match[str]) -> str:
-    code = match[1]
-    return chr(int(code[1:], 16)) if len(code) == 5 else {"n": "\n", "t": "\t"}.get(code, code)
-
-
-def _bracketed(cell: str) -> list[str]:
-    """The items of `[1, 2]`, `[1 2]`, `["a", "b"]` or `['a' 'b']`."""
-    inner = cell[1:-1].strip()
-    if "'" not in inner and '"' not in inner:
-        items = [item.strip() for item in inner.split(",")] if "," in inner else inner.split()
-        return ["" if item in ("null", "None", "nan") else item for item in items]
-    items, at = [], 0
-    while match := _ITEM.match(inner, at):
-        if match[3] is None:
-            item = _ESCAPE.sub(_unescape, match[1] or match[2] or "")
-            items.append(item.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
-        else:
-            items += (
-                _bracketed(f"[{match[3]}]")
-                if match[3].strip() in ("null", "None")
-                else [match[3].strip()]
-            )
-        at = len(inner) - len(inner[match.end() :].lstrip(", \t\r\n"))
-    return items
-
-
-def lists(cells: pa.Array, separator: str) -> tuple[pa.Array, np.ndarray]:
-    """The items of all the lists, and each list's length. A missing list is an empty one."""
-    if is_list(cells):
-        lengths = pc.list_value_length(cells).fill_null(0)
-        return pc.list_flatten(cells), lengths.to_numpy().astype(np.int64)
-    words = pc.utf8_trim_whitespace(text(cells))
-    bracketed = pc.and_(pc.starts_with(words, "["), pc.ends_with(words, "]"))
-    words = pc.if_else(pc.equal(words, ""), None, words)
-    if pc.any(bracketed).as_py():
-        distinct = words.dictionary_encode()
-        split = [
-            _bracketed(cell)
-            if cell[0] + cell[-1] == "[]"
-            else [i.strip() for i in cell.split(separator)]
-            for cell in distinct.dictionary.to_pylist()
-        ]
-        return lists(pa.array(split, pa.large_list(_TEXT)).take(distinct.indices), separator)
-    items, lengths = lists(pc.split_pattern(words, separator), separator)
-    return pc.utf8_trim_whitespace(items), lengths
-
-
-def list_separator(cells: pa.Array, declared: bool) -> str | None:
-    """How the cells' items are separated, or None if the cells are not lists."""
-    if is_list(cells):
-        return "|"
-    kind = cells.type.value_type if pa.types.is_dictionary(cells.type) else cells.type
-    if not (declared or kind in (pa.string(), pa.string_view(), _TEXT)):
-        return None
-    words = text(cells)
-    words = words.filter(pc.not_equal(words, ""))[:4096]
-
-    def share(pattern: str) -> float:
-        return pc.mean(pc.match_substring_regex(words, pattern)).as_py() or 0
-
-    if share(r"(?s)^\s*\[.*\]\s*$") > 0.9:
-        return "|"
-    if declared:
-        return next((mark for mark in "|,; " if share(re.escape(mark))), "|")
-    # Bars make a list when its items come back in other cells; in a title they do not.
-    items = lists(words.unique(), "|")[0] if share(r"\|") > 0.02 else None
-    return "|" if items is not None and len(items.unique()) < 0.8 * len(items) else None

@@ -15,6 +15,7 @@ from typing import Any, TextIO
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from leanrec.data.header import TITLE_LINES, Header
 from leanrec.errors import DataError
@@ -68,14 +69,31 @@ def _fill(stream: io.BufferedReader, header: Header, mark: bytes, out: np.ndarra
     return len(text)
 
 
-def _columns(text: np.ndarray, bounds: np.ndarray, picks: Sequence[int]) -> pa.RecordBatch:
+def _columns(
+    text: np.ndarray, bounds: np.ndarray, picks: Sequence[int], separator: str
+) -> pa.RecordBatch:
     cells, offsets = copy_cells(text, bounds, np.array(picks, np.int64))
     own = text[: bounds[-1, -1]]
     if own.max() > 127:
         str(own.data, "utf-8")  # raises if it is not
     buffers = ((pa.py_buffer(ends), pa.py_buffer(cells)) for ends in offsets)
     columns = [pa.LargeStringArray.from_buffers(len(bounds), *pair) for pair in buffers]
+    if len(separator.encode()) > 1:  # within quotes, it was no separator
+        columns = [pc.replace_substring(own, _STAND_IN, separator) for own in columns]
     return pa.record_batch(columns, names=list(map(str, picks)))
+
+
+def _filled(bounds: np.ndarray) -> int:
+    """How many records there are up to the last that holds more than separators."""
+    filled = np.flatnonzero(bounds[:, -1] - bounds[:, 0] >= bounds.shape[1])
+    return int(filled[-1]) + 1 if len(filled) else 0
+
+
+def _empty_rows(count: int, picks: Sequence[int]) -> Iterator[pa.RecordBatch]:
+    most = _BLOCK_CELLS // (len(picks) + 8)
+    for done in range(0, count, most):
+        cells = pa.repeat(pa.scalar("", pa.large_string()), min(most, count - done))
+        yield pa.record_batch([cells] * len(picks), names=list(map(str, picks)))
 
 
 def _cause(fault: int, rest: int, ended: bool, header: Header) -> str | None:
@@ -91,9 +109,15 @@ def _cause(fault: int, rest: int, ended: bool, header: Header) -> str | None:
 
 
 def read(
-    path: Path, header: Header, picks: Sequence[int], encoding: str | None
+    path: Path, header: Header, picks: Sequence[int], encoding: str | None, label: int | None
 ) -> Iterator[pa.RecordBatch]:
-    """The columns at the positions `picks`, in batches."""
+    """The columns at the positions `picks`, in batches.
+
+    Empty rows keep their places. At the end of the file they are no rows if they are blank lines,
+    or if the row before has a value at the position `label`: spreadsheets leave such rows behind.
+    """
+    waiting = 0  # empty rows, which may be the last
+    labelled = False
     mark = header.separator.encode() if len(header.separator.encode()) == 1 else _STAND_IN
     line, fields, rest, ended = header.line + 1, len(header.names), 0, False
     bounds = np.empty((_BLOCK_CELLS // (fields + 8), fields + 1), np.int32)
@@ -109,9 +133,17 @@ def read(
             while rows == len(bounds) and fault == WELL_FORMED:
                 rows, done, lines, fault = find_cells(text, len(text) - WINDOW, ord(mark), bounds)
                 if rows and fault == WELL_FORMED:
-                    yield _columns(text, bounds[:rows], picks)
+                    if filled := _filled(bounds[:rows]):
+                        yield from _empty_rows(waiting, picks)
+                        yield _columns(text, bounds[:filled], picks, header.separator)
+                        sizes = np.diff(bounds[filled - 1]) - 1
+                        labelled = label is not None and sizes[label] > 0
+                        waiting = 0
+                    waiting += rows - filled
                 line, text = line + lines, text[done:]
             rest = len(text) - WINDOW
             room[:rest] = text[:rest]
             if cause := _cause(fault, rest, ended, header):
                 raise DataError(f"{path}, line {line}: {cause}. Mend or remove the row.")
+    if fields > 1 and not labelled:
+        yield from _empty_rows(waiting, picks)

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from leanrec.data.cells import NOT_A_NUMBER
 from leanrec.data.names import plain
 from leanrec.errors import DataError
+from leanrec.options import FileOptions
 
 TITLE_LINES = 30
 _SEPARATORS = ",\t;|"
@@ -64,18 +66,50 @@ def _supplied(
     return names
 
 
+def _is_header(rows: list[list[str]], names: Sequence[str]) -> bool:
+    """Whether the first row names its columns: it has words above numbers, or one of `names`."""
+    if any(map(_NUMBER.fullmatch, rows[0])):
+        return False
+    full = [row for row in rows if len(row) == len(names)]
+    for name, (top, *below) in zip(names, zip(*full, strict=True), strict=True):
+        if top.lower() in NOT_A_NUMBER or top in below:
+            continue
+        if plain(top) == plain(name) or (below and all(map(_NUMBER.fullmatch, below))):
+            return True
+    return False
+
+
+def _named(path: Path, lines: list[Header], label: str | None, given: Sequence[str]) -> Header:
+    """The header of a file whose columns the user has named. `lines` are split in every way."""
+    features = {plain(name) for name in given if name != label}
+    for line in lines:
+        telling = len(features) > 1 or line.line == lines[0].line
+        if telling and features and features <= set(map(plain, line.names)):
+            return line
+    counts = len(given), len(features)
+    firsts = [line for line in lines if line.line == lines[0].line]
+    first = max(firsts, key=lambda line: (len(line.names) in counts, len(line.names)))
+    if len(first.names) not in counts and "::" in first.names[0]:
+        raise DataError(f"The first line of {path} has '::' between its values: give --sep ::")
+    rows = [line.names for line in lines if line.separator == first.separator]
+    names = _supplied(path, first, rows, label, given)
+    return replace(first, names=names, line=first.line if _is_header(rows, names) else 0)
+
+
 def find_header(
     path: Path,
     lines: Sequence[str],
     wanted: Sequence[str],
-    separator: str | None,
+    dialect: FileOptions,
     label: str | None,
     given: Sequence[str],
 ) -> Header:
     """The first of the top `lines` that names the most `wanted` columns. Above it is a title.
 
     If none does, and the first line is data, the columns get the names `given`, or numbers.
+    A separator or names in `dialect` come before all that the lines suggest.
     """
+    separator = dialect.sep
     filled = [(number, line) for number, line in enumerate(lines, 1) if line.strip("\ufeff \t\r\n")]
     if not filled:
         raise DataError(f"{path} is empty.")
@@ -90,6 +124,8 @@ def find_header(
         for number, line in filled
         for mark in ([separator] if separator else _SEPARATORS)
     ]
+    if dialect.names:
+        return _named(path, headers, label, dialect.names)
     names = {plain(name) for name in wanted}
 
     def fit(header: Header) -> tuple[int, bool, int, int]:

@@ -29,9 +29,8 @@ def _cells(schema: Schema, chunk: Chunk, field: Field) -> _Cells:
 
     def keyed(name: str, part: int) -> _Cells:
         column, feature = chunk[name], schema.by_name[name]
-        as_scanned = feature.role in ("categorical", "list") and not feature.whole
         with in_column(name):
-            keys = column.keys if as_scanned else feature.keys(column.cells)[part]
+            keys = feature.keys(column.cells)[part]
         return keys, column.codes, column.offsets
 
     if len(field.columns) == 1:

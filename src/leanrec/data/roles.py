@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from leanrec.data import cells as reading
-from leanrec.data import names, times
+from leanrec.data import durations, epochs, ids, names, times
 from leanrec.data.amounts import ID_WORDS, Evidence, amount_edges, bucket_edges, is_quantity
 from leanrec.data.scan import Scanned
 from leanrec.data.schema import Column, Role
@@ -21,7 +21,7 @@ _SPAN_WORDS = {"duration", "elapsed", "latency", "spent", "diff", "delta", "gap"
 def _named_like_a_time(name: str) -> bool:
     """`eventTime`, `ts_ms` and `date_added` are. `time_id` and `time_spent` are not."""
     words = names.words(name)
-    if words[-1] in ID_WORDS or _SPAN_WORDS.intersection(words):
+    if words[-1] in {*ID_WORDS, "candidate"} or _SPAN_WORDS.intersection(words):
         return False
     return any(word in _TIME_WORDS or word.endswith(_TIME_ENDINGS) for word in words)
 
@@ -30,7 +30,7 @@ def _is_time(column: Scanned, values: np.ndarray) -> bool:
     """Whether numbers are moments: named so, and either epoch times or compact dates."""
     if not _named_like_a_time(column.name):
         return False
-    return bool(times.epoch_unit(values) or times.compact_form(column.cells, column.name))
+    return bool(epochs.are_recent(values) or epochs.compact_form(values, column.name))
 
 
 def of_header(column: Scanned, kind: str | None) -> Role | None:
@@ -42,9 +42,13 @@ def of_header(column: Scanned, kind: str | None) -> Role | None:
 
 def of_time(column: Scanned) -> Role:
     """The role of `--time`. Small numbers put rows in order, but have no hour or weekday."""
-    cells = column.cells
-    small = times.are_numbers(cells) and not np.nanmax(times.order(cells, None)) > 5e8
-    return "numeric" if small and not times.compact_form(cells, column.name) else "time"
+    if not times.are_numbers(column.cells):
+        return "time"
+    values = times.order(column.cells, None)
+    if np.nanmax(values) > epochs.EARLIEST:
+        return "time"
+    form = epochs.compact_form(values, column.name)
+    return "time" if form and (form != "days" or _named_like_a_time(column.name)) else "numeric"
 
 
 def _role(column: Scanned, evidence: Evidence, decimal: reading.Decimal | None) -> Role:
@@ -53,17 +57,22 @@ def _role(column: Scanned, evidence: Evidence, decimal: reading.Decimal | None) 
     cells, head = column.cells, column.cells[:200]
     if times.look_like_dates(head) and times.look_like_dates(cells):
         return "time"
+    if durations.look_like_durations(head) and durations.look_like_durations(cells):
+        return "numeric"
     if reading.number_share(head) < 0.9:
         return "categorical"
     if (share := reading.number_share(cells)) < 1:
         # Stray text among integers is one more ID. Among decimals it is a fault, to be named.
         decimals = pc.mean(pc.match_substring_regex(cells, r"^-?\d+[.,]\d+$")).as_py()
-        return "numeric" if share > 0.95 and decimals > 0.5 else "categorical"
+        amounts = decimals > 0.5 or reading.have_units(cells)
+        return "numeric" if share > 0.95 and amounts else "categorical"
+    if reading.have_units(cells):
+        return "numeric"
     words = reading.present(cells)
     if pc.any(pc.match_substring_regex(words, r"^0\d|\..*\..*\.|^\d+e\d+$")).as_py():
         return "categorical"  # 007, 10.0.0.1 and hexadecimal digits
     try:
-        values = reading.numbers(cells, decimal or ".")
+        values = reading.numbers(cells, decimal or reading.decimal_mark(cells) or ".")
     except DataError:
         return "categorical"
     finite = values[np.isfinite(values)]
@@ -86,29 +95,66 @@ def integer_valued(column: Scanned) -> bool:
     )
 
 
+def _ids(column: Scanned, role: Role, decimal: reading.Decimal | None) -> Column:
+    whole = integer_valued(column)
+    cells = column.cells.filter(column.keys != MISSING)
+    holds = "number" if whole else ids.held_by(cells)
+    if holds == "number" and not whole and not decimal:
+        decimal = "," if reading.decimal_mark(cells) == "," else None
+    return Column(
+        name=column.name,
+        role=role,
+        whole=whole,
+        holds=holds,
+        separator=column.separator,
+        decimal=decimal if holds == "number" else None,
+    )
+
+
+def _times(column: Scanned, evidence: Evidence, options: DataOptions) -> Column:
+    cells = column.cells
+    numbers = times.numbers_among(cells, options.decimal)
+    compact = epochs.compact_form(numbers, column.name)
+    day_first = times.day_comes_first(cells) if options.day_first is None else options.day_first
+    feature = Column(
+        name=column.name,
+        role="time",
+        decimal=options.decimal,
+        day_first=day_first,
+        compact=compact,
+        per_second=None if compact else epochs.unit_of(numbers),
+    )
+    # Edges are whole seconds, as some sources keep a time's fraction and others drop it.
+    edges = bucket_edges(np.floor(feature.values(cells)), evidence.counts)
+    return feature.model_copy(update={"edges": tuple(np.ceil(edges).tolist())})
+
+
+def _amounts(column: Scanned, evidence: Evidence, decimal: reading.Decimal | None) -> Column:
+    cells = column.cells
+    if durations.look_like_durations(cells[:200]):
+        feature = Column(name=column.name, role="numeric", holds="duration")
+    else:
+        mark = decimal or reading.settle_decimal(cells)
+        feature = Column(name=column.name, role="numeric", holds="number", decimal=mark)
+    return feature.model_copy(update={"edges": amount_edges(feature.values(cells), evidence)})
+
+
 def describe(
     column: Scanned,
     evidence: Evidence,
     role: Role | None,
     options: DataOptions,
 ) -> Column:
-    """How to read the column, in the given `role` or else in the one that its cells suggest."""
-    decimal, day_first = options.decimal, options.day_first
-    role = role or _role(column, evidence, decimal)
-    name, cells = column.name, column.cells
-    if role in ("categorical", "list"):
-        whole = integer_valued(column)
-        return Column(name=name, role=role, whole=whole, separator=column.separator)
+    """How to read the column, in the given `role` or else in the one that its cells suggest.
+
+    All that a cell could leave open is settled here: by the options, or else by the whole column.
+    """
+    role = role or _role(column, evidence, options.decimal)
     if role == "time":
-        shown = times.day_comes_first(cells)
-        compact = times.compact_form(cells, name) if times.are_numbers(cells) else None
-        edges = bucket_edges(times.seconds(cells, day_first, compact), evidence.counts)
-        order = day_first if shown is None else shown
-        return Column(name=name, role=role, edges=edges, day_first=order, compact=compact)
-    edges = amount_edges(reading.numbers(cells, decimal), evidence)
-    commas = pc.any(pc.match_substring(cells, ",")).as_py()
-    mark = (reading.decimal_mark(cells) or decimal) if commas else None
-    return Column(name=name, role=role, edges=edges, decimal=mark)
+        return _times(column, evidence, options)
+    if role == "numeric":
+        return _amounts(column, evidence, options.decimal)
+    return _ids(column, role, options.decimal)
 
 
 def useless(column: Scanned, described: Column, evidence: Evidence, share: float) -> str | None:

@@ -13,15 +13,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from leanrec.data import epochs, ids
 from leanrec.data.examples import Ragged
 from leanrec.data.frames import cell_text
 from leanrec.data.schema import MAX_LIST_LENGTH, Column, Inputs, Schema
 from leanrec.errors import DataError
-from leanrec.kernels.hashing import CELL_END, ITEM_END, joined_keys
+from leanrec.kernels.hashing import CELL_END, ITEM_END, KIND, joined_keys
 
 _CELL, _ITEM = chr(CELL_END), chr(ITEM_END)
 _AS_WRITTEN = frozenset((str, int))
 _PLAIN_NUMBER = re.compile(r"-?\d+(\.\d+)?", re.ASCII)
+_LIKE_A_DATE = 1900_01_01_00  # from here on, seconds may be a date and an hour
 
 
 class PlainRows(NamedTuple):
@@ -34,15 +36,26 @@ class PlainRows(NamedTuple):
     size: int
 
 
+def _seconds(value: float, column: Column) -> float:
+    """An epoch time in seconds or milliseconds, if it can be nothing else."""
+    if not column.compact:
+        if epochs.EARLIEST < value < (epochs.LATEST if column.per_second == 1 else _LIKE_A_DATE):
+            return value
+        if epochs.EARLIEST < value / 1000 < epochs.LATEST:
+            return value / 1000
+    raise ValueError
+
+
 def _number(cell: Any, column: Column) -> float:
-    if cell is None or cell == "":
+    if cell is None or (type(cell) is str and not cell):
         return math.nan
-    if type(cell) not in (float, int) and not _PLAIN_NUMBER.fullmatch(cell):
+    if type(cell) not in (float, int) and (
+        not _PLAIN_NUMBER.fullmatch(cell) or (column.decimal == "," and "." in cell)
+    ):
         raise ValueError
-    value = float(cell)
-    if column.role == "time" and (column.compact or not 1e8 < value < 1e11):
+    if column.holds == "duration":
         raise ValueError
-    return value
+    return _seconds(float(cell), column) if column.role == "time" else float(cell)
 
 
 def _items(cell: Any) -> str:
@@ -69,11 +82,16 @@ class RowReader:
             itemgetter(*names) if len(names) > 1 else lambda row: [row[name] for name in names]
         )
         self._lists = [at for at, column in enumerate(self.ids) if column.role == "list"]
-        self._kinds = np.array([(c.role == "list", c.whole) for c in self.ids], bool).reshape(-1, 2)
+        kinds = [
+            (ids.rule(c.holds, c.whole), c.role == "list", c.reads_numbers, c.whole)
+            for c in self.ids
+        ]
+        self._kinds = np.array(kinds, KIND)
+        self._respelled = any(column.holds in ("duration", "interval") for column in self.ids)
 
     def read(self, rows: Any) -> PlainRows | None:
         """The rows, or None unless they are a list of dicts that have only the usual cells."""
-        if type(rows) is not list or set(map(type, rows)) != {dict}:
+        if self._respelled or type(rows) is not list or set(map(type, rows)) != {dict}:
             return None
         try:
             cells, step = list(chain.from_iterable(map(self._pick, rows))), len(self.ids)

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from leanrec.data import cells as reading
+from leanrec.data import durations, lists
 from leanrec.data.examples import Ragged
 from leanrec.data.schema import Column
 from leanrec.data.shelf import Shelf
@@ -66,9 +67,9 @@ class Scanned:
     def shelve(self, shelf: Shelf) -> Callable[[], "Scanned"]:
         """Move the column to the shelf. Gives the function that reads it back."""
         name, separator, text = self.name, self.separator, reading.buffers(self.cells)
-        lists = [] if self.offsets is None else [self.offsets]
+        offsets = [] if self.offsets is None else [self.offsets]
         narrow = self.codes.astype(np.min_scalar_type(len(self.keys)), copy=False)
-        shelved = [shelf.put(part) for part in (*text, self.keys, narrow, *lists)]
+        shelved = [shelf.put(part) for part in (*text, self.keys, narrow, *offsets)]
 
         def read() -> Scanned:
             data, bounds, keys, codes, *offsets = (part[:] for part in shelved)
@@ -76,6 +77,13 @@ class Scanned:
             return Scanned(name, cells, keys, codes, next(iter(offsets), None), separator)
 
         return read
+
+
+def _as_text(cells: pa.Array) -> pa.Array:
+    """The cells as text. A duration keeps its unit."""
+    if pa.types.is_duration(cells.type):
+        return durations.as_text(cells)
+    return reading.text(cells)
 
 
 class _Scanner:
@@ -100,13 +108,13 @@ class _Scanner:
         elif reading.is_list(cells):
             raise DataError("it holds lists in some rows or files. Name it in --list")
         if pa.types.is_dictionary(cells.type) and len(cells.dictionary) < len(cells):
-            known = pa.concat_arrays([reading.text(cells.dictionary), reading.text(pa.nulls(1))])
+            known = pa.concat_arrays([_as_text(cells.dictionary), reading.text(pa.nulls(1))])
             places = cells.indices.cast(pa.int32()).fill_null(len(known) - 1).to_numpy()
             used = np.bincount(places, minlength=len(known)) > 0
             known = known.filter(used)
             self.number(known, reading.keys(known), (np.cumsum(used) - 1)[places])
         else:
-            cells = cells if pa.types.is_integer(cells.type) else reading.text(cells)
+            cells = cells if pa.types.is_integer(cells.type) else _as_text(cells)
             self.number(cells, reading.keys(cells), slice(None))
 
     def number(self, cells: pa.Array, keys: np.ndarray, places: np.ndarray | slice) -> None:
@@ -159,18 +167,27 @@ class Chunk:
 
 
 def separators(
-    source: Source, names: Sequence[str], lists: Collection[str], singles: Collection[str]
+    source: Source, names: Sequence[str], declared: Collection[str], singles: Collection[str]
 ) -> dict[str, str | None]:
     """How each column's items are separated, or None for a column of single values.
 
-    A column that is neither in `lists` nor in `singles` is a list if its first cells are.
+    A column that is neither `declared` a list nor in `singles` is a list if its first cells are.
     """
-    if (first := next(source.batches(names), None)) is None:
+    found: dict[str, str | None] = {name: "|" if name in declared else None for name in names}
+    unsettled = [name for name in names if name not in singles]
+    empty = True
+    for batch in source.first_batches(names):
+        empty = False
+        for name in list(unsettled):
+            with in_column(name):
+                cells = batch[name]
+                if reading.is_list(cells) or not reading.blank(cells).all():
+                    found[name] = lists.separator_of(cells, name in declared, name, source.decimal)
+                    unsettled.remove(name)
+        if not unsettled:
+            break
+    if empty:
         raise DataError(f"There are no rows in {source.where}.")
-    found = {}
-    for name, cells in first.items():
-        with in_column(name):
-            found[name] = None if name in singles else reading.list_separator(cells, name in lists)
     return found
 
 

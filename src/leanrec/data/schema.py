@@ -8,7 +8,7 @@ import pyarrow as pa
 from pydantic import BaseModel, ConfigDict, StringConstraints, model_validator
 
 from leanrec.data import cells as reading
-from leanrec.data import times
+from leanrec.data import durations, epochs, ids, lists, times
 from leanrec.data.counters import Counters
 from leanrec.data.examples import Examples, Layout, Ragged
 from leanrec.data.labels import Label
@@ -31,24 +31,37 @@ class Column(BaseModel):
     name: str
     role: Role = "categorical"
     whole: bool = False
-    """Every ID seen in training was an integer, so `7.0` is the ID `7`."""
+    """Every ID seen in training was an integer."""
+    holds: ids.Holds | None = None
+    """What the cells were in training. Without it, an ID that is not `whole` is its very text."""
     edges: tuple[float, ...] = ()
     """A number's or a time's key is how many of these it is at least."""
     separator: Annotated[str, StringConstraints(min_length=1, max_length=1)] = "|"
     """What stands between a list's items in text."""
     decimal: reading.Decimal | None = None
     day_first: bool | None = None
-    compact: times.Compact | None = None
+    compact: epochs.Compact | None = None
+    per_second: epochs.Unit | None = None
+    """The unit of the epoch times seen in training."""
 
     @property
     def parts(self) -> tuple[str, ...]:
         """The suffixes that name the column's fields."""
         return ("", ".hour", ".weekday") if self.role == "time" else ("",)
 
+    @property
+    def reads_numbers(self) -> bool:
+        """Whether a cell's decimal mark matters."""
+        return self.role in ("numeric", "time") or self.whole or self.holds == "number"
+
     def values(self, cells: pa.Array) -> np.ndarray:
         """A numeric or time column's cells as float64."""
         if self.role == "time":
-            return times.seconds(cells, self.day_first, self.compact)
+            return times.seconds(cells, self.day_first, self.compact, self.per_second, self.decimal)
+        if self.holds == "duration":
+            return durations.seconds(cells)
+        if self.holds and pa.types.is_duration(cells.type):
+            raise DataError("it holds durations, and held numbers in training. Give it as numbers")
         return reading.numbers(cells, self.decimal)
 
     def continuous(self, values: np.ndarray) -> np.ndarray:
@@ -57,7 +70,7 @@ class Column(BaseModel):
 
     def items(self, cells: pa.Array) -> tuple[pa.Array, np.ndarray]:
         """A list column's items, and each list's length."""
-        items, lengths = reading.lists(cells, self.separator)
+        items, lengths = lists.split(cells, self.separator, self.whole)
         if lengths.max(initial=0) > MAX_LIST_LENGTH:
             raise DataError(
                 f"a list has {lengths.max():,} items, and the limit is {MAX_LIST_LENGTH:,}. "
@@ -66,14 +79,7 @@ class Column(BaseModel):
         return items, lengths
 
     def _ids(self, cells: pa.Array) -> np.ndarray:
-        keys = reading.keys(cells, self.whole)
-        suspects = cells.filter(np.abs(keys) >= 2**53) if self.whole else None
-        if suspects and (lost := reading.lost_digits(suspects)):
-            raise DataError(
-                f"the ID {lost} is a float that has lost digits. Read the column as text or "
-                "as integers at its source, or if it is no ID, name it in --numeric"
-            )
-        return keys
+        return ids.keys(cells, self.holds, self.whole, self.decimal)
 
     def read(self, cells: pa.Array) -> np.ndarray | Ragged:
         """Raw cells as the model's input: keys, lists of keys, or float64 numbers or seconds."""
@@ -151,6 +157,17 @@ class Schema(BaseModel):
             return self
         columns = tuple(column.model_copy(update=given) for column in self.columns)
         return self.changed(columns=columns)
+
+    @property
+    def decimal(self) -> reading.Decimal | None:
+        """The decimal mark of the training rows, if their columns agree on one."""
+        marks = {column.decimal for column in self.columns if column.decimal}
+        return marks.pop() if len(marks) == 1 else None
+
+    @property
+    def comma_columns(self) -> list[str]:
+        """The columns in which the text `1.234` is over a thousand."""
+        return [c.name for c in self.columns if c.decimal == "," and c.reads_numbers]
 
     @property
     def names(self) -> list[str]:

@@ -1,10 +1,12 @@
 """Any source of rows, as batches of named Arrow columns."""
 
 import glob
+import itertools
 import logging
 import os
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,9 +17,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from leanrec.data import delimited, frames, jsonlines, libfm
-from leanrec.data.cells import blank
+from leanrec.data.cells import blank, is_number, unmistakable
 from leanrec.data.header import find_header
 from leanrec.data.names import locate, plain, typed
+from leanrec.data.partitions import partitions, range_index
 from leanrec.errors import DataError, OptionError
 from leanrec.options import FileOptions
 from leanrec.storage.atomic import check_writable
@@ -43,6 +46,11 @@ def in_column(name: str) -> Iterator[None]:
 def suffix(path: Path) -> str:
     """The file ending that names the format, under any `.gz`."""
     return (path.with_suffix("") if delimited.is_gzip(path) else path).suffix.lower()
+
+
+def is_data_name(name: str) -> bool:
+    """Whether the text ends as the name of a data file does."""
+    return name.lower().removesuffix(".gz").endswith(tuple(_DATA))
 
 
 def files(pattern: str | os.PathLike[str]) -> list[Path]:
@@ -125,22 +133,45 @@ class _File:
         self.where, self.path, self._encoding = str(path), path, dialect.encoding
         self.header, self.sparse, self.names = None, False, []
         self.kinds: dict[str, str] = {}
+        self.implied: dict[str, str | range] = {}
+        """The last of `names`, which are not among the file's cells."""
+        self._label = label
+        self._types: list[pa.DataType] = []
         with self.reading():
             if suffix(path) in PARQUET:
-                self.names = pq.read_schema(path).names
+                schema = pq.read_schema(path)
+                self.names, self._types = schema.names, schema.types
+                rows = pq.read_metadata(path).num_rows
+                self.imply({n: v for n, v in range_index(schema).items() if len(v) == rows})
             elif suffix(path) in JSON:
                 self.names = jsonlines.names(path, self._encoding)
             else:
                 lines = delimited.top_lines(path, self._encoding)
                 first = next((line for line in lines if line.strip() and line[0] != "#"), "")
-                self.sparse = suffix(path) in libfm.SUFFIXES or libfm.looks_like(first)
+                told = dialect.sep or dialect.names
+                self.sparse = suffix(path) in libfm.SUFFIXES or (
+                    not told and libfm.looks_like(first)
+                )
                 if not self.sparse:
-                    self.header = find_header(path, lines, hints, dialect.sep, label, header)
+                    self.header = find_header(path, lines, hints, dialect, label, header)
                     pairs = list(map(typed, self.header.names))
                     self.names = [name for name, _ in pairs]
                     self.kinds = {name: kind for name, kind in pairs if kind}
         if self.header and not self.header.line:
             self.where += " (it has no header: --names gives its columns names)"
+
+    def imply(self, columns: Mapping[str, str | range]) -> None:
+        """Add the columns that the file does not hold itself."""
+        own = set(map(plain, self.names))
+        new = {name: value for name, value in columns.items() if own and plain(name) not in own}
+        self.implied |= new
+        self.names = [*self.names, *new]
+
+    def type_of(self, pick: int) -> pa.DataType:
+        if pick < len(self._types):
+            return frames.without_views(self._types[pick])
+        numbered = isinstance(self.implied.get(self.names[pick]), range)
+        return pa.int64() if numbered else pa.large_string()
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -154,21 +185,34 @@ class _File:
         except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
             raise DataError(f"Cannot read {self.path}: {error}") from None
 
-    def read(self, picks: list[int]) -> Iterator[list[pa.Array]]:
+    def _stored(self, picks: list[int], commas: Collection[int]) -> Iterator[pa.RecordBatch]:
         names, rows = [self.names[pick] for pick in picks], _batch_rows(len(picks))
+        if self.header:
+            label = _place(self._label, self.header.names) if self._label else None
+            return delimited.read(self.path, self.header, picks, self._encoding, label)
+        if self.sparse:
+            return libfm.read(self.path, names, self._encoding)
+        if suffix(self.path) in JSON:
+            exact = [self.names[pick] for pick in commas]
+            return jsonlines.read(self.path, names, self._encoding, rows, exact)
+        file = pq.ParquetFile(self.path, pre_buffer=False, buffer_size=1 << 20)
+        return (batch.select(names) for batch in file.iter_batches(rows, columns=names))
+
+    def read(self, picks: list[int], commas: Collection[int]) -> Iterator[list[pa.Array]]:
+        """The columns at the ascending positions `picks`."""
+        stored = [pick for pick in picks if pick < len(self.names) - len(self.implied)]
+        implied = [self.implied[self.names[pick]] for pick in picks[len(stored) :]]
+        done = 0
         with self.reading():
-            if self.header:
-                batches = delimited.read(self.path, self.header, picks, self._encoding)
-            elif self.sparse:
-                batches = libfm.read(self.path, names, self._encoding)
-            elif suffix(self.path) in JSON:
-                batches = jsonlines.read(self.path, names, self._encoding, rows)
-            else:
-                file = pq.ParquetFile(self.path, pre_buffer=False, buffer_size=1 << 20)
-                stream = file.iter_batches(rows, columns=names)
-                batches = (batch.select(names) for batch in stream)
-            for batch in _ahead(batches):
-                yield batch.columns
+            for batch in _ahead(self._stored(stored or [0], commas)):
+                columns = batch.columns[: len(stored)]
+                for value in implied:
+                    if isinstance(value, range):
+                        columns.append(pa.array(value[done : done + len(batch)], pa.int64()))
+                    else:
+                        columns.append(pa.repeat(pa.scalar(value, pa.large_string()), len(batch)))
+                done += len(batch)
+                yield columns
 
 
 class _Frame:
@@ -177,17 +221,31 @@ class _Frame:
     where = "the data"
 
     def __init__(self, data: Any) -> None:
-        self.names, self._columns = frames.columns_of(data)
+        names, columns = frames.columns_of(data)
+        index = frames.index_of(data)
+        self.names = [*names, *index]
+        self._columns = [*columns, *index.values()]
 
-    def read(self, picks: list[int]) -> Iterator[list[pa.Array]]:
+    def read(self, picks: list[int], commas: Collection[int]) -> Iterator[list[pa.Array]]:
         columns = []
         for pick in picks:
             with in_column(self.names[pick]):
-                columns.append(frames.column(self._columns[pick]))
+                columns.append(frames.column(self._columns[pick], pick in commas))
         rows = _batch_rows(len(picks))
         for start in range(0, len(columns[0]), rows):
             parts = [column[start : start + rows] for column in columns]
             yield [p.combine_chunks() if isinstance(p, pa.ChunkedArray) else p for p in parts]
+
+
+def _place(name: str, names: Sequence[str]) -> int | None:
+    """The position of the first column that may be called `name`, if there is one."""
+    wanted = plain(name)
+    return next((at for at, other in enumerate(names) if plain(other) == wanted), None)
+
+
+def _usable(cells: pa.Array) -> pa.Array:
+    kind = frames.without_views(cells.type)
+    return cells if kind == cells.type else cells.cast(kind)
 
 
 def _open(
@@ -197,7 +255,7 @@ def _open(
     label: str | None,
     header: Sequence[str],
 ) -> list[_File]:
-    opened = [_File(path, hints, dialect, label, dialect.names or header) for path in paths]
+    opened = [_File(path, hints, dialect, label, header) for path in paths]
     if sparse := [file for file in opened if file.sparse]:
         with sparse[0].reading():
             names = libfm.names(
@@ -205,10 +263,21 @@ def _open(
             )
         for file in sparse:
             file.names = names
-    for file in opened:
+    for file, values in zip(opened, partitions(paths, hints), strict=True):
+        file.imply(values)
         if file.header and file.header.titled:
             _log.info("%s: took line %d as the header.", file.path, file.header.line)
     return opened
+
+
+def _all_names(parts: Sequence[_File | _Frame]) -> list[str]:
+    """The first part's columns, and then those that only later ones have."""
+    names = list(parts[0].names)
+    for part in parts[1:]:
+        if part.names != names:
+            known = set(map(plain, names))
+            names += [name for name in part.names if plain(name) not in known]
+    return names
 
 
 class Source:
@@ -216,6 +285,9 @@ class Source:
 
     `hints` are columns that it should have. A text file with no header has the columns `header`,
     with or without `label`. The validation files `without` are left out.
+
+    Where text has decimal commas, a typed number must not be mistaken for it. `commas` names those
+    columns; by default they are all or none, as `dialect` says.
     """
 
     def __init__(
@@ -226,7 +298,10 @@ class Source:
         label: str | None = None,
         header: Sequence[str] = (),
         without: Collection[Path] = (),
+        commas: Collection[str] | None = None,
     ) -> None:
+        self.decimal = dialect.decimal
+        self._commas = commas
         self._paths: list[Path] = []
         self._parts: list[_File | _Frame]
         if paths := patterns(data):
@@ -235,15 +310,18 @@ class Source:
         else:
             self._parts = [_Frame(data)]
         self._parts = [part for part in self._parts if part.names] or self._parts[:1]
-        self.names, self.where = self._parts[0].names, self._parts[0].where
+        self.names = _all_names(self._parts)
+        self.where = self._parts[0].where
         if len(self._parts) > 1:
             self.where = ", ".join(map(str, paths))
         first = self._parts[0]
         self.kinds = first.kinds if isinstance(first, _File) else {}
         """The types that a RecBole header gives."""
-        headless = isinstance(first, _File) and first.header and not first.header.line
-        self.supplied_header = tuple(self.names) if headless else ()
+        header_of_first = first.header if isinstance(first, _File) else None
+        self.supplied_header: tuple[str, ...] = ()
         """The names of the columns, if the file does not give them."""
+        if header_of_first and not header_of_first.line:
+            self.supplied_header = tuple(first.names[: len(header_of_first.names)])
 
     @property
     def paths(self) -> list[Path]:
@@ -254,50 +332,113 @@ class Source:
         """Whether there is such a column."""
         return plain(name) in map(plain, self.names)
 
-    @property
-    def is_text(self) -> bool:
-        return all(isinstance(part, _File) and part.header for part in self._parts)
-
     def name(self, wanted: str) -> str:
         """The data's own spelling of a column's name."""
         return self.names[locate(wanted, self.names, self.where)]
 
-    def _batches(self, names: Sequence[str], team: Team) -> Iterator[tuple[Cells, str, np.ndarray]]:
+    def common_type(self, name: str) -> pa.DataType | None:
+        """A type that loses none of a column's cells, if the files do not all give it one type."""
+        files = [part for part in self._parts if isinstance(part, _File)]
+        places = [_place(name, file.names) for file in files]
+        kinds = {f.type_of(at) for f, at in zip(files, places, strict=True) if at is not None}
+        if len(kinds) < 2:
+            return kinds.pop() if None in places and kinds else None
+        if all(map(pa.types.is_signed_integer, kinds)):
+            return pa.int64()
+        return pa.float64() if all(map(pa.types.is_floating, kinds)) else pa.large_string()
+
+    def _has_commas(self, name: str) -> bool:
+        return self.decimal == "," if self._commas is None else name in self._commas
+
+    def _plan(self, part: _File | _Frame, names: Sequence[str]) -> list[int | None]:
+        """The part's position of each column, or None for one that only other files have."""
+        lacking = []
+        if part.names != self.names:
+            own = set(map(plain, part.names))
+            lacking = [name for name in names if plain(name) not in own and self.has(name)]
+        if len(lacking) == len(names):  # it is no part of this log
+            lacking = []
+        return [None if n in lacking else locate(n, part.names, part.where) for n in names]
+
+    def _read(self, part: _File | _Frame, names: Sequence[str]) -> Iterator[Cells]:
+        plan = dict(zip(names, self._plan(part, names), strict=True))
+        picks = sorted({pick for pick in plan.values() if pick is not None})
+        exact = {pick for n, pick in plan.items() if self._has_commas(n) and pick is not None}
+        for columns in part.read(picks, exact):
+            if rows := len(columns[0]):
+                found = dict(zip(picks, map(_usable, columns), strict=True))
+                yield {
+                    name: pa.nulls(rows) if pick is None else found[pick]
+                    for name, pick in plan.items()
+                }
+
+    def _check(self, names: Sequence[str], required: Sequence[str]) -> list[_File | _Frame]:
+        """The parts that hold rows, once it is known that each can give the columns."""
+        parts = [part for part in self._parts if part.names]
+        lacking = defaultdict(list)
+        for part in parts:
+            for name in required:
+                locate(name, part.names, part.where)
+            for name, pick in zip(names, self._plan(part, names), strict=True):
+                if pick is None:
+                    lacking[name].append(part.where)
+        for name, where in lacking.items():
+            others = f" and {len(where) - 1:,} more files" if len(where) > 1 else ""
+            _log.warning("There is no column %r in %s%s: read as missing.", name, where[0], others)
+        return parts
+
+    def _batches(
+        self, names: Sequence[str], required: Sequence[str], team: Team
+    ) -> Iterator[tuple[Cells, str, np.ndarray]]:
         """A rank's batches, each with its file and its rows' numbers there.
 
         Ranks take turns at the files or, if there are too few of those, at the rows.
         """
-        parts = [part for part in self._parts if part.names]
-        plans = [[locate(name, part.names, part.where) for name in names] for part in parts]
+        parts = self._check(names, required)
         mine, every = slice(team.rank, None, team.size), slice(None)
         own_parts, own_rows = (mine, every) if len(parts) >= team.size else (every, mine)
-        for part, plan in list(zip(parts, plans, strict=True))[own_parts]:
-            picks, done = sorted(set(plan)), 0
-            for columns in part.read(picks):
-                rows = np.arange(len(columns[0]))[own_rows]
-                numbers, done = done + 1 + rows, done + len(columns[0])
-                if len(rows) < len(columns[0]):
-                    columns = [column.take(rows) for column in columns]
-                by_pick = dict(zip(picks, columns, strict=True))
-                if len(rows):
-                    yield dict(zip(names, map(by_pick.get, plan), strict=True)), part.where, numbers
+        for part in parts[own_parts]:
+            done = 0
+            for cells in self._read(part, names):
+                size = len(cells[names[0]])
+                rows = np.arange(size)[own_rows]
+                if len(rows) == size:
+                    yield cells, part.where, done + 1 + rows
+                elif len(rows):
+                    own = {name: values.take(rows) for name, values in cells.items()}
+                    yield own, part.where, done + 1 + rows
+                done += size
 
     def batches(self, names: Sequence[str]) -> Iterator[Cells]:
         """The columns called `names`, in the source's order of rows. No batch is empty."""
-        return (cells for cells, _, _ in self._batches(names, ALONE))
+        return (cells for cells, _, _ in self._batches(names, (), ALONE))
+
+    def first_batches(self, names: Sequence[str]) -> Iterator[Cells]:
+        """The first batch of each file."""
+        for part in self._parts:
+            if part.names:
+                yield from itertools.islice(self._read(part, names), 1)
 
     def filled_batches(
-        self, names: Sequence[str], required: Sequence[str], strict: bool = True, team: Team = ALONE
+        self, names: Sequence[str], required: Sequence[str], team: Team = ALONE
     ) -> Iterator[Cells]:
-        """`batches` without empty rows. If `strict`, any other row must fill `required`."""
-        for cells, where, numbers in self._batches(names, team):
+        """`batches` without empty rows. Any other row must fill the columns `required`.
+
+        These are for learning from, so their cells keep their meaning when turned into text.
+        """
+        for cells, where, numbers in self._batches(names, required, team):
+            for name in filter(self._has_commas, cells):
+                if is_number(cells[name]) and not pa.types.is_integer(cells[name].type):
+                    cells[name] = unmistakable(cells[name])
             for name in required:
                 with in_column(name):
                     if not (gaps := blank(cells[name])).any():
                         continue
                     empty = np.logical_and.reduce([blank(values) for values in cells.values()])
-                    for row in numbers[gaps & ~empty & strict][:1]:
-                        raise DataError(f"row {row:,} of {where} has no value. Mend or remove it")
+                    if len(unfilled := numbers[gaps & ~empty]):
+                        raise DataError(
+                            f"row {unfilled[0]:,} of {where} has no value. Mend or remove it"
+                        )
                 cells = {name: values.filter(~empty) for name, values in cells.items()}
                 numbers = numbers[~empty]
             if len(numbers):

@@ -9,6 +9,11 @@ from leanrec.kernels.simd import prefetch
 PADDING = -(2**63)
 MISSING = PADDING + 1
 ITEM_END, CELL_END = 30, 31
+AS_WRITTEN, BY_VALUE, AS_BOOLEAN = range(3)
+"""Rules for keys. BY_VALUE reads `7.0` as `7` and `true` as `1`. AS_BOOLEAN reads `1` as `true`."""
+KIND = np.dtype([("rule", "i1"), ("is_list", "?"), ("numbers", "?"), ("whole", "?")])
+"""What `joined_keys` needs to know of a column."""
+_COMMA, _SPACE, _PLUS, _POINT, _ZERO = b", +.0"
 _AHEAD = 128  # cells
 
 PRIMES = _P1, _P2, _P3, _P4, _P5 = tuple(
@@ -143,7 +148,7 @@ def unreserved(key: int) -> int:
 
 
 @inline
-def _key(text: np.ndarray, start: int, stop: int, whole: bool) -> int:
+def _written_key(text: np.ndarray, start: int, stop: int, whole: bool) -> int:
     if start == stop:
         return MISSING
     short = stop - start <= 8 and start + 8 <= len(text)
@@ -161,38 +166,62 @@ def _key(text: np.ndarray, start: int, stop: int, whole: bool) -> int:
     return unreserved(int64(_xxh64(text, start, stop)))
 
 
+@inline
+def _key(text: np.ndarray, start: int, stop: int, rule: int) -> int:
+    key = _written_key(text, start, stop, rule != AS_WRITTEN)
+    if rule == BY_VALUE and key in (_TRUE_KEY, _FALSE_KEY):
+        return int64(key == _TRUE_KEY)
+    if rule == AS_BOOLEAN and 0 <= key <= 1:
+        return _TRUE_KEY if key else _FALSE_KEY
+    return key
+
+
 @serial
-def text_keys(text: np.ndarray, offsets: np.ndarray, whole: bool, keys: np.ndarray) -> None:
-    """Fill `keys` for the strings of an Arrow array. With `whole`, `7.0` is read as `7`."""
+def text_keys(text: np.ndarray, offsets: np.ndarray, rule: int, keys: np.ndarray) -> None:
+    """Fill `keys` for the strings of an Arrow array."""
     for row in range(len(keys)):
         prefetch(offsets, row + _AHEAD)
         prefetch(text, offsets[row] + 8 * _AHEAD)
-        keys[row] = _key(text, int64(offsets[row]), int64(offsets[row + 1]), whole)
+        keys[row] = _key(text, int64(offsets[row]), int64(offsets[row + 1]), rule)
+
+
+@inline
+def _is_odd_number(text: np.ndarray, start: int, stop: int, key: int, whole: bool) -> bool:
+    """Whether a cell may be a number that has a plainer spelling, or that has lost digits."""
+    for at in range(start, stop):
+        byte = text[at]
+        if byte in (_COMMA, _SPACE, _PLUS) or byte > 127:
+            return True
+        if byte == _POINT:
+            if at == stop - 2 and -(2**53) < key < 2**53:
+                return False
+            if whole or text[stop - 1] == _ZERO or at == stop - 4:
+                return True
+    return False
 
 
 @serial
 def joined_keys(text: np.ndarray, cells: int, kinds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The keys of cells that each end in CELL_END, and where each cell's keys start and end.
 
-    `kinds[column]` says whether it holds lists, whose items end in ITEM_END, and whether it is
-    `whole`. Both results are empty if a cell holds a mark, or may be a float that has lost digits.
+    `kinds[column]` is a `KIND`. A list's items end in ITEM_END. Both results are empty if a cell
+    holds a mark, or is an odd spelling in a column of numbers.
     """
     keys, ends = np.empty(len(text), np.int64), np.zeros(cells + 1, np.int64)
     start = count = cell = column = 0
-    decimal = False
     for at in range(len(text)):
         byte = text[at]
-        decimal |= byte == 46 or byte == 43
         if byte != CELL_END and byte != ITEM_END:
             continue
-        if cell == cells or (byte == ITEM_END and not kinds[column, 0]):
+        kind = kinds[column]
+        if cell == cells or (byte == ITEM_END and not kind["is_list"]):
             return keys[:0], ends[:0]
-        if kinds[column, 0] == (byte == ITEM_END):
-            keys[count] = _key(text, start, at, kinds[column, 1])
-            if decimal and kinds[column, 1] and not -(2**53) < keys[count] < 2**53:
+        if kind["is_list"] == (byte == ITEM_END):
+            keys[count] = _key(text, start, at, kind["rule"])
+            if kind["numbers"] and _is_odd_number(text, start, at, keys[count], kind["whole"]):
                 return keys[:0], ends[:0]
             count += 1
-        start, decimal = at + 1, False
+        start = at + 1
         if byte == CELL_END:
             cell, column = cell + 1, column + 1 if column + 1 < len(kinds) else 0
             ends[cell] = count

@@ -58,10 +58,10 @@ def find_cells(
             continue
         if text[at - 1] == _CR and at == size:  # its line feed may be in the next block
             break
-        if found == fields and at - done > 1:
+        if found == fields:
             bounds[rows, fields] = at
             rows += 1
-        elif text[done:at].max() > _SPACE:  # a blank line is no record
+        elif text[done:at].max() > _SPACE:  # a blank line is no record of several fields
             return rows, done, lines, found
         if text[at - 1] == _CR and text[at] == _LF:
             window, at, ends = at + 1, at + 1, cell_ends(text, at + 1, separator)

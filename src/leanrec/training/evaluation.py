@@ -1,12 +1,16 @@
 """Scoring labelled rows, and saying how good the scores are, in bounded memory."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from leanrec.data import cells as reading
+from leanrec.data import ids
 from leanrec.data.labels import Label
+from leanrec.data.novelty import warn_of_new_columns
 from leanrec.data.schema import Inputs, Schema
 from leanrec.data.shelf import Shelf, Shelved
 from leanrec.data.sources import Source, in_column
@@ -75,6 +79,10 @@ class _Scores:
         return float(np.average(values, weights=sizes)) if len(values) else None
 
 
+def _groups(cells: pa.Array, decimal: reading.Decimal | None) -> np.ndarray:
+    return ids.keys(cells, "number", whole=False, decimal=decimal)
+
+
 def evaluate(
     logits: Callable[[Inputs, np.ndarray], np.ndarray],
     schema: Schema,
@@ -86,9 +94,9 @@ def evaluate(
     """The metrics of `metrics.summary`, GAUC by `group`, and each field's share of unseen IDs."""
     readers: dict[str, Any] = {"label": (label.name, label.read)}
     if group:
-        readers["group"] = group, lambda cells: reading.keys(cells, whole=True)
+        readers["group"] = group, partial(_groups, decimal=schema.decimal)
     if weight:
-        readers["weight"] = weight, reading.weights
+        readers["weight"] = weight, partial(reading.weights, decimal=schema.decimal)
     names = [*schema.names, *(name for name, _ in readers.values())]
     scores, unseen = _Scores(bool(group)), np.zeros((2, len(schema.fields)), np.int64)
     with progress("Scoring") as advance:
@@ -102,6 +110,7 @@ def evaluate(
             advance(len(rows))
     if not scores.count:
         raise DataError(f"There are no rows in {source.where}.")
+    warn_of_new_columns(schema, unseen)
     rows = scores.rows()
     with in_column(str(weight)):
         reading.mean_weight(rows["weight"])

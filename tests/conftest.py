@@ -15,6 +15,7 @@ from leanrec.kernels.jit import thread_count
 from leanrec.kernels.threads import threads
 from leanrec.testing import planted_log
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import ONNX Runtime before leanrec does
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)

@@ -7,15 +7,15 @@ import sys
 import pytest
 
 PRELUDE = """
-import multiprocessing, sys
+import os, signal, sys
 import numpy as np
 
 def in_child(job):
-    child = multiprocessing.get_context("fork").Process(target=job)
-    child.start()
-    child.join(100)
-    child.kill()
-    assert child.exitcode == 0, "the child hung or failed"
+    if not (child := os.fork()):
+        signal.alarm(200)
+        job()
+        sys.exit()  # as a gunicorn worker ends, freeing all that it holds
+    assert os.waitpid(child, 0)[1] == 0, "the child hung or failed"
 """
 
 AFTER_WORK = """
@@ -56,11 +56,26 @@ def job():
 in_child(job)
 """
 
+WITH_A_DATABASE = """
+import duckdb
+from leanrec.host.forking import once_per_process
+
+database = once_per_process(duckdb.connect)
+parents = id(database())
+
+def job():
+    assert id(database()) != parents and database() is database()
+    assert database().execute("SELECT 1").fetchone() == (1,)
+
+in_child(job)
+"""
+
 
 @pytest.fixture
 def run(tmp_path):
     def run(script, path):
         environment = os.environ | {"OMP_NUM_THREADS": "2", "NUMBA_NUM_THREADS": "2"}
+        del environment["ORT_DISABLE_TELEMETRY"]  # leanrec must see to that itself
         line = [sys.executable, "-c", PRELUDE + script, path]
         done = subprocess.run(line, env=environment, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
@@ -71,6 +86,10 @@ def run(tmp_path):
 def test_a_child_scores_loads_and_trains(run, model, tmp_path):
     model.export(path := tmp_path / "model.onnx")
     run(AFTER_WORK, path)
+
+
+def test_a_child_makes_its_own_database_and_leaves_its_parents_alone(run):
+    run(WITH_A_DATABASE, "")
 
 
 def test_a_child_that_is_the_first_to_import_leanrec(run, quick, log, tmp_path):

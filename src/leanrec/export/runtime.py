@@ -1,7 +1,6 @@
 """Scoring raw rows with an exported file, through ONNX Runtime and without PyTorch."""
 
 import base64
-import ctypes
 import os
 import weakref
 import zlib
@@ -13,7 +12,7 @@ from leanrec.data.examples import Ragged
 from leanrec.data.schema import Inputs, Schema
 from leanrec.errors import ModelFileError
 from leanrec.export import metadata
-from leanrec.host.forking import after_fork
+from leanrec.host.forking import abandon, after_fork
 from leanrec.host.threads import usable_threads
 from leanrec.kernels.hashing import MISSING, PADDING
 from leanrec.scoring import Scorer
@@ -44,9 +43,8 @@ def _start(data: bytes) -> onnxruntime.InferenceSession:
 
 
 def _abandon_sessions() -> None:
-    """A child must never free its parent's sessions: that waits for threads that it lacks."""
     for session in _live:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+        abandon(session)
 
 
 after_fork(_abandon_sessions)

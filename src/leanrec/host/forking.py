@@ -4,19 +4,42 @@ OpenMP's threads do not survive a fork, and a child that waits for them waits fo
 of a process that may have started them works on one thread.
 """
 
+import ctypes
+import functools
 import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among the flags of a Linux process
+
+_Held = TypeVar("_Held")
 
 
 def after_fork(action: Callable[[], object]) -> None:
     """Call `action` in each child that is forked from now on."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=action)
+
+
+def abandon(held: object) -> None:
+    """Never free an object of the parent's: it would wait for threads that the child lacks."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))
+
+
+def once_per_process(make: Callable[[], _Held]) -> Callable[[], _Held]:
+    """`functools.cache` for an object that has threads. A forked child makes its own."""
+    cached = functools.cache(make)
+
+    def forget() -> None:
+        if cached.cache_info().currsize:
+            abandon(cached())
+        cached.cache_clear()
+
+    after_fork(forget)
+    return cached
 
 
 def _may_have_threads() -> bool:

@@ -22,6 +22,9 @@ function key(cell, { whole, holds }) {
     throw new Error(`The ID ${cell} has lost digits. Give it as text.`);
   }
   let text = String(cell ?? "");
+  if (holds && holds !== "exact") {
+    text = text.replace(/^[ \t\r\n\u00a0]+|[ \t\r\n\u00a0]+$/g, "").normalize("NFC");
+  }
   if (text === "") return MISSING;
   if (/^(true|false)$/i.test(text)) text = text.toLowerCase();
   if (holds === "duration") throw new Error("This script does not read durations as IDs.");

@@ -44,6 +44,7 @@ def test_an_id_has_one_key_whatever_its_type():
         ({"whole": True, "decimal": ","}, [7000, "7.000", 7000.0]),
         ({"whole": True, "decimal": ","}, [7, "7,000", decimal.Decimal("7.000")]),
         ({"holds": "text"}, [1, 1.0, "1.00", True]),
+        ({"holds": "text"}, ["São Paulo", " São Paulo\u00a0", "Sa\u0303o Paulo"]),
         ({"holds": "number"}, [2.5, "2.50", "2,5", decimal.Decimal("2.500")]),
         ({"holds": "interval"}, ["(0, 3]", "(0.0, 3.0]"]),
         ({"holds": "duration"}, [dt.timedelta(seconds=90), "0:01:30", "PT1M30S"]),
@@ -55,8 +56,14 @@ def test_one_value_is_one_id(kind, spellings):
 
 
 def test_versions_are_no_numbers():
-    assert ids.held_by(pa.array(["1.1", "1.9", "1.10"])) == "text"
-    assert ids.held_by(pa.array(["1.50", "2.00"])) == "number"
+    assert ids.held_by(pa.array(["1.1", "1.9", "1.10"]), np.ones(3)) == "text"
+    assert ids.held_by(pa.array(["1.50", "2.00"]), np.ones(2)) == "number"
+
+
+def test_spaces_count_only_where_many_ids_have_them():
+    assert ids.held_by(pa.array(["a", "a "]), np.array([999, 1])) == "text"
+    assert ids.held_by(pa.array(["a", "a "]), np.array([900, 100])) == "exact"
+    assert len(set(Column(name="id", holds="exact").keys(pa.array(["a", "a "]))[0])) == 2
 
 
 def test_only_an_empty_cell_or_a_null_is_missing():

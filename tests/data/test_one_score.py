@@ -2,6 +2,7 @@
 
 import datetime as dt
 import json
+import unicodedata
 
 import numpy as np
 import pandas as pd
@@ -24,6 +25,7 @@ def typed_rows(count, seed):
     return [
         {
             "user": int(random.integers(1001, 1021)),
+            "city": str(random.choice(["São Paulo", "Łódź", "Rome"])),
             "member": bool(random.integers(2)),
             "flag": int(random.integers(2)),
             "size_code": float(random.choice([1, 2, 2.5, 1.125])),
@@ -51,6 +53,7 @@ def same(value):
 
 SPELLINGS = {  # the first is that of the training file
     "user": [str, same, float, np.int32, german, "{:.1f}".format],
+    "city": [str, " {}".format, "{} ".format, lambda city: unicodedata.normalize("NFD", city)],
     "member": [str, same, int, float, np.bool_, lambda truth: str(int(truth))],
     "flag": [str, same, bool, float, lambda number: str(bool(number)).upper()],
     "size_code": [german, same, lambda size: int(size) if size % 1 == 0 else np.float32(size)],
@@ -112,8 +115,11 @@ def test_a_row_scores_the_same_alone_in_any_batch_and_from_every_source(
         {name: random.choice(SPELLINGS[name])(value) for name, value in row.items()} for row in rows
     ]
     plain = [row | {"when": SPELLINGS["when"][-1](row["when"])} for row in rows]
-    for batch in (spelled, plain):
-        assert [model.predict([row])[0] for row in batch] == wanted.tolist()
+    one_odd = [
+        row | {name: odd[name]} for row, odd in zip(plain, spelled, strict=True) for name in row
+    ]
+    for batch, copies in ((spelled, 1), (plain, 1), (one_odd, len(SPELLINGS))):
+        assert [model.predict([row])[0] for row in batch] == wanted.repeat(copies).tolist()
     frame = pd.DataFrame(rows)
     frame["band"] = pd.cut([row["band"].mid for row in rows], BINS)
     frame["wait"] = frame["wait"].dt.as_unit(random.choice(["ms", "us", "ns"]))
@@ -173,3 +179,14 @@ def test_money_is_a_number(quick):
     model = quick({"label": labels, "paid": [f"${one:,}" for one in amounts]}, **FAST)
     assert model.roles == {"paid": "numeric"}
     assert model.evaluate({"label": labels, "paid": amounts})["auc"] > 0.75
+
+
+def test_a_point_among_counts_is_not_guessed_at(quick):
+    counts = np.random.default_rng(0).integers(3000, size=600)
+    model = quick({"label": counts % 1000 < counts / 3, "view_count": counts}, **FAST)
+    with pytest.raises(leanrec.DataError, match=r"'2\.169'.*--decimal"):
+        model.predict([{"view_count": "2.169"}])
+    wanted = model.predict([{"view_count": 2169}, {"view_count": 2.169}])
+    rows = [{"view_count": "2.169"}, {"view_count": 2.169}]
+    assert model.predict(rows, decimal=",").tolist() == wanted.tolist()
+    assert model.predict({"view_count": [2169, 2.169]}).tolist() == wanted.tolist()

@@ -186,6 +186,13 @@ def decimal_mark(cells: pa.Array) -> Decimal | None:
     return shown[0] if len(shown) == 1 else None
 
 
+def refuse_like_thousands(words: pa.Array) -> None:
+    """Raise DataError for text such as `1.250`, in a column where its point may mean either."""
+    dotted = words.filter(pc.match_substring(words, "."))
+    if example := first(dotted, pc.match_substring_regex(dotted, LIKE_THOUSANDS)):
+        raise DataError(f"the point in {example!r} may mark decimals or thousands: give --decimal")
+
+
 def settle_decimal(cells: pa.Array) -> Decimal | None:
     """The mark to keep for a whole column, or None if no cell would need it."""
     words = _bare(present(cells))
@@ -194,9 +201,8 @@ def settle_decimal(cells: pa.Array) -> Decimal | None:
     dotted = words.filter(pc.match_substring_regex(words, LIKE_THOUSANDS))
     # Counts such as 980 and 1.250 look like decimals only in the cells that have a mark.
     counts = len(dotted) > 2 and pc.any(pc.match_substring_regex(words, r"^\d{2,3}$")).as_py()
-    if mark is None and len(dotted) and (commas or counts):
-        example = dotted[0].as_py()
-        raise DataError(f"the point in {example!r} may mark decimals or thousands: give --decimal")
+    if mark is None and (commas or counts):
+        refuse_like_thousands(dotted)
     return mark if commas else None
 
 

@@ -1,5 +1,6 @@
 """One key for an ID, whatever its type and however a number among IDs is written."""
 
+import unicodedata
 from typing import Literal
 
 import numpy as np
@@ -11,9 +12,11 @@ from leanrec.data import durations
 from leanrec.errors import DataError
 from leanrec.kernels.hashing import AS_BOOLEAN, AS_WRITTEN, BY_VALUE
 
-Holds = Literal["text", "number", "boolean", "duration", "interval"]
-"""What a column's cells were in training."""
+Holds = Literal["text", "exact", "number", "boolean", "duration", "interval"]
+"""What a column's cells were in training. `exact` is text whose spaces and Unicode form count."""
+PADDING = " \t\r\n\u00a0"
 
+_SLIPS = 0.01  # of the rows
 _DECIMAL = r"^-?(0|[1-9]\d*)([.,]\d+)?$"
 _BOUND = r"-?(inf|[\d.]+(e[+-]?\d+)?)"
 
@@ -23,8 +26,30 @@ def _all_match(cells: pa.Array, pattern: str) -> bool:
     return all(pc.all(pc.match_substring_regex(part, pattern)).as_py() for part in parts)
 
 
-def held_by(cells: pa.Array) -> Holds:
-    """What the distinct, filled cells of an ID column are."""
+def _tidy(cells: pa.Array) -> pa.Array:
+    """Text without spaces around it, and with its accents composed (NFC)."""
+    if reading.is_number(cells):
+        return cells
+    words = reading.text(cells)
+    data, bounds = reading.buffers(words)
+    data = data[bounds[0] : bounds[-1]]
+    is_ascii = data.max(initial=0) < 128
+    if is_ascii and data.min(initial=255) > ord(" "):
+        return words
+    words = pc.utf8_trim(words, PADDING)
+    if is_ascii:
+        return words
+    loose = pc.match_substring_regex(words, r"[\p{M}\x{1160}-\x{11ff}]")
+    composed = [unicodedata.normalize("NFC", word) for word in words.filter(loose).to_pylist()]
+    return pc.replace_with_mask(words, loose, pa.array(composed, words.type))
+
+
+def held_by(cells: pa.Array, counts: np.ndarray) -> Holds:
+    """What the distinct, filled cells of an ID column are. Each is in `counts` rows."""
+    written, cells = cells, _tidy(cells)
+    # A few spaces are slips. Many are how these IDs are written, and may tell them apart.
+    if counts[pc.not_equal(written, cells).to_numpy(False)].sum() > _SLIPS * counts.sum():
+        return "exact"
     if _all_match(cells, rf"{_DECIMAL}|^\d{{1,3}}([,. ]\d{{3}})+$"):
         # Where 1.10 stands beside 1.1, these are versions or sections, and not numbers.
         tens = cells.filter(pc.match_substring_regex(cells, r"\.[1-9]0$"))
@@ -37,6 +62,11 @@ def held_by(cells: pa.Array) -> Holds:
     short = cells.filter(pc.less_equal(pc.binary_length(cells), len("false")))
     truths = pc.match_substring_regex(short, "(?i)^(true|false)$")
     return "boolean" if pc.any(truths).as_py() else "text"
+
+
+def is_tidied(holds: Holds | None) -> bool:
+    """Whether the column's IDs are read without spaces around them, and in NFC."""
+    return holds not in (None, "exact")
 
 
 def rule(holds: Holds | None, whole: bool) -> int:
@@ -68,7 +98,9 @@ def keys(
     """The int64 key of each cell of an ID column, or of each item of a list column."""
     if holds == "duration":
         cells = pa.array(durations.seconds(cells))
-    elif holds == "interval":  # pandas writes (0, 3] as (0.0, 3.0] when a value is missing
+    elif is_tidied(holds):
+        cells = _tidy(cells)
+    if holds == "interval":  # pandas writes (0, 3] as (0.0, 3.0] when a value is missing
         cells = pc.replace_substring_regex(reading.text(cells), r"\.0([,)\]])", r"\1")
     found = reading.keys_by(cells, rule(holds, whole))
     if not (whole or holds == "number") or pa.types.is_integer(cells.type):

@@ -95,10 +95,13 @@ def integer_valued(column: Scanned) -> bool:
     )
 
 
-def _ids(column: Scanned, role: Role, decimal: reading.Decimal | None) -> Column:
+def _ids(
+    column: Scanned, evidence: Evidence, role: Role, decimal: reading.Decimal | None
+) -> Column:
     whole = integer_valued(column)
-    cells = column.cells.filter(column.keys != MISSING)
-    holds = "number" if whole else ids.held_by(cells)
+    filled = column.keys != MISSING
+    cells = column.cells.filter(filled)
+    holds = "number" if whole else ids.held_by(cells, evidence.counts[filled])
     if holds == "number" and not whole and not decimal:
         decimal = "," if reading.decimal_mark(cells) == "," else None
     return Column(
@@ -136,7 +139,11 @@ def _amounts(column: Scanned, evidence: Evidence, decimal: reading.Decimal | Non
     else:
         mark = decimal or reading.settle_decimal(cells)
         feature = Column(name=column.name, role="numeric", holds="number", decimal=mark)
-    return feature.model_copy(update={"edges": amount_edges(feature.values(cells), evidence)})
+    values = feature.values(cells)
+    finite = np.abs(values[np.isfinite(values)])
+    whole = feature.holds == "number" and finite.max(initial=0) >= 1000 and not np.any(finite % 1)
+    settled = {"edges": amount_edges(values, evidence), "whole": bool(whole)}
+    return feature.model_copy(update=settled)
 
 
 def describe(
@@ -154,7 +161,7 @@ def describe(
         return _times(column, evidence, options)
     if role == "numeric":
         return _amounts(column, evidence, options.decimal)
-    return _ids(column, role, options.decimal)
+    return _ids(column, evidence, role, options.decimal)
 
 
 def useless(column: Scanned, described: Column, evidence: Evidence, share: float) -> str | None:

@@ -6,6 +6,7 @@ other rows back, for `Schema.read` to read or to refuse.
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable
 from itertools import chain
 from operator import itemgetter
@@ -22,6 +23,7 @@ from leanrec.kernels.hashing import CELL_END, ITEM_END, KIND, joined_keys
 
 _CELL, _ITEM = chr(CELL_END), chr(ITEM_END)
 _AS_WRITTEN = frozenset((str, int))
+_PADDED = re.compile(f"[{ids.PADDING}](?:[{_CELL}{_ITEM}]|(?<![^{_CELL}{_ITEM}].))", re.DOTALL)
 _PLAIN_NUMBER = re.compile(r"-?\d+(\.\d+)?", re.ASCII)
 _LIKE_A_DATE = 1900_01_01_00  # from here on, seconds may be a date and an hour
 
@@ -50,7 +52,7 @@ def _number(cell: Any, column: Column) -> float:
     if cell is None or (type(cell) is str and not cell):
         return math.nan
     if type(cell) not in (float, int) and (
-        not _PLAIN_NUMBER.fullmatch(cell) or (column.decimal == "," and "." in cell)
+        not _PLAIN_NUMBER.fullmatch(cell) or (column.may_group_with_points and "." in cell)
     ):
         raise ValueError
     if column.holds == "duration":
@@ -71,6 +73,13 @@ def _items(cell: Any) -> str:
     return text
 
 
+def _is_tidy(joined: str) -> bool:
+    """Whether no cell has spaces around it or loose accents."""
+    if not unicodedata.is_normalized("NFC", joined):
+        return False
+    return not any(space in joined for space in ids.PADDING) or not _PADDED.search(joined)
+
+
 class RowReader:
     """Reads lists of dicts for one schema."""
 
@@ -87,6 +96,7 @@ class RowReader:
             for c in self.ids
         ]
         self._kinds = np.array(kinds, KIND)
+        self._tidied = any(ids.is_tidied(column.holds) for column in self.ids)
         self._respelled = any(column.holds in ("duration", "interval") for column in self.ids)
 
     def read(self, rows: Any) -> PlainRows | None:
@@ -99,7 +109,10 @@ class RowReader:
                 cells[at::step] = map(_items, cells[at::step])
             if not _AS_WRITTEN.issuperset(map(type, cells)):
                 cells = [c if type(c) in _AS_WRITTEN else cell_text(c) or "" for c in cells]
-            text = (f"%s{_CELL}" * len(cells) % tuple(cells)).encode()
+            joined = f"%s{_CELL}" * len(cells) % tuple(cells)
+            if self._tidied and not _is_tidy(joined):
+                return None
+            text = joined.encode()
             numbers = [_number(row[column.name], column) for row in rows for column in self.numeric]
         except (KeyError, TypeError, ValueError, OverflowError, DataError):
             return None

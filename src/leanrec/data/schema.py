@@ -31,7 +31,7 @@ class Column(BaseModel):
     name: str
     role: Role = "categorical"
     whole: bool = False
-    """Every ID seen in training was an integer."""
+    """Every ID seen in training was an integer, or every number was, and some had four digits."""
     holds: ids.Holds | None = None
     """What the cells were in training. Without it, an ID that is not `whole` is its very text."""
     edges: tuple[float, ...] = ()
@@ -54,6 +54,13 @@ class Column(BaseModel):
         """Whether a cell's decimal mark matters."""
         return self.role in ("numeric", "time") or self.whole or self.holds == "number"
 
+    @property
+    def may_group_with_points(self) -> bool:
+        """Whether the text `1.234` may be over a thousand."""
+        if self.decimal is None:
+            return self.role == "numeric" and self.whole
+        return self.decimal == "," and self.reads_numbers
+
     def values(self, cells: pa.Array) -> np.ndarray:
         """A numeric or time column's cells as float64."""
         if self.role == "time":
@@ -62,6 +69,8 @@ class Column(BaseModel):
             return durations.seconds(cells)
         if self.holds and pa.types.is_duration(cells.type):
             raise DataError("it holds durations, and held numbers in training. Give it as numbers")
+        if self.whole and self.decimal is None and not reading.is_number(cells):
+            reading.refuse_like_thousands(reading.text(cells))
         return reading.numbers(cells, self.decimal)
 
     def continuous(self, values: np.ndarray) -> np.ndarray:
@@ -166,8 +175,8 @@ class Schema(BaseModel):
 
     @property
     def comma_columns(self) -> list[str]:
-        """The columns in which the text `1.234` is over a thousand."""
-        return [c.name for c in self.columns if c.decimal == "," and c.reads_numbers]
+        """The columns in which the text `1.234` may be over a thousand."""
+        return [c.name for c in self.columns if c.may_group_with_points]
 
     @property
     def names(self) -> list[str]:

@@ -148,6 +148,7 @@ def test_short_lists_and_what_only_looks_like_one():
     items, lengths = lists.split(pa.array(texts), "|")
     assert items.to_pylist() == ["7", "7", "(no genres listed)", "(a, b)", "(c)"]
     assert lengths.tolist() == [1, 1, 0, 0, 1, 2]
+    assert lists.split(pa.array(["[np.True_]"]), "|")[0].to_pylist() == ["True"]
     assert lists.separator_of(pa.array(['{"a": 1, "b": 2}'] * 9), False) is None
     assert lists.split(pa.array(["1,2", "1 2", "1; 2"]), "|", whole=True)[1].tolist() == [2] * 3
 
@@ -180,8 +181,12 @@ def test_durations(value):
 
 
 def test_negative_and_missing_durations_and_bare_numbers():
-    found = durations.seconds(pa.array(["-1 days +23:59:57", "-PT3S", "-0:00:03", "NaT", None]))
+    found = durations.seconds(
+        pa.array(["-1 days +23:59:57", "-PT3S", "P-1DT23H59M57S", "NaT", None])
+    )
     assert_array_equal(found, [-3, -3, -3, NAN, NAN])
+    coded = pa.array([3000], pa.duration("ms")).dictionary_encode()
+    assert durations.seconds(coded).tolist() == [3]
     with pytest.raises(DataError, match="'90' is not a duration"):
         durations.seconds(pa.array([90]))
 

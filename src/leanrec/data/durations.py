@@ -17,7 +17,7 @@ _UNITS = {  # the spellings of each, and its nanoseconds
     "us|µs|microseconds?": 1e3,
     "ns|nanoseconds?": 1.0,
 }
-_AMOUNT = r"\d+(?:\.\d+)?(?:e[+-]?\d+)?"
+_AMOUNT = r"-?\d+(?:\.\d+)?(?:e[+-]?\d+)?"
 # As pandas and Python write them, `-1 days +23:59:57` is three seconds below nothing.
 _CLOCK = (
     r"^(?:(?P<days>-?\d+) days?,? \+?)?(?P<minus>-)?"
@@ -26,7 +26,7 @@ _CLOCK = (
 _COUNTED = "^(?P<minus>-)?p?{}$".format(
     "".join(f"(?:t?(?P<n{at}>{_AMOUNT}) ?(?:{unit}) ?)?" for at, unit in enumerate(_UNITS))
 )
-_SURELY = rf"{_CLOCK}|^-?p(\d+d)?t\d[\d.e+hms-]*$|^-?p\d+d$|^-?\d+ (days|[a-z]*seconds)$"
+_SURELY = rf"{_CLOCK}|^-?p(-?\d+d)?t\d[\d.e+hms-]*$|^-?p\d+d$|^-?\d+ (days|[a-z]*seconds)$"
 
 
 def look_like_durations(cells: pa.Array) -> bool:
@@ -40,6 +40,8 @@ def _amounts(part: pa.Array) -> np.ndarray:
 
 def seconds(cells: pa.Array) -> np.ndarray:
     """float64, with NaN for a missing cell. A bare number has no unit, and is refused."""
+    if pa.types.is_dictionary(cells.type):
+        cells = cells.dictionary_decode()
     if pa.types.is_duration(cells.type):
         return reading.numbers(cells.cast(pa.int64())) / reading.PER_SECOND[cells.type.unit]
     words = reading.present(cells)

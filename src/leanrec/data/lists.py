@@ -12,7 +12,9 @@ from leanrec.data import names
 _ITEM = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)"|([^,]+)""")
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|.)")
 _ESCAPED = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f"}
-_SCALAR = re.compile(r"""\b(?:np|numpy)\.\w+\(('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^()]*)\)""")
+_SCALAR = re.compile(
+    r"""\bnp\.(?:\w+\(('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^()]*)\)|(True|False)_)"""
+)
 _CALL = re.compile(r"(?s)(?:array|tensor|frozenset|set)\((\[.*\]|\{.*\}|)(?:,\s+dtype=.*)?\)")
 _OPENS = r"^([\[({]|(array|tensor|frozenset|set)\()"
 _NULLS = ("null", "NULL", "None", "nan")
@@ -28,7 +30,7 @@ def _unescape(match: re.Match[str]) -> str:
 
 def _items(inner: str, spaced: bool) -> list[str]:
     """The items of `1, 2` or `"a", "b"`. If `spaced`, also those of `1 2`."""
-    inner = _SCALAR.sub(r"\1", inner).strip().removesuffix(",")
+    inner = _SCALAR.sub(r"\1\2", inner).strip().removesuffix(",")
     if "'" not in inner and '"' not in inner:
         parts = inner.split(",") if "," in inner or (inner and not spaced) else inner.split()
         return ["" if part.strip() in _NULLS else part.strip() for part in parts]
@@ -121,6 +123,8 @@ def separator_of(
         return None
     words = reading.text(cells)
     words = pc.utf8_trim_whitespace(words.filter(pc.not_equal(words, ""))[:_JUDGED])
+    if not (declared or _share(words, r"[\[|,]")):
+        return None
     if _share(words, r"(?s)^\[.*\]$") > 0.9:
         return "|"
     if _share(words, _OPENS) > 0.9 and _share(words, ",") and not _share(words, r"""^\{.*['"]:"""):

@@ -49,14 +49,11 @@ def _seconds(value: float, column: Column) -> float:
 
 
 def _number(cell: Any, column: Column) -> float:
-    if cell is None or (type(cell) is str and not cell):
-        return math.nan
-    if type(cell) not in (float, int) and (
-        not _PLAIN_NUMBER.fullmatch(cell) or (column.may_group_with_points and "." in cell)
-    ):
-        raise ValueError
-    if column.holds == "duration":
-        raise ValueError
+    if type(cell) not in (float, int):
+        if cell is None or (type(cell) is str and not cell):
+            return math.nan
+        if not _PLAIN_NUMBER.fullmatch(cell) or ("." in cell and column.may_group_with_points):
+            raise ValueError
     return _seconds(float(cell), column) if column.role == "time" else float(cell)
 
 
@@ -97,7 +94,7 @@ class RowReader:
         ]
         self._kinds = np.array(kinds, KIND)
         self._tidied = any(ids.is_tidied(column.holds) for column in self.ids)
-        self._respelled = any(column.holds in ("duration", "interval") for column in self.ids)
+        self._respelled = any(column.holds in ("duration", "interval") for column in schema.columns)
 
     def read(self, rows: Any) -> PlainRows | None:
         """The rows, or None unless they are a list of dicts that have only the usual cells."""

@@ -166,6 +166,10 @@ class Chunk:
         self.readers = dict(zip(self.readers, readers, strict=True))
 
 
+def _is_empty(cells: pa.Array) -> bool:
+    return bool(reading.blank(cells[:200]).all() and reading.blank(cells).all())
+
+
 def separators(
     source: Source, names: Sequence[str], declared: Collection[str], singles: Collection[str]
 ) -> dict[str, str | None]:
@@ -181,7 +185,7 @@ def separators(
         for name in list(unsettled):
             with in_column(name):
                 cells = batch[name]
-                if reading.is_list(cells) or not reading.blank(cells).all():
+                if reading.is_list(cells) or not _is_empty(cells):
                     found[name] = lists.separator_of(cells, name in declared, name, source.decimal)
                     unsettled.remove(name)
         if not unsettled:

@@ -2,6 +2,8 @@
 
 import functools
 import logging
+import re
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -224,6 +226,11 @@ def seconds(
     if reading.is_number(cells):
         return epochs.seconds(reading.numbers(cells), compact, unit)
     cells = reading.text(cells)
+    if len(cells) and re.match(r"\d{4}-", cells[0].as_py()):  # ISO times need none of the rest
+        filled = pc.if_else(pc.equal(cells, ""), None, cells)
+        for zone in (None, "UTC"):
+            with suppress(pa.ArrowInvalid):
+                return seconds(filled.cast(pa.timestamp("us", zone)), day_first)
     numeric = _numeric(cells).to_numpy(zero_copy_only=False)
     found = np.full(len(cells), np.nan)
     if numeric.any():

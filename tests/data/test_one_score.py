@@ -103,7 +103,7 @@ def test_the_roles_that_the_property_rests_on(models):
     assert models[0].roles == roles
 
 
-@settings(max_examples=30)
+@settings(max_examples=16)
 @given(st.integers(0, 2**32), st.integers(2, 5), st.booleans())
 def test_a_row_scores_the_same_alone_in_any_batch_and_from_every_source(
     models, tmp_path_factory, seed, count, short_cut

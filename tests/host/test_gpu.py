@@ -97,7 +97,7 @@ def test_events(gpu, quick, tmp_path, backbone):
     events = [{"user": n % 40, "item": n * n % 13 * 2 + n % 2, "at": n} for n in range(400)]
     items = [{"item": item, "kind": "ab"[item % 2]} for item in range(26)]
     options = {"user": "user", "item": "item", "items": items, "model": backbone, "hidden": None}
-    model = quick(events, None, **options, out=tmp_path / "model")
+    model = quick(events, None, **options, batch_size=256, out=tmp_path / "model")
     best, wanted = (
         one.recommend([0, 1], 3) for one in (model, leanrec.load(tmp_path / "model", "cpu"))
     )

@@ -65,14 +65,21 @@ def results(quick, log, fresh, tmp_path_factory):
 
     def run():
         folder, rows = tmp_path_factory.mktemp("host"), log[:1500]
-        short = {"epochs": 1, "budget": "12KB"}
+        short = {"epochs": 1, "budget": "12KB", "batch_size": 256}
         first = quick(rows, **short, checkpoint=folder / "state")
         updated = leanrec.update(folder / "state", log[1500:2500], quiet=True)
         attending = {"model": "din", "history": "history:item", "group": "user"}
         quick(rows, **short, **attending, columns=METHODS, out=folder / "m")
         mixed = leanrec.load(folder / "m")
-        events = quick(rows, None, user="user", item="item", model="gmf", hidden=None, epochs=1)
-        options = {"model": "dcn", "dim": 4, "l2": 1e-3, "epochs": 1, "quiet": True}
+        events = quick(rows, None, user="user", item="item", model="gmf", hidden=None, **short)
+        options = {
+            "model": "dcn",
+            "dim": 4,
+            "l2": 1e-3,
+            "epochs": 1,
+            "batch_size": 256,
+            "quiet": True,
+        }
         compared = leanrec.compare(rows, "label", budgets="30KB", embeddings="hash", **options)
         return {
             "batches": [model.predict(fresh).tolist() for model in (first, updated, mixed)],
@@ -85,10 +92,13 @@ def results(quick, log, fresh, tmp_path_factory):
     return run, run()
 
 
-@pytest.mark.parametrize("host", HOSTS)
-def test_results_are_the_same_to_the_last_digit(results, host):
+@pytest.mark.parametrize(
+    ("default", "mode"),
+    [("float64", "no_grad"), ("float16", "inference_mode"), ("meta", "autocast")],
+)
+def test_results_are_the_same_to_the_last_digit(results, default, mode):
     run, wanted = results
-    with HOSTS[host]():
+    with HOSTS[default](), HOSTS[mode]():
         before = settings()
         assert run() == wanted
         assert settings() == before

@@ -82,7 +82,8 @@ def test_a_cross_lets_the_linear_model_learn_a_pair(quick):
 
 def test_the_hour_of_a_timestamp_is_learned(quick):
     seconds = 1_700_000_000 + np.random.default_rng(0).integers(90 * 86_400, size=6000)
-    model = quick({"label": seconds // 3600 % 24 < 6, "when": seconds.astype("datetime64[s]")})
+    labels = (seconds // 3600 % 24 < 6) ^ (np.arange(6000) % 20 == 0)
+    model = quick({"label": labels, "when": seconds.astype("datetime64[s]")})
     assert model.predict({"when": ["2025-01-01 03:00", "2025-01-01 15:00"]}).round().tolist() == [
         1,
         0,
@@ -120,8 +121,8 @@ def test_a_comma_that_training_did_not_explain_is_asked_about(model):
     assert model.predict(rows[:1], decimal=",") == model.predict(rows[1:])
 
 
-def test_a_row_of_separators_is_scored_unless_it_lacks_its_label_too(model, tmp_path):
+def test_a_row_of_separators_keeps_its_place_among_the_scores(model, tmp_path):
     (path := tmp_path / "a.csv").write_text("user,item,price,history\nu1,1,2,3\n,,,\n")
     assert len(model.predict(path)) == 2
     path.write_text("label,user,item,price,history\n,u1,1,2,3\n,,,,\n1,,,,\n")
-    assert len(model.predict(path)) == 2
+    assert len(model.predict(path)) == 3

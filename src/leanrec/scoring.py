@@ -83,7 +83,7 @@ class Scorer:
     ) -> Iterator[tuple[list[pa.Array], np.ndarray]]:
         """The columns `kept` and the scores. Unless the caller counts unseen IDs, this does."""
         schema = self._schema.written_as(dialect)
-        source = self._source(rows, kept, dialect, schema.comma_columns)
+        source = self._source(rows, kept, dialect, schema.commas_with())
         types = {name: source.common_type(name) for name in kept}
         watch = NewColumns(schema, self._logits)
         with progress("Scoring") as advance:
@@ -141,7 +141,6 @@ class Scorer:
             raise OptionError("The export of a model of events only scores. Use the model file.")
         known = known.model_copy(update={"name": label or known.name})
         schema = self._schema.written_as(dialect)
-        commas = [*schema.comma_columns, *([weight] if weight and schema.decimal == "," else [])]
         named = [name for name in (known.name, group, weight) if name]
-        source = self._source(rows, named, dialect, commas)
+        source = self._source(rows, named, dialect, schema.commas_with(weight))
         return evaluate(self._logits, schema, source, known, group, weight)

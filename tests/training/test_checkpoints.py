@@ -138,12 +138,62 @@ def test_ids_that_have_faded_give_up_their_rows(quick, tmp_path):
     quick(rows, checkpoint=tmp_path, embedding="table", model="lr", epochs=1)
     gone = {"label": [0] * 100, "user": range(100), "item": [0] * 100}
     shares = [
-        leanrec.update(tmp_path, day(range(100, 200), seed, 800), quiet=True).evaluate(gone)[
+        leanrec.update(tmp_path, day(range(100, 200), seed, 1500), quiet=True).evaluate(gone)[
             "unseen"
         ]["user"]
-        for seed in range(2, 8)
+        for seed in range(2, 11)
     ]
     assert shares[0] < 0.1 and shares[-1] == 1
+
+
+@pytest.mark.parametrize("model", ["lr", "deepfm"])
+def test_small_updates_forget_next_to_nothing(quick, tmp_path, model):
+    absent = day(range(200, 400), 9)
+    before = quick(day(range(400), 1, 3000), checkpoint=tmp_path, model=model, epochs=None)
+    for seed in range(2, 8):
+        after = leanrec.update(tmp_path, day(range(100), seed, 60), quiet=True)
+    assert after.evaluate(absent)["auc"] > before.evaluate(absent)["auc"] - 0.01
+    assert after.evaluate(absent)["unseen"] == pytest.approx(
+        before.evaluate(absent)["unseen"], abs=0.03
+    )
+
+
+def test_an_id_that_comes_once_a_day_gets_a_row(quick, tmp_path):
+    def with_visitor(rows):
+        rows["user"][0] = 999
+        return rows
+
+    visit, shares = {"label": [1], "user": [999], "item": [0]}, []
+    quick(day(range(50), 1, 1000), checkpoint=tmp_path, embedding="table", model="lr")
+    for seed in (2, 3):
+        model = leanrec.update(tmp_path, with_visitor(day(range(50), seed, 1000)), quiet=True)
+        shares.append(model.evaluate(visit)["unseen"]["user"])
+    assert shares == [1, 0]
+
+
+def test_frequent_ids_of_dhe_keep_their_vectors_when_their_rows_move(quick, tmp_path):
+    options = {"embedding": "dhe:frequent=150,width=8,depth=1,imitate=100", "l2": 1e-4}
+    before = quick(day(range(100, 200), 1), checkpoint=tmp_path, **options)
+    after = leanrec.update(tmp_path, day([*range(20), *range(100, 200)], 2), quiet=True)
+    lasting = day(range(100, 200), 3)
+    assert after.evaluate(lasting)["auc"] > before.evaluate(lasting)["auc"] - 0.005
+
+
+def test_an_update_reads_its_own_file_as_told_and_the_next_as_before(quick, tmp_path):
+    def written(name, seed, form):
+        prices = np.random.default_rng(seed).integers(1, 3000, 1500) / 1000
+        labels = (prices > 1.5) ^ (np.arange(1500) % 8 == 0)
+        lines = (f"{label};{form(price)}\n" for label, price in zip(labels, prices, strict=True))
+        (tmp_path / name).write_text("label;price\n" + "".join(lines))
+        return tmp_path / name
+
+    state = tmp_path / "state"
+    quick(written("a.csv", 1, "{:.3f}".format), checkpoint=state, model="lr")
+    commas = written("b.csv", 2, lambda price: f"{price:.3f}".replace(".", ","))
+    leanrec.update(state, commas, decimal=",", quiet=True)
+    model = leanrec.update(state, written("c.csv", 3, "{:.3f}".format), quiet=True)
+    low, high = model.predict({"price": ["1.100", "2.900"]})
+    assert low < 0.2 and high > 0.8
 
 
 def test_train_says_when_its_output_cannot_be_updated(cli, log):

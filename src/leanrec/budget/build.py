@@ -22,8 +22,9 @@ from leanrec.data.labelled import Earlier, Reading, read_corpus
 from leanrec.data.memory import Allowance
 from leanrec.errors import OptionError
 from leanrec.kernels.threads import threads
-from leanrec.options import TrainOptions
+from leanrec.options import FileOptions, TrainOptions
 from leanrec.team import ALONE, Team, joined
+from leanrec.training.carry import PULLS
 from leanrec.training.fit import Fit, Run
 from leanrec.training.hardware import choose_device
 from leanrec.training.progress import progress
@@ -139,7 +140,18 @@ def _updated(corpus: Corpus, options: TrainOptions, run: Run, lesson: Lesson) ->
     count = partial(variants.counts, options=options, earlier=lesson.counts)
     varied = variants.variant(corpus, options, count(corpus))
     found = plan(varied, options)
-    saved = saving.save(Fit(varied, found.recipe, found.budgets, run), found, options)
+    best = Fit(varied, found.recipe, found.budgets, run)
+    assert run.earlier
+    if found.recipe.dim and corpus.rows < run.earlier.rows / 2:  # the fewer, the more it matters
+        firmer = replace(run, pull=PULLS[1])
+        rival = Fit(varied, found.recipe, found.budgets, firmer)
+        best.advance()
+        rival.advance(best.loss)
+        if rival.loss < best.loss:
+            best, run = rival, firmer
+        del rival
+    saved = saving.save(best, found, options)
+    del best
     return saving.learn_held_out(saved, corpus, options, run, count)
 
 
@@ -170,6 +182,9 @@ def rebuild(folder: Path, data: Any, changes: dict[str, Any]) -> Built:
         )
         run = replace(run, seed=options.seed, journal=journal, earlier=carried)
         saved = _updated(corpus, options, run, lesson)
+        # How this file was written says nothing about the next.
+        as_before = {name: getattr(lesson.options, name) for name in FileOptions.model_fields}
+        options = options.model_copy(update=as_before)
         following = _lesson(saved, options, lesson.counts, lesson.horizon)
         checkpoint.finish(corpus.source, saved.data, options, following)
         return Built(saved.data, options)

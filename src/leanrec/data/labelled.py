@@ -104,11 +104,11 @@ class _Log:
         if not any(team.gather(len(into))):
             raise DataError(f"There are no rows in {source.where}.")
 
-    def weights(self, columns: Any) -> np.ndarray:
+    def weights(self, columns: Any, decimal: reading.Decimal | None) -> np.ndarray:
         """The weight of each row of a chunk's or a sample's columns."""
         column = columns[self.options.weight]
         with in_column(column.name):
-            return reading.weights(column.cells, self.options.decimal)[column.codes]
+            return reading.weights(column.cells, decimal)[column.codes]
 
     def labels(self, chunk: Chunk, schema: Schema) -> np.ndarray:
         assert schema.label
@@ -121,9 +121,16 @@ class _Log:
         options, how, earlier = self.options, self.how, self.how.earlier
         sample = draw(self.train, self.valid, str(options.label), how.allowance.chunk, how.team)
         schema = (
-            earlier.schema if earlier else survey.survey(sample, source, options, how.continuous)
+            earlier.schema.written_as(options)
+            if earlier
+            else survey.survey(sample, source, options, how.continuous)
         )
-        weights = self.weights(sample.columns) if options.weight else np.ones(len(sample.given))
+        weights, decimal = np.ones(len(sample.given)), options.decimal
+        if options.weight:
+            with in_column(options.weight):
+                cells = sample.columns[options.weight].cells
+                decimal = decimal or reading.settle_decimal(cells) or schema.decimal
+            weights = self.weights(sample.columns, decimal)
         with in_column(str(options.weight)):
             mean_weight = reading.mean_weight(weights)
         rule = None
@@ -139,6 +146,7 @@ class _Log:
             rule,
             earlier.dictionary.hashed if earlier else numbering.hashed(schema, sample),
             mean_weight,
+            decimal,
             min(sample.room, holdout.MOST_ROWS) if sample.share < 1 else np.inf,
             0 if counts_rarest else how.min_count,
         )
@@ -162,6 +170,7 @@ class _Settled(NamedTuple):
     rule: holdout.Holdout | None
     hashed: Sequence[bool]
     mean_weight: float
+    weight_decimal: reading.Decimal | None
     most_valid: float
     least_count: int
 
@@ -204,7 +213,8 @@ def _encode(log: _Log, settled: _Settled, numbers: numbering.Numbering) -> Corpu
     for chunk, labels, training in log.split(settled):
         weights = None
         if options.weight:
-            weights = (log.weights(chunk) / settled.mean_weight).astype(np.float32)
+            weights = log.weights(chunk, settled.weight_decimal) / settled.mean_weight
+            weights = weights.astype(np.float32)
         parts = np.flatnonzero(training), np.flatnonzero(~training)
         if shelf:
             parts = random.permutation(parts[0]), random.permutation(parts[1])
@@ -261,8 +271,9 @@ def read_corpus(
     """Read a labelled log. `advance` is told of each batch of rows."""
     kept = how.earlier.schema if how.earlier else None
     hints = [*kept.names, str(options.label)] if kept else options.named()
+    commas = kept.written_as(options).commas_with(options.weight) if kept else None
     header, apart = kept.header if kept else (), all_files(options.valid)
-    source = Source(data, hints, options, options.label, header, without=apart)
+    source = Source(data, hints, options, options.label, header, apart, commas)
     if not source.names:
         raise DataError(f"There are no rows in {source.where}.")
     options = options if kept else survey.in_own_spelling(options, source)
@@ -270,7 +281,9 @@ def read_corpus(
     log.read(source, columns, log.train)
     if options.valid is not None:
         hints = [*(name for name in columns if name != options.label), str(options.label)]
-        valid = Source(options.valid, hints, options, options.label, source.supplied_header)
+        valid = Source(
+            options.valid, hints, options, options.label, source.supplied_header, (), commas
+        )
         log.read(valid, columns, log.valid)
     settled, rows = log.settle(source), sum(how.team.gather(sum(one.rows for one in log.train)))
     earlier = how.earlier.entries(rows) if how.earlier else []
@@ -283,4 +296,4 @@ def read_corpus(
     for owner, (keys, counts) in enumerate(earlier):
         np.add.at(corpus.dictionary.counts, numbers.codes(owner, keys), counts)
     pa.default_memory_pool().release_unused()
-    return corpus
+    return replace(corpus, schema=kept) if kept else corpus

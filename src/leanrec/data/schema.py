@@ -173,10 +173,10 @@ class Schema(BaseModel):
         marks = {column.decimal for column in self.columns if column.decimal}
         return marks.pop() if len(marks) == 1 else None
 
-    @property
-    def comma_columns(self) -> list[str]:
-        """The columns in which the text `1.234` may be over a thousand."""
-        return [c.name for c in self.columns if c.may_group_with_points]
+    def commas_with(self, weight: str | None = None) -> list[str]:
+        """The columns in which the text `1.234` may be over a thousand, with any `weight`."""
+        features = [column.name for column in self.columns if column.may_group_with_points]
+        return [*features, weight] if weight and self.decimal == "," else features
 
     @property
     def names(self) -> list[str]:

@@ -31,7 +31,7 @@ class Lookup(NamedTuple):
     """A vector is `gains[vocabulary] * mask[row] * shrink(old[row] + scale[row] * table[row])`.
 
     An empty array is left out of that, and so is `shrink` if there are no `shrink_slopes`. Its
-    thresholds are a second table, `s`.
+    thresholds are a second table, `s`. A row has two scales: the second is for its last float.
     """
 
     old: np.ndarray
@@ -51,9 +51,10 @@ def _anchor(
         fetch(old, rows, at + _AHEAD, at + _AHEAD + 1)
         for column in range(0, width, LANES):
             left = width - column
-            change = splat(scale[rows[at]]) * load(weights, at * width + column, left)
+            change = splat(scale[rows[at], 0]) * load(weights, at * width + column, left)
             before = load(old, rows[at] * width + column, left)
             store(out, at * width + column, left, before + change)
+        out[at, width - 1] = old[rows[at], width - 1] + scale[rows[at], 1] * weights[at, width - 1]
 
 
 @inline
@@ -130,8 +131,9 @@ def _learn(
             store(found, at, left, load(found, at, left) * load(slopes, at, left))
         update_rows(s.records, rows, s.clock, s.weights[own], found, rates[1])
     for at in range(len(rows) if len(how.old) else 0):
-        for column in range(slopes.shape[1]):
-            slopes[at, column] *= how.scale[rows[at]]
+        for column in range(slopes.shape[1] - 1):
+            slopes[at, column] *= how.scale[rows[at], 0]
+        slopes[at, -1] *= how.scale[rows[at], 1]
     update_rows(table.records, rows, table.clock, table.weights[own], slopes, rates[0])
 
 

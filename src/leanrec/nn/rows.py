@@ -54,7 +54,10 @@ class Rows(nn.Module):
 
     @property
     def anchor(self) -> tuple[Tensor, Tensor] | None:
-        """`old` and `scale`, in a table whose rows are `old + scale * weight`."""
+        """`old` and `scale`, in a table whose rows are `old + scale * weight`.
+
+        `scale` is `[rows, 2]`, and its second column is for each row's last float.
+        """
         return None
 
     def forward(self, rows: Tensor) -> Tensor:

@@ -15,36 +15,61 @@ from leanrec.nn import Embedder, Ids, Rows, Site
 from leanrec.nn.gained import GainedTable
 from leanrec.storage.keyindex import KeyIndex
 
-# The L2 that a search picks is weak enough for interactions to get started. Once they have, a
-# stronger pull overfits less. A linear model has no such reason.
-_PULL = 3
+PULLS = 3, 10
+"""How much more strongly than the L2 alone a vector is held to its old value.
+
+A first fit relies on stopping early as much as on its L2, which must be weak for interactions to
+get started. The first suits a log in which they matter, and the second one in which they do not.
+"""
 
 
 class Anchored(Rows):
-    """Its weight is the change from `old`."""
+    """Its weight is the change from `old`.
+
+    `evidence` is a mean over a row's floats. If the last is a `linear` weight, most of the sum is
+    about that one, because every example moves it fully.
+    """
 
     old: Tensor
     scale: Tensor
 
-    def __init__(self, old: Tensor, evidence: Tensor, prior: float, distinct: bool) -> None:
-        pull = _PULL if old.shape[1] > 1 else 1
-        super().__init__(*old.shape, spread=0, distinct=distinct, decay=pull)
+    def __init__(
+        self,
+        old: Tensor,
+        evidence: Tensor,
+        prior: float,
+        distinct: bool,
+        linear: bool = False,
+        pull: float = 1,
+    ) -> None:
+        super().__init__(*old.shape, spread=0, distinct=distinct)
         self.evidence = evidence
+        known = evidence / max(prior, 1)
+        of_vector = pull * (1 + known)
+        of_last = 1 + old.shape[1] * known if linear else of_vector
         self.register_buffer("old", old, persistent=False)
-        self.register_buffer("scale", (1 + evidence / max(prior, 1)).rsqrt(), persistent=False)
+        self.register_buffer(
+            "scale", torch.stack([of_vector, of_last], 1).rsqrt(), persistent=False
+        )
 
     @property
     def anchor(self) -> tuple[Tensor, Tensor]:
         return self.old, self.scale
 
+    @staticmethod
+    def _moved(old: Tensor, scale: Tensor, change: Tensor) -> Tensor:
+        values = torch.addcmul(old, scale[:, :1], change)
+        values[:, -1] += (scale[:, 1] - scale[:, 0]) * change[:, -1]
+        return values
+
     def forward(self, rows: Tensor) -> Tensor:
-        scale = self.scale.index_select(0, rows)[:, None]
-        return torch.addcmul(self.old.index_select(0, rows), scale, super().forward(rows))
+        old, scale = self.old.index_select(0, rows), self.scale.index_select(0, rows)
+        return self._moved(old, scale, super().forward(rows))
 
     def folded(self, gained: Tensor) -> tuple[Rows, Tensor]:
         """A plain table, and the evidence about its rows, given that `gained` about the changes."""
-        values = torch.addcmul(self.old, self.scale[:, None], self.weight.detach())
-        evidence = self.evidence + gained / self.scale.cpu() ** 2
+        values = self._moved(self.old, self.scale, self.weight.detach())
+        evidence = self.evidence + gained / self.scale[:, 1].cpu() ** 2
         return Rows.of(values, distinct=self.distinct), evidence
 
 
@@ -103,7 +128,9 @@ class Carried:
         sources[starts[:-1]] = self.starts[:-1]
         return sources
 
-    def anchor(self, embedder: Embedder, site: Site, prior: float) -> None:
+    def anchor(
+        self, embedder: Embedder, site: Site, prior: float, linear: bool, pull: float
+    ) -> None:
         """Give the embedder a table that starts from this one."""
         vectors, evidence, starts = self.vectors, self.evidence, embedder.index.starts
         if not embedder.keyed:
@@ -113,4 +140,6 @@ class Carried:
             vectors, evidence = vectors[sources], evidence[sources] * torch.from_numpy(~new)
         embedder.layer.load_state_dict(self.layer, strict=False)
         table = embedder.layer.get_submodule("table")
-        embedder.layer.table = Anchored(vectors, evidence, prior, bool(table.distinct))
+        embedder.layer.table = Anchored(
+            vectors, evidence, prior, bool(table.distinct), linear, pull
+        )

@@ -32,7 +32,7 @@ class Direct:
         self._table, self._s = tables[tabled.table], tabled.s and tables[tabled.s]
         anchor = tabled.table.anchor
         self._old = array(anchor[0]) if anchor else _NONE
-        self._scale = array(anchor[1]) if anchor else _NONE.ravel()
+        self._scale = array(anchor[1]) if anchor else _NONE
         self._mask = _NONE.astype(bool) if tabled.mask is None else array(tabled.mask)
         self._plain = not anchor and all(part is None for part in tabled[1:])
 

@@ -21,7 +21,7 @@ from leanrec.nn import Embedder, Ids, Stage
 from leanrec.nn.mixed import Mixed
 from leanrec.nn.side import Side
 from leanrec.training import metrics
-from leanrec.training.carry import Anchored, Carried
+from leanrec.training.carry import PULLS, Anchored, Carried
 from leanrec.training.feed import Feed
 from leanrec.training.journal import Journal, State, under, within
 from leanrec.training.loop import Loop, valid_logits
@@ -43,6 +43,8 @@ class Run:
     journal: Journal = field(default_factory=Journal)
     earlier: Carried | None = None
     """For an update: where to start."""
+    pull: float = PULLS[0]
+    """For an update: how firmly vectors are held there."""
     carry: bool = False
     """Whether to keep what a later update needs."""
     passes: Mapping[str, float] = field(default_factory=dict)
@@ -96,6 +98,15 @@ class Fit:
         earlier, corpus = self._run.earlier, self.corpus
         own = corpus.only_held_out().rows if self._run.resumes else corpus.rows
         return own + (earlier.rows if earlier else 0)
+
+    @property
+    def _dense_share(self) -> float:
+        """Of the learning rate, for an update's dense weights.
+
+        Nothing anchors them, so a few new rows must not move them as far as all the old ones did.
+        """
+        old = self._run.earlier.rows if self._run.earlier else 0
+        return max(min((self._known_rows - old) / max(old, 1), 1) ** 2, 1e-6)
 
     @property
     def _prior(self) -> float:
@@ -156,7 +167,7 @@ class Fit:
         sizes = [weight.shape for weight in self.network.parameters()] if shared else self._budgets
         corpus = self.corpus
         counters = corpus.counters and len(corpus.counters.encoded)
-        return repr(
+        return f"pull {self._run.pull} " * bool(self._run.earlier) + repr(
             (
                 self.recipe,
                 self._run.seed,
@@ -173,7 +184,8 @@ class Fit:
         first = stage.kind == "fit" and not self._fitted
         self._fitted |= first
         if first and self._run.earlier:
-            self._run.earlier.anchor(embedder, site, self._prior)
+            linear = self.recipe.width > self.recipe.dim
+            self._run.earlier.anchor(embedder, site, self._prior, linear, self._run.pull)
         network, key = self.network.to(self._run.device).train(), self._key(stage)
         if self.team.size > 1:  # a graph of items comes from one rank's histories
             network.load_state_dict(self.team.first(network.state_dict()))
@@ -220,6 +232,9 @@ class Fit:
         recipe = self.recipe
         if self._run.resumes and not self._taught:  # the penalty on the summed loss stays as it was
             recipe = recipe.model_copy(update={"l2": self._prior / self._feed.corpus.rows})
+        if isinstance(table := getattr(self._parts[0][2].layer, "table", None), Anchored):
+            recipe = recipe.model_copy(update={"lr": recipe.lr * self._dense_share})
+            table.rate = 1 / self._dense_share
         passes = self._run.passes.get(stage.name)
         loop = Loop(stage, network, self._feed, recipe, bar, pause, passes)
         if start:

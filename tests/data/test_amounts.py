@@ -1,0 +1,39 @@
+"""Columns that are mostly 0, and otherwise hold sums."""
+
+import numpy as np
+import pytest
+
+from leanrec.data.amounts import Evidence, is_quantity
+
+SUMS = np.unique(np.random.default_rng(0).lognormal(8, 1, 100).astype(int))
+SPECIAL = SUMS[10:40:6]
+
+
+def spiked(rows, seed):
+    """The label rises with the sum, and a few exact low sums are nearly always positive."""
+    random = np.random.default_rng(seed)
+    sums = random.choice(SUMS, rows) * (random.random(rows) < 0.25)
+    chances = np.where(np.isin(sums, SPECIAL) | (sums > SUMS[60]), 0.95, 0.1)
+    return {"x": sums, "label": random.random(rows) < chances}
+
+
+@pytest.mark.parametrize("options", [{}, {"numeric": "x"}])
+def test_both_the_order_and_the_exact_values_are_learned(quick, options):
+    model = quick(spiked(20_000, 1), model="lr", l2=1e-5, **options)
+    assert model.roles == {"x": "numeric"}
+    assert model.predict({"x": SPECIAL}).min() > 0.7
+    assert model.predict({"x": SUMS[13:40:6]}).max() < 0.3
+    assert model.predict({"x": [*(SUMS[70:] + 1), 10**7]}).min() > 0.7
+
+
+@pytest.mark.parametrize("ids", ["dense", "scattered", "long"])
+def test_ids_in_which_0_stands_for_none_stay_ids(ids):
+    random = np.random.default_rng(0)
+    values = {
+        "dense": np.arange(1, 101),
+        "scattered": np.sort(random.choice(10**6, 100, replace=False)),
+        "long": 10**7 + SUMS,
+    }[ids]
+    counts = np.r_[9000, random.integers(20, 200, len(values))]
+    evidence = Evidence(counts, random.binomial(counts, random.random(len(counts))))
+    assert not is_quantity("shop", np.r_[0.0, values], evidence)

@@ -64,8 +64,8 @@ def test_the_names_of_files_are_not_taken_for_items(trained, tmp_path):
     for path, item in zip(paths, best, strict=False):
         path.write_text(f"user,item\n1,{item}\n")
     assert items(trained.recommend(1, k=1, exclude=paths)) == best[2:]
-    with pytest.raises(leanrec.OptionError, match=r"a\.csv' is no item"):
-        trained.recommend(1, exclude=list(map(str, paths)))
+    assert items(trained.recommend(1, k=1, exclude=list(map(str, paths)))) == best[2:]
+    assert items(trained.recommend(1, k=1, exclude=set(map(str, paths)))) == best[:1]
 
 
 def test_candidates_and_items_to_leave_out(trained):

@@ -72,25 +72,22 @@ class Recommender:
         seen = _NO_EVENTS if exclude is None else self._events(exclude, dialect)
         return self._ranker.evaluate(events, seen, min(k, 10**7))
 
-    def _are_items(self, exclude: list[Any]) -> bool:
-        """Whether a list holds items, and not events or their files. It opens no file."""
+    def _are_events(self, exclude: list[Any]) -> bool:
+        """Whether a list holds events or their paths, and not items."""
         if any(isinstance(one, Mapping | os.PathLike) for one in exclude):
+            return True
+        if not exclude or not all(isinstance(one, str) and is_data_name(one) for one in exclude):
             return False
-        named = [one for one in exclude if isinstance(one, str) and is_data_name(one)]
-        if named and (self._catalogue.places(self._keys(ITEM, frames.values(named))) < 0).all():
-            raise OptionError(
-                f"exclude: {named[0]!r} is no item. Give files of events as pathlib.Path objects."
-            )
-        return True
+        return bool((self._catalogue.places(self._keys(ITEM, frames.values(exclude))) < 0).all())
 
     def _seen(
         self, users: np.ndarray, exclude: Any, also: np.ndarray, dialect: FileOptions
     ) -> Ragged:
         """Each user's items among the events or in the list `exclude`, and `also`."""
         events = _NO_EVENTS
-        if frames.is_collection(exclude):
-            exclude = frames.as_list(exclude)
-        if isinstance(exclude, list) and self._are_items(exclude):
+        # Only a list or a tuple can name files, so a set is safe for IDs from elsewhere.
+        listed = isinstance(exclude, list | tuple) and self._are_events(list(exclude))
+        if frames.is_collection(exclude) and not listed:
             also = np.concatenate([also, self._keys(ITEM, frames.values(exclude))])
         elif exclude is not None:
             events = self._events(exclude, dialect)

@@ -49,8 +49,9 @@ def suffix(path: Path) -> str:
 
 
 def is_data_name(name: str) -> bool:
-    """Whether the text ends as the name of a data file does."""
-    return name.lower().removesuffix(".gz").endswith(tuple(_DATA))
+    """Whether the text ends as the name of a data file does, or is the path of a folder or file."""
+    ends_so = name.lower().removesuffix(".gz").endswith(tuple(_DATA))
+    return ends_so or (Path(name).name != name and bool(glob.glob(name)))  # noqa: PTH207
 
 
 def files(pattern: str | os.PathLike[str]) -> list[Path]:

@@ -61,7 +61,7 @@ class Model(Scorer):
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The rows, AUC and log loss of its validation."""
+        """The rows, AUC and log loss of its validation, from before it learned those rows."""
         figures = self._file.figures
         return {
             "rows": int(figures["rows"]),
@@ -185,6 +185,7 @@ class Model(Scorer):
             "format_version": container.VERSION,
             "label": self._schema.label and self._schema.label.name,
             "training_rows": int(self._file.figures["training_rows"]),
+            "held_out_rows": int(self._file.figures["held_out_rows"]),
             "validation": self.metrics,
             "recipe": self._file.recipe.model_dump(mode="json"),
             **accounts(self._file, self.nbytes),

@@ -44,6 +44,7 @@ def test_a_layer_may_share_a_name_with_ours_and_files_tell_them_apart(quick, log
     "definition",
     [
         "class Mine(Backbone, name='fm'): pass",
+        "class Mine(Method): name = 'table'",
         "class Mine(PackedRows, kind='uniform'): pass",
     ],
 )

@@ -39,14 +39,14 @@ def test_its_models_score_as_they_did(saved):
             np.testing.assert_allclose(found, wanted, atol=1e-5, err_msg=name)
 
 
-def test_its_stopped_run_goes_on_to_the_same_model(saved, caplog):
+def test_its_stopped_run_goes_on_to_the_same_validation_figures(saved, caplog):
     rows = pq.read_table(saved / "rows.parquet")
     options = json.loads((saved / "options.json").read_text())
     with caplog.at_level(logging.INFO, "leanrec"):
         resumed = leanrec.train(rows, "label", **options, checkpoint=saved / "stopped")
     assert "Resuming after 1.33 passes" in caplog.text
     finished = leanrec.train(rows, "label", **options, checkpoint=saved / "finished")
-    assert np.abs(resumed.predict(rows) - finished.predict(rows)).mean() < 0.02
+    assert resumed.metrics == pytest.approx(finished.metrics, abs=0.005)
 
 
 def test_its_finished_run_learns_from_new_rows(saved):

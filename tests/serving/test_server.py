@@ -142,6 +142,9 @@ def test_a_new_model_drops_no_request_and_a_damaged_one_is_passed_over(server, m
 def test_recommendations_and_a_generated_barrage(server, quick, log, tmp_path):
     assert "--user" in server.client.post("/recommend", json={"user": "u1"}).json()["detail"]
     replace(server, shop := quick(log[:900], None, user="user", item="item", model="din", epochs=1))
+    (tmp_path / "private.csv").write_text("not,events\n1,2\n")
+    named = {"user": "u1", "exclude": [str(tmp_path / "private.csv")]}
+    assert server.client.post("/recommend", json=named).status_code == 200  # an item, and no file
     items = server.client.post("/recommend", json={"user": "u1", "k": 3, "exclude": [5]}).json()[
         "items"
     ]

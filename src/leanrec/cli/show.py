@@ -47,6 +47,8 @@ def _summary(model: dict[str, Any]) -> None:
         "Validation",
         f"AUC {quality['auc']:.4f}, log loss {quality['log_loss']:.4f} ({quality['rows']:,} rows)",
     )
+    if model["held_out_rows"]:
+        _line("", "Measured before the model learned those rows too.")
     size, plain = model["bytes"], model["float32_bytes"]
     ratio = f", {plain / size:,.1f} times as large" if plain > 1.05 * size else ""
     _line("Size", f"{size:,} bytes; the plain float32 model is {format_size(plain)}{ratio}")

@@ -1,6 +1,5 @@
 """Reading cells as moments in time. No cell's meaning depends on another's."""
 
-import functools
 import logging
 import re
 from contextlib import suppress
@@ -13,6 +12,7 @@ import pyarrow.compute as pc
 from leanrec.data import cells as reading
 from leanrec.data import epochs
 from leanrec.errors import DataError
+from leanrec.host.forking import once_per_process
 
 if TYPE_CHECKING:
     import duckdb
@@ -71,7 +71,7 @@ _ZONES = {  # hours ahead of UTC. CST, IST and others stand for several zones, a
 _log = logging.getLogger(__name__)
 
 
-@functools.cache
+@once_per_process
 def _database() -> "duckdb.DuckDBPyConnection":
     import duckdb  # slow to import, and most runs never need it
 

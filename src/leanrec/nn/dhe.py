@@ -113,7 +113,7 @@ class DeepHashEmbedding(HeadAndTail):
             counts = torch.ones_like(keys) if ids.counts is None else ids.counts
             keys, side = padded(keys), None if side is None else padded(side)
             shares = nn.functional.pad(
-                counts / counts.sum().clamp(min=1), (0, len(keys) - len(counts))
+                counts.float() / counts.sum().clamp(min=1), (0, len(keys) - len(counts))
             )
         values = self.encode(keys).to(compute_dtype(self.last.weight))
         if side is not None:

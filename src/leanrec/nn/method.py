@@ -13,6 +13,7 @@ from torch import Tensor
 from leanrec.data.dictionary import Dictionary
 from leanrec.data.examples import Ragged
 from leanrec.errors import OptionError, choices
+from leanrec.host.registry import register
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.layer import Ids
 from leanrec.storage.keyindex import KeyIndex
@@ -159,7 +160,7 @@ class Method(BaseModel):
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
         if "name" in cls.__dict__:
-            Method.registry[cls.name] = cls
+            register(Method.registry, cls.name, cls, "embedding method")
 
     def objection(self, model: str, site: Site) -> str | None:
         """Why the method makes no sense with this backbone or this data, if it does not."""

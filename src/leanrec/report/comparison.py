@@ -58,7 +58,9 @@ def _halves(corpus: Corpus, seed: int) -> tuple[Corpus, Examples]:
         raise DataError("The validation rows need two of each class. Give more rows, or --test.")
     order = np.lexsort((random.random(len(labels)), labels))
     choosing, measuring = (corpus.valid.take(np.sort(order[at::2])) for at in (0, 1))
-    return replace(corpus, valid=choosing), measuring.translate(corpus.dictionary.keys)
+    return replace(corpus, valid=choosing, held_out=None), measuring.translate(
+        corpus.dictionary.keys
+    )
 
 
 def _read(test: Any, schema: Schema, options: TrainOptions) -> Examples:
@@ -66,12 +68,14 @@ def _read(test: Any, schema: Schema, options: TrainOptions) -> Examples:
     label = schema.label
     assert label
     names, parts = [*schema.names, label.name, *filter(None, [options.weight])], []
-    source = Source(test, names, options, label.name, schema.header)
+    commas = schema.commas_with(options.weight)
+    source = Source(test, names, options, label.name, schema.header, commas=commas)
+    decimal = options.decimal or schema.decimal
     for cells in source.filled_batches(names, [label.name]):
         with in_column(label.name):
             labels = label.read(cells[label.name])
         with in_column(str(options.weight)):
-            own = weights(cells[options.weight], options.decimal) if options.weight else None
+            own = weights(cells[options.weight], decimal) if options.weight else None
         parts.append(replace(schema.encode(schema.read(cells), None), labels=labels, weights=own))
     positives = sum(part.labels.sum() for part in parts)
     check_classes(positives, sum(map(len, parts)), "test", "Give other rows as --test.")

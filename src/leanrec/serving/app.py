@@ -127,6 +127,7 @@ class _Service:
         given = dict(_parse(messages.RecommendRequest, body))
         if not (recommend := getattr(model, "recommend", None)):
             raise HTTPException(422, "The model is an export, which only scores.")
+        given["exclude"] = set(given["exclude"] or ())  # a list could name files here
         best = recommend([given.pop("user")], **given)
         return {"items": [{name: row[name] for name in ("item", "rank", "score")} for row in best]}
 

@@ -35,7 +35,7 @@ def test_auto_finds_a_counter_and_its_config_makes_the_same_file(cli, tmp_path):
     model, test = leanrec.load("first"), habits(3000, 2)
     assert model.nbytes <= 12_000 and model.evaluate(test)["auc"] > 0.88
     assert model.evaluate(test)["calibration"] == pytest.approx(1, abs=0.06)
-    assert cli("train a.csv --config first.toml --out second").err.count("Training (") == 1
+    assert cli("train a.csv --config first.toml --out second").err.count("Training (") == 2
     assert (tmp_path / "first").read_bytes() == (tmp_path / "second").read_bytes()
     assert not (tmp_path / "second.toml").exists()
 
@@ -64,7 +64,8 @@ def test_a_column_that_another_gives_is_proposed_and_can_be_dropped(quick):
     rows = habits(6000, 1)
     corpus = read(rows, TrainOptions(label="label"))
     assert (Proposals(corpus).redundant([]), Proposals(corpus).redundant(["zip"])) == (("zip",), ())
-    dropped, ignored = quick(rows, drop="zip"), quick(rows, ignore="zip")
+    valid = habits(1000, 2)
+    dropped, ignored = quick(rows, valid=valid, drop="zip"), quick(rows, valid=valid, ignore="zip")
     assert np.array_equal(dropped.predict(rows), ignored.predict(rows))
 
 
@@ -87,7 +88,15 @@ def test_effort_and_given_options_set_how_many_fits_there_are(monkeypatch, log):
 
     def count(**options):
         fits.clear()
-        leanrec.train(log[:1500], "label", embedding="table", epochs=2, quiet=True, **options)
+        leanrec.train(
+            log[:1500],
+            "label",
+            valid=log[1500:1800],
+            embedding="table",
+            epochs=2,
+            quiet=True,
+            **options,
+        )
         return len(fits)
 
     assert count(model="fm", l2=0.01) == 1

@@ -69,6 +69,16 @@ def test_rows_that_repeat_by_nature_are_split_at_random(caplog, users, strength)
     assert held_out_rule(caplog, rows) == "at random."
 
 
+@pytest.mark.parametrize(("noise", "tail"), [(0.04, 1), (0, 4)])
+def test_habits_beside_sampled_negatives_are_split_at_random(caplog, noise, tail):
+    rows, random = coin_flips(9000, 300, 400, 0.35), np.random.default_rng(1)
+    favourites = random.integers(400, size=(300, 4 * tail**2))
+    picks = (favourites.shape[1] * random.random(9000) ** tail).astype(int)
+    rows["item"] = np.where(rows.label, favourites[rows.user, picks], rows.item)
+    rows["label"] ^= random.random(9000) < noise
+    assert held_out_rule(caplog, rows) == "at random."
+
+
 def timed_rows():
     random = np.random.default_rng(0)
     rows = coin_flips(2000, 100, 30)

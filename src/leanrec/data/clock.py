@@ -20,7 +20,6 @@ _OTHER_WORDS |= {"release", "released", "publish", "published", "upload", "uploa
 _OTHER_WORDS |= {"expiry", "expires", "expiration", "due", "first", "last", "previous", "prev"}
 _MOST_MISSING = 0.01
 _MANY_IDS = 24
-_BEFORE_LOGS = 6e8  # seconds: in 1989
 _ROWS = 500_000
 
 
@@ -52,8 +51,7 @@ def event_time(columns: Mapping[str, Scanned], features: Sequence[Column]) -> st
         if feature.role != "time" or _OTHER_WORDS & set(names.words(name)):
             continue
         moments = feature.values(columns[name].cells)[columns[name].codes]
-        missing = np.isnan(moments)
-        if missing.mean() >= _MOST_MISSING or np.median(moments[~missing]) < _BEFORE_LOGS:
+        if np.isnan(moments).mean() >= _MOST_MISSING:
             continue
         moments, named = np.nan_to_num(moments[:_ROWS]), _speaks_of_events(name)
         if not named and any(_belongs_to(moments, ids) for ids in lasting):

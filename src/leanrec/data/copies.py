@@ -22,6 +22,7 @@ _LEAST_GROUPS = 10  # of repeated rows, to judge by
 _MULTIPLES = 0.9  # of the distinct rows. Chance gives at most a half.
 _SELDOM = 0.25  # of the disagreement that unrelated labels would have
 _BEYOND_CHANCE = 2  # times the repeats that independent columns would give
+_LONG_TAIL = 1.5  # times the variance of a Poisson count
 _LARGEST_UNIT = 8  # times the usual number of copies
 
 
@@ -88,6 +89,22 @@ def _seldom_disagree(counts: np.ndarray) -> bool:
     return bool(unlike <= _SELDOM * np.sqrt(np.maximum(alike, 1).prod()))
 
 
+def _are_habits(counts: np.ndarray) -> bool:
+    """Whether the repeats of the class that has most of them are unlike copies.
+
+    Habits have a long tail, where drawing rows again gives each about the same count. And a habit
+    is sometimes broken, where a copy disagrees with another row only if the two met by chance.
+    """
+    present = [own[own > 0] for own in counts]
+    meetings = [own @ (own - 1.0) / max(own.sum() ** 2, 1) for own in present]
+    repeats = present[int(np.argmax(meetings))] - 1
+    repeats = repeats[repeats <= np.quantile(repeats, 0.995)]
+    if np.bincount(repeats).argmax() == 0 and repeats.var() > _LONG_TAIL * repeats.mean():
+        return True
+    by_chance = min(meetings) * len(present[0]) * len(present[1])
+    return bool(np.count_nonzero(counts.prod(0)) > 1.3 * by_chance + 3 * np.sqrt(by_chance + 1))
+
+
 def find(
     chunks: Iterable[tuple[Chunk, np.ndarray]], sample: Sequence[Scanned], rows: int, team: Team
 ) -> Copies | None:
@@ -112,7 +129,8 @@ def find(
     if most.max() == 1 and np.count_nonzero(sizes > 1) >= _LEAST_GROUPS:
         pairs = every * (sizes @ (sizes - 1.0))
         expected = rows**2 * _chance_of_equality(sample)
-        if pairs > _BEYOND_CHANCE * expected and _seldom_disagree(counts):
+        suspect = pairs > _BEYOND_CHANCE * expected and _seldom_disagree(counts)
+        if suspect and not _are_habits(counts):
             usual = [np.median(own[own > 1]) if own.max() > 1 else 1 for own in counts]
             most = (_LARGEST_UNIT * np.array(usual)).astype(np.int64)
     return Copies(names, most) if most.max() > 1 else None

@@ -129,12 +129,11 @@ def check(
 def check_history(
     history: Scanned, target: Scanned, labels: np.ndarray, training: np.ndarray
 ) -> None:
-    """Raise DataError if the label is whether the history already holds the target."""
+    """Raise DataError if the history was taken after the outcome, and so ends in its target."""
     assert history.offsets is not None
-    rows = _some(training)
-    lists = Ragged(history.codes.astype(np.int32, copy=False), history.offsets).take(rows)
-    owners = np.repeat(np.arange(len(rows)), np.diff(lists.offsets))
-    same = history.keys[lists.items] == target.keys[target.codes[rows]][owners]
-    if _tells(np.bincount(owners[same], minlength=len(rows)) > 0, labels[rows]):
-        finding = f"whether it holds the row's own {target.name!r} gives the label away"
-        raise _refusal(finding, history.name, "list")
+    rows = np.flatnonzero(training & (np.diff(history.offsets) > 0))
+    targets = target.keys[target.codes[rows]]
+    for ends in (history.offsets[rows + 1] - 1, history.offsets[rows]):  # it may be newest first
+        if len(rows) and _tells(history.keys[history.codes[ends]] == targets, labels[rows]):
+            finding = f"whether it holds the row's own {target.name!r} gives the label away"
+            raise _refusal(finding, history.name, "list")

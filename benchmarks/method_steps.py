@@ -21,12 +21,12 @@ from workload import BATCH, THREADS
 
 from leanrec.budget.build import read
 from leanrec.budget.plan import plan
-from leanrec.kernels.threads import threads
 from leanrec.nn import DeepHashEmbedding, Method
+from leanrec.ops.hardware import has_bfloat16
+from leanrec.ops.threads import threads
 from leanrec.options import TrainOptions
 from leanrec.training.feed import Feed
 from leanrec.training.fit import Fit, Run
-from leanrec.training.hardware import has_bfloat16
 from leanrec.training.trainer import Trainer
 
 CPU, ROUNDS = torch.device("cpu"), 5

@@ -23,11 +23,11 @@ from leanrec.data.dictionary import RARE, Dictionary
 from leanrec.data.examples import Examples
 from leanrec.data.schema import Column, Schema
 from leanrec.data.shards import Shards
-from leanrec.kernels.batches import count_ids
-from leanrec.kernels.threads import threads
+from leanrec.kernels.data.batches import count_ids
+from leanrec.ops.hardware import has_bfloat16
+from leanrec.ops.threads import threads
 from leanrec.training.feed import Feed
 from leanrec.training.fit import Fit, Run
-from leanrec.training.hardware import has_bfloat16
 from leanrec.training.recipe import Recipe
 from leanrec.training.trainer import Trainer
 

@@ -11,8 +11,8 @@ from hypothesis import settings
 
 import leanrec
 from leanrec.cli import main
-from leanrec.kernels.jit import thread_count
-from leanrec.kernels.threads import threads
+from leanrec.kernels.compiler.jit import thread_count
+from leanrec.ops.threads import threads
 from leanrec.testing import planted_log
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import ONNX Runtime before leanrec does

@@ -18,7 +18,7 @@ from leanrec.backbones import Backbone, Shape
 from leanrec.backbones.fields import Fields
 from leanrec.backbones.fused import fuse
 from leanrec.data.examples import Layout
-from leanrec.kernels.head import some_logits
+from leanrec.kernels.forward.head import some_logits
 
 CELLS = st.one_of(
     st.none(),

@@ -14,12 +14,14 @@ from leanrec.budget.accounts import accounts
 from leanrec.budget.build import Built, build, rebuild
 from leanrec.budget.modelfile import ModelFile
 from leanrec.data import frames
+from leanrec.data.cells import Cells, in_column
 from leanrec.data.names import locate
 from leanrec.data.rows import PlainRows
 from leanrec.data.schema import Inputs
-from leanrec.data.sources import Cells, Source, check_output, in_column
+from leanrec.data.sources import Source, check_output
 from leanrec.errors import OptionError, choices, extra
 from leanrec.host.torch_defaults import usual_defaults
+from leanrec.ops.hardware import choose_device
 from leanrec.options import UPDATE_OPTIONS, FileOptions, TrainOptions
 from leanrec.recommender import Recommender
 from leanrec.scoring import Scorer
@@ -27,7 +29,6 @@ from leanrec.sizes import format_size
 from leanrec.storage import container, outputs
 from leanrec.storage.atomic import replacing
 from leanrec.team import launched
-from leanrec.training.hardware import choose_device
 from leanrec.training.progress import notes
 from leanrec.training.ranking import Ranker
 

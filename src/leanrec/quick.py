@@ -11,7 +11,7 @@ from leanrec.backbones import Network
 from leanrec.data.counters import Counters
 from leanrec.data.rows import PlainRows, RowReader
 from leanrec.data.schema import Schema
-from leanrec.kernels import few
+from leanrec.kernels.forward import few
 from leanrec.nn import Embedder, TableEmbedding
 from leanrec.storage.packed import PackedRows
 

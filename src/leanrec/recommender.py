@@ -9,10 +9,11 @@ import pyarrow as pa
 
 from leanrec.data import frames
 from leanrec.data.catalogue import HISTORY, ITEM, USER
+from leanrec.data.cells import Cells, in_column
 from leanrec.data.events import HISTORY_LENGTH
 from leanrec.data.examples import Ragged
 from leanrec.data.schema import Column, Schema
-from leanrec.data.sources import Cells, Source, in_column, is_data_name
+from leanrec.data.sources import Source, is_data_name
 from leanrec.errors import DataError, OptionError
 from leanrec.options import FileOptions
 from leanrec.training.ranking import Pairs, Ranker, by_user

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from leanrec.data.cells import Cells
 from leanrec.data.novelty import SIZEABLE, NewColumns, warn_of_new_columns
 from leanrec.data.rows import PlainRows, RowReader
 from leanrec.data.schema import Inputs, Schema
 from leanrec.data.scores import as_type
-from leanrec.data.sources import Cells, Source
+from leanrec.data.sources import Source
 from leanrec.errors import OptionError
-from leanrec.kernels.sigmoid import sigmoid
+from leanrec.kernels.forward.sigmoid import sigmoid
 from leanrec.options import FileOptions, comma_separated
 from leanrec.storage.atomic import replacing
 from leanrec.training.evaluation import evaluate

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from leanrec.backbones import Backbone
-from leanrec.kernels import bags, distinct, project, rows, stack, sums, tiers
+from leanrec.ops import bags, distinct, project, rows, stack, sums, tiers
 from leanrec.training import summed
 
 

@@ -10,7 +10,7 @@ from leanrec import DataError
 from leanrec.data import cells, durations, ids, lists
 from leanrec.data.labels import Label
 from leanrec.data.schema import Column
-from leanrec.kernels.hashing import MISSING
+from leanrec.kernels.ids.hashing import MISSING
 
 NAN = np.nan
 

@@ -11,8 +11,8 @@ import pytest
 
 import leanrec
 from leanrec.backbones import Backbone
-from leanrec.kernels.threads import threads
 from leanrec.nn import Method
+from leanrec.ops.threads import threads
 
 EDGES = [2**63 - 1, 2**63 - 2, -(2**63) + 2, 2**63, 2**48, -(2**48), -1, "007"]
 # Exporting takes seconds, so a model has a method in each column.

@@ -10,7 +10,7 @@ import leanrec
 from leanrec.data.memory import Allowance
 from leanrec.host import limits
 from leanrec.host.threads import usable_threads
-from leanrec.kernels.threads import threads
+from leanrec.ops.threads import threads
 from leanrec.team import Team, launched
 
 V2 = ["/ {}/all rw - cgroup2 cgroup2 rw"]

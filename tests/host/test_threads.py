@@ -4,7 +4,7 @@ import threading
 import pytest
 import torch
 
-from leanrec.kernels import threads
+from leanrec.ops import threads
 
 
 @pytest.mark.parametrize("waiting", [0, 1])

@@ -12,7 +12,7 @@ from torch import nn
 
 import leanrec
 from leanrec.host.torch_defaults import usual_defaults
-from leanrec.training import hardware
+from leanrec.ops import hardware
 
 
 @contextmanager

@@ -2,8 +2,8 @@ import numba
 import numpy as np
 import pytest
 
-from leanrec.kernels.fork import fork
-from leanrec.kernels.jit import phased, serial, thread_count, threaded
+from leanrec.kernels.compiler.fork import fork
+from leanrec.kernels.compiler.jit import phased, serial, thread_count, threaded
 
 
 @threaded

@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from leanrec.data.cells import keys
-from leanrec.kernels import codes
-from leanrec.kernels.batches import shuffled
-from leanrec.kernels.distinct import distinct, distinct_plain
-from leanrec.kernels.hashing import MISSING, PADDING, unreserved
-from leanrec.kernels.tally import Tally
+from leanrec.kernels.data.batches import shuffled
+from leanrec.kernels.ids.hashing import MISSING, PADDING, unreserved
+from leanrec.kernels.ids.tally import Tally
+from leanrec.ops import codes
+from leanrec.ops.distinct import distinct, distinct_plain
 
 INT64 = st.integers(MISSING, 2**63 - 1)
 

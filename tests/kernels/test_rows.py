@@ -1,7 +1,7 @@
 import torch
 from torch.testing import assert_close
 
-from leanrec.kernels import rows
+from leanrec.ops import rows
 
 
 def run(dim):

@@ -5,7 +5,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from leanrec.kernels import bags, norm, project, recurring, shrink, stack, sums
+from leanrec.kernels.train import recurring
+from leanrec.ops import bags, norm, project, shrink, stack, sums
 
 DIMS = range(1, 129)
 

@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from leanrec.kernels import bits, tiers
-from leanrec.kernels.hashing import MISSING
+from leanrec.kernels.ids import bits
+from leanrec.kernels.ids.hashing import MISSING
+from leanrec.ops import tiers
 from leanrec.storage import section
 from leanrec.storage.keyindex import KeyIndex
 from leanrec.storage.packed import UniformRows

@@ -7,7 +7,7 @@ from leanrec.budget.build import read
 from leanrec.budget.plan import plan
 from leanrec.data.dictionary import RARE
 from leanrec.data.memory import Allowance
-from leanrec.kernels.noise import hide
+from leanrec.kernels.data.noise import hide
 from leanrec.options import TrainOptions
 from leanrec.testing import planted_log
 from leanrec.training.feed import Feed

@@ -11,13 +11,14 @@ from leanrec.backbones import Backbone, Network, Shape
 from leanrec.backbones.fused import trace
 from leanrec.backbones.network import Head
 from leanrec.data.examples import Examples, Layout, Ragged
-from leanrec.kernels import bags, project, recurring, sums
-from leanrec.kernels.lowering import BFLOAT16
-from leanrec.kernels.tensors import Room
+from leanrec.kernels.compiler.lowering import BFLOAT16
+from leanrec.kernels.compiler.workspace import Room
+from leanrec.kernels.train import recurring
 from leanrec.nn import Embedder, PrunedEmbedding, TableEmbedding
 from leanrec.nn.gained import GainedTable
+from leanrec.ops import bags, hardware, project, sums
 from leanrec.storage.keyindex import KeyIndex
-from leanrec.training import hardware, summed
+from leanrec.training import summed
 from leanrec.training.carry import Anchored
 from leanrec.training.direct import Direct
 from leanrec.training.summed import Summed

@@ -7,7 +7,8 @@ from sklearn.metrics import log_loss, roc_auc_score
 from torch.testing import assert_close
 
 from leanrec.nn import Rows
-from leanrec.training import hardware, metrics
+from leanrec.ops import hardware
+from leanrec.training import metrics
 from leanrec.training.calibration import calibrate
 from leanrec.training.optimiser import FIRST_SQUARES, AdamW, RowAdagrad
 from leanrec.training.trainer import Trainer

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from leanrec.kernels.threads import threads
-from leanrec.training import hardware
+from leanrec.ops import hardware
+from leanrec.ops.threads import threads
 
 RECIPES = {
     "table": {"model": "deepfm"},

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from leanrec.data.examples import Batch, Layout
-from leanrec.kernels.bags import pool, take
-from leanrec.kernels.project import project
-from leanrec.kernels.stack import stack
-from leanrec.kernels.sums import sums
-from leanrec.kernels.tensors import padded
+from leanrec.ops.bags import pool, take
+from leanrec.ops.project import project
+from leanrec.ops.stack import stack
+from leanrec.ops.sums import sums
+from leanrec.ops.tensors import padded
 
 Lists = dict[int, tuple[Tensor, Tensor]]
 

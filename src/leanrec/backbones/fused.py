@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from leanrec.backbones.backbone import Backbone
-from leanrec.kernels.simd import WIDE
+from leanrec.kernels.compiler.simd import WIDE
 
 
 @dataclass(frozen=True)

@@ -10,15 +10,15 @@ from leanrec.backbones.fused import Fused, fuse
 from leanrec.data.dictionary import Dictionary
 from leanrec.data.examples import Batch, Examples
 from leanrec.host.torch_defaults import usual_defaults
-from leanrec.kernels import bags
-from leanrec.kernels.batches import decode
-from leanrec.kernels.distinct import compose, distinct
-from leanrec.kernels.hashing import MISSING
-from leanrec.kernels.head import logits as fused_logits
-from leanrec.kernels.tensors import array, empty
+from leanrec.kernels.data.batches import decode
+from leanrec.kernels.forward.head import logits as fused_logits
+from leanrec.kernels.ids.hashing import MISSING
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.mixed import Mixed
 from leanrec.nn.side import Side
+from leanrec.ops import bags
+from leanrec.ops.distinct import compose, distinct
+from leanrec.ops.tensors import array, empty
 from leanrec.storage.keyindex import KeyIndex
 
 _BATCH, _FUSED_BATCH = 8192, 32_768  # the kernel holds no layer's output for the whole batch

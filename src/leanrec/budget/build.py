@@ -21,12 +21,12 @@ from leanrec.data.events import read_events
 from leanrec.data.labelled import Earlier, Reading, read_corpus
 from leanrec.data.memory import Allowance
 from leanrec.errors import OptionError
-from leanrec.kernels.threads import threads
+from leanrec.ops.hardware import choose_device
+from leanrec.ops.threads import threads
 from leanrec.options import FileOptions, TrainOptions
 from leanrec.team import ALONE, Team, joined
 from leanrec.training.carry import PULLS
 from leanrec.training.fit import Fit, Run
-from leanrec.training.hardware import choose_device
 from leanrec.training.progress import progress
 from leanrec.training.recipe import backbone_named
 

@@ -14,7 +14,7 @@ from leanrec.data.memory import Allowance
 from leanrec.data.names import locate
 from leanrec.data.schema import Schema
 from leanrec.errors import OptionError
-from leanrec.kernels.hashing import crossed
+from leanrec.kernels.ids.hashing import crossed
 from leanrec.options import TrainOptions
 
 _COUNTER_SHARE = 0.6  # of the budget, at most

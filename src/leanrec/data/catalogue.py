@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from leanrec.data import cells as reading
 from leanrec.data.examples import Ragged
-from leanrec.kernels import bits
+from leanrec.kernels.ids import bits
 from leanrec.storage.keyindex import KeyIndex
 from leanrec.storage.section import Tree, encode, expect
 

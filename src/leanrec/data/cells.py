@@ -5,7 +5,8 @@ Typed integers and floats take a short cut to the same result.
 """
 
 import logging
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Literal
 
 import numpy as np
@@ -13,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from leanrec.errors import DataError
-from leanrec.kernels.hashing import AS_BOOLEAN, AS_WRITTEN, BY_VALUE, MISSING, text_keys
+from leanrec.kernels.ids.hashing import AS_BOOLEAN, AS_WRITTEN, BY_VALUE, MISSING, text_keys
 
 Decimal = Literal[".", ","]
 NOT_A_NUMBER = ("", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "?", "-", "<na>", "nat")
@@ -274,3 +275,15 @@ def mean_weight(values: np.ndarray) -> float:
     if not values.any():
         raise DataError("some rows need a weight of more than 0")
     return float(values.mean())
+
+
+Cells = dict[str, pa.Array]
+
+
+@contextmanager
+def in_column(name: str) -> Iterator[None]:
+    """Add the column's name to a complaint about its cells."""
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"Column {name!r}: {error}.") from None

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from leanrec.data.scan import Chunk, Scanned
-from leanrec.kernels.fingerprints import fold_cells, fold_lists
+from leanrec.kernels.ids.fingerprints import fold_cells, fold_lists
 from leanrec.team import Team
 
 _STUDIED_ROWS = 300_000

@@ -12,7 +12,7 @@ from leanrec.data.counters import LEVELS, Counters, levels
 from leanrec.data.counts import Counts, trim
 from leanrec.data.dictionary import RARE, Dictionary
 from leanrec.data.examples import Examples
-from leanrec.kernels.hashing import crossed
+from leanrec.kernels.ids.hashing import crossed
 
 _KEY_BYTES = 2.75  # a fingerprint and a level
 _LEAST_GAIN = 0.001  # nats of training loss, for a combination to be worth storing

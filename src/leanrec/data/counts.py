@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from leanrec.kernels.tally import Tally
+from leanrec.kernels.ids.tally import Tally
 from leanrec.team import Team
 
 

@@ -19,8 +19,8 @@ import pyarrow.compute as pc
 
 from leanrec.data.header import TITLE_LINES, Header
 from leanrec.errors import DataError
-from leanrec.kernels.records import BAD_QUOTE, WELL_FORMED, copy_cells, find_cells
-from leanrec.kernels.simd import WINDOW
+from leanrec.kernels.compiler.simd import WINDOW
+from leanrec.kernels.data.records import BAD_QUOTE, WELL_FORMED, copy_cells, find_cells
 
 MAX_LINE_BYTES = 2_000_000
 _BLOCK, _BLOCK_CELLS = 12_000_000, 2_600_000

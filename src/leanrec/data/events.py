@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from leanrec.data import roles, times
 from leanrec.data.catalogue import Catalogue
+from leanrec.data.cells import in_column
 from leanrec.data.corpus import Corpus, HeldOut, draw_negatives
 from leanrec.data.dictionary import Dictionary
 from leanrec.data.examples import Examples, Layout, Ragged
@@ -20,9 +21,9 @@ from leanrec.data.labelled import Reading, all_files
 from leanrec.data.scan import Chunk, Scanned, scan_whole
 from leanrec.data.schema import Column, Schema
 from leanrec.data.shards import Shards
-from leanrec.data.sources import Source, in_column
+from leanrec.data.sources import Source
 from leanrec.errors import DataError, OptionError
-from leanrec.kernels.tally import Tally
+from leanrec.kernels.ids.tally import Tally
 from leanrec.options import DataOptions
 from leanrec.storage.keyindex import KeyIndex
 

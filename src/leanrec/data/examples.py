@@ -10,7 +10,7 @@ import numpy as np
 
 from leanrec.data.narrow import Narrow
 from leanrec.data.shelf import Shelf
-from leanrec.kernels.batches import (
+from leanrec.kernels.data.batches import (
     count_ids,
     side_by_side,
     take_columns,

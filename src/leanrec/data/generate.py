@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from leanrec.kernels.hashing import mixed
+from leanrec.kernels.ids.hashing import mixed
 
 SIZES = (
     *(3_000_000, 1_000_000, 400_000, 120_000, 50_000, 20_000, 12_000, 6_000, 4_000, 2_500),

@@ -3,7 +3,7 @@
 import numpy as np
 
 from leanrec.data.examples import Ragged
-from leanrec.kernels.hashing import crossed
+from leanrec.kernels.ids.hashing import crossed
 
 _CONTEXT = 4
 

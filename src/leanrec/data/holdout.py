@@ -7,13 +7,13 @@ import numpy as np
 
 from leanrec.data import cells as reading
 from leanrec.data import copies, times
+from leanrec.data.cells import in_column
 from leanrec.data.clock import event_time
 from leanrec.data.sample import Sample
 from leanrec.data.scan import Chunk, Scanned
 from leanrec.data.schema import Column
-from leanrec.data.sources import in_column
 from leanrec.errors import DataError, OptionError
-from leanrec.kernels.hashing import mixed
+from leanrec.kernels.ids.hashing import mixed
 from leanrec.options import DataOptions
 from leanrec.team import Team
 

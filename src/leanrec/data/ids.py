@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from leanrec.data import cells as reading
 from leanrec.data import durations
 from leanrec.errors import DataError
-from leanrec.kernels.hashing import AS_BOOLEAN, AS_WRITTEN, BY_VALUE
+from leanrec.kernels.ids.hashing import AS_BOOLEAN, AS_WRITTEN, BY_VALUE
 
 Holds = Literal["text", "exact", "number", "boolean", "duration", "interval"]
 """What a column's cells were in training. `exact` is text whose spaces and Unicode form count."""

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from leanrec.data import roles
+from leanrec.data.cells import in_column
 from leanrec.data.names import plain
 from leanrec.data.scan import Scanned, scan_whole, separators
-from leanrec.data.sources import Source, in_column
+from leanrec.data.sources import Source
 from leanrec.errors import DataError
-from leanrec.kernels.hashing import MISSING
+from leanrec.kernels.ids.hashing import MISSING
 from leanrec.options import DataOptions
 
 _log = logging.getLogger(__name__)

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from leanrec.data import cells as reading
 from leanrec.data import holdout, numbering, survey
+from leanrec.data.cells import in_column
 from leanrec.data.corpus import Corpus, HeldOut
 from leanrec.data.dictionary import Dictionary
 from leanrec.data.examples import Examples
@@ -20,7 +21,7 @@ from leanrec.data.scan import Chunk, scan, separators
 from leanrec.data.schema import MAX_COLUMNS, Schema
 from leanrec.data.shards import Shards
 from leanrec.data.shelf import Shelf
-from leanrec.data.sources import Source, files, in_column, patterns
+from leanrec.data.sources import Source, files, patterns
 from leanrec.errors import DataError
 from leanrec.options import DataOptions
 from leanrec.team import ALONE, Team

@@ -7,7 +7,7 @@ from leanrec.data.examples import Ragged
 from leanrec.data.scan import Scanned
 from leanrec.data.schema import Column
 from leanrec.errors import DataError
-from leanrec.kernels.fingerprints import fold_lists
+from leanrec.kernels.ids.fingerprints import fold_lists
 
 _NEARLY_PERFECT = 0.99  # AUC
 _SURE = 5  # nats of evidence

@@ -3,7 +3,7 @@
 import numpy as np
 
 from leanrec.data.shelf import Shelf
-from leanrec.kernels.narrowing import column_ranges, narrow_columns, widen_columns
+from leanrec.kernels.data.narrowing import column_ranges, narrow_columns, widen_columns
 
 
 class Narrow:

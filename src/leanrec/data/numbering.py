@@ -7,16 +7,16 @@ from itertools import chain
 import numpy as np
 import pyarrow.compute as pc
 
+from leanrec.data.cells import in_column
 from leanrec.data.counts import Counts, trim
 from leanrec.data.dictionary import RARE, Dictionary
 from leanrec.data.examples import Examples, Ragged
 from leanrec.data.sample import Sample
 from leanrec.data.scan import Chunk
 from leanrec.data.schema import Field, Schema
-from leanrec.data.sources import in_column
-from leanrec.kernels.batches import count_ids, pick_codes
-from leanrec.kernels.hashing import crossed
-from leanrec.kernels.jit import in_parallel
+from leanrec.kernels.compiler.jit import in_parallel
+from leanrec.kernels.data.batches import count_ids, pick_codes
+from leanrec.kernels.ids.hashing import crossed
 from leanrec.storage.keyindex import KeyIndex
 from leanrec.team import Team
 

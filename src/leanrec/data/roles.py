@@ -9,7 +9,7 @@ from leanrec.data.amounts import ID_WORDS, Evidence, amount_edges, bucket_edges,
 from leanrec.data.scan import Scanned
 from leanrec.data.schema import Column, Role
 from leanrec.errors import DataError
-from leanrec.kernels.hashing import MISSING
+from leanrec.kernels.ids.hashing import MISSING
 from leanrec.options import DataOptions
 
 _TIME_WORDS = {"ts", "at", "on", "hour", "day", "dt", "when", "epoch", "unix", "utc", "millis"}

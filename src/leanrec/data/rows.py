@@ -19,7 +19,7 @@ from leanrec.data.examples import Ragged
 from leanrec.data.frames import cell_text
 from leanrec.data.schema import MAX_LIST_LENGTH, Column, Inputs, Schema
 from leanrec.errors import DataError
-from leanrec.kernels.hashing import CELL_END, ITEM_END, KIND, joined_keys
+from leanrec.kernels.ids.hashing import CELL_END, ITEM_END, KIND, joined_keys
 
 _CELL, _ITEM = chr(CELL_END), chr(ITEM_END)
 _AS_WRITTEN = frozenset((str, int))

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from leanrec.data import cells as reading
 from leanrec.data import times
 from leanrec.data.scan import Chunk, Scanned
-from leanrec.kernels.jit import in_parallel
+from leanrec.kernels.compiler.jit import in_parallel
 from leanrec.team import Team
 
 _SPELLINGS = 64

@@ -15,13 +15,14 @@ import pyarrow as pa
 
 from leanrec.data import cells as reading
 from leanrec.data import durations, lists
+from leanrec.data.cells import Cells, in_column
 from leanrec.data.examples import Ragged
 from leanrec.data.schema import Column
 from leanrec.data.shelf import Shelf
-from leanrec.data.sources import Cells, Source, in_column
+from leanrec.data.sources import Source
 from leanrec.errors import DataError
-from leanrec.kernels.jit import in_parallel
-from leanrec.kernels.tally import Tally
+from leanrec.kernels.compiler.jit import in_parallel
+from leanrec.kernels.ids.tally import Tally
 
 _CODE_BYTES, _CELL_BYTES = 16, 100  # with their copies, and a distinct cell's hash slots
 

@@ -9,13 +9,13 @@ from pydantic import BaseModel, ConfigDict, StringConstraints, model_validator
 
 from leanrec.data import cells as reading
 from leanrec.data import durations, epochs, ids, lists, times
+from leanrec.data.cells import Cells, in_column
 from leanrec.data.counters import Counters
 from leanrec.data.examples import Examples, Layout, Ragged
 from leanrec.data.labels import Label
-from leanrec.data.sources import Cells, in_column
 from leanrec.errors import DataError
-from leanrec.kernels.buckets import bucket_keys
-from leanrec.kernels.hashing import crossed
+from leanrec.kernels.ids.buckets import bucket_keys
+from leanrec.kernels.ids.hashing import crossed
 from leanrec.options import FileOptions
 
 Role = Literal["categorical", "numeric", "list", "time"]

@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from leanrec.data import delimited, frames, jsonlines, libfm
-from leanrec.data.cells import blank, is_number, unmistakable
+from leanrec.data.cells import Cells, blank, in_column, is_number, unmistakable
 from leanrec.data.header import find_header
 from leanrec.data.names import locate, plain, typed
 from leanrec.data.partitions import partitions, range_index
@@ -26,21 +26,11 @@ from leanrec.options import FileOptions
 from leanrec.storage.atomic import check_writable
 from leanrec.team import ALONE, Team
 
-Cells = dict[str, pa.Array]
 BATCH_ROWS, _BATCH_CELLS = 65_536, 2_600_000
 PARQUET, JSON = {".parquet", ".pq", ".parq"}, {".jsonl", ".ndjson", ".json"}
 _DATA = PARQUET | JSON | libfm.SUFFIXES | {".csv", ".tsv", ".tab"}
 
 _log = logging.getLogger(__name__)
-
-
-@contextmanager
-def in_column(name: str) -> Iterator[None]:
-    """Add the column's name to a complaint about its cells."""
-    try:
-        yield
-    except DataError as error:
-        raise DataError(f"Column {name!r}: {error}.") from None
 
 
 def suffix(path: Path) -> str:

@@ -8,11 +8,12 @@ import numpy as np
 
 from leanrec.data import leaks, names, roles
 from leanrec.data.amounts import Evidence
+from leanrec.data.cells import in_column
 from leanrec.data.labels import Label
 from leanrec.data.sample import Sample
 from leanrec.data.scan import Scanned
 from leanrec.data.schema import Column, Role, Schema
-from leanrec.data.sources import Source, in_column
+from leanrec.data.sources import Source
 from leanrec.errors import DataError, OptionError
 from leanrec.options import DataOptions
 

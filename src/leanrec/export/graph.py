@@ -16,11 +16,11 @@ from leanrec.budget.modelfile import ModelFile
 from leanrec.data.catalogue import ITEM
 from leanrec.data.schema import Column
 from leanrec.export.lookups import Constants, Finder, Numbers, SideFeatures, lowered, pick
-from leanrec.kernels.codes import mix_plain
-from leanrec.kernels.find import SALT
-from leanrec.kernels.hashing import MISSING, PADDING, PRIMES
+from leanrec.kernels.ids.find import SALT
+from leanrec.kernels.ids.hashing import MISSING, PADDING, PRIMES
 from leanrec.nn import Ids
 from leanrec.nn.mixed import parts
+from leanrec.ops.codes import mix_plain
 from leanrec.storage.packed import PackedRows
 
 _P1 = int(PRIMES[0].view(np.int64))

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from leanrec.data.catalogue import Catalogue
-from leanrec.kernels import bits as packing
-from leanrec.kernels.codes import mix_plain
-from leanrec.kernels.find import SMALL
-from leanrec.kernels.hashing import MISSING, PADDING
+from leanrec.kernels.ids import bits as packing
+from leanrec.kernels.ids.find import SMALL
+from leanrec.kernels.ids.hashing import MISSING, PADDING
+from leanrec.ops.codes import mix_plain
 from leanrec.storage.keyindex import KeyIndex
 from leanrec.storage.packed import PackedRows
 from leanrec.storage.sparse import SparseRows

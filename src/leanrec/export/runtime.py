@@ -14,7 +14,7 @@ from leanrec.errors import ModelFileError
 from leanrec.export import metadata
 from leanrec.host.forking import abandon, after_fork
 from leanrec.host.threads import usable_threads
-from leanrec.kernels.hashing import MISSING, PADDING
+from leanrec.kernels.ids.hashing import MISSING, PADDING
 from leanrec.scoring import Scorer
 from leanrec.sizes import format_size
 from leanrec.storage import container

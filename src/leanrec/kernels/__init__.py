@@ -1,4 +1,4 @@
-"""Numba primitives for the CPU, each beside the plain PyTorch form that other devices run.
+"""Numba primitives for the CPU. They take NumPy arrays, and `ops` wraps them for PyTorch.
 
 Kernels do not check bounds: whoever calls one has validated its indices.
 """

@@ -15,9 +15,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from leanrec.kernels.codes import family, uniform
-from leanrec.kernels.norm import EPSILON, mish, norm_mish
-from leanrec.kernels.tensors import compute_dtype, padded
+from leanrec.kernels.forward.norm import EPSILON
 from leanrec.nn.curvature import measure
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.hybrid import HeadAndTail
@@ -25,6 +23,9 @@ from leanrec.nn.imitation import imitate
 from leanrec.nn.layer import Ids
 from leanrec.nn.method import Coach, Method, Site, Stage
 from leanrec.nn.table import TableEmbedding
+from leanrec.ops.codes import family, uniform
+from leanrec.ops.norm import mish, norm_mish
+from leanrec.ops.tensors import compute_dtype, padded
 
 Code = Literal["uniform", "gaussian"]
 MAX_HASHES, MAX_DEPTH = 16_384, 16

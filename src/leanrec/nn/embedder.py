@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from leanrec.errors import ModelFileError
 from leanrec.host.torch_internals import hide_children
-from leanrec.kernels.find import describe
+from leanrec.kernels.ids.find import describe
 from leanrec.nn.layer import Ids, Layer
 from leanrec.nn.rows import Rows
 from leanrec.storage import section

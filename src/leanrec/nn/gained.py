@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from leanrec.kernels.bags import take
 from leanrec.nn.layer import Ids, Layer, Tabled
 from leanrec.nn.rows import Rows
 from leanrec.nn.table import TableEmbedding
+from leanrec.ops.bags import take
 
 # From a low start, only what the labels keep asking for grows. That takes time.
 _FIRST_GAIN, _LEAST_STEPS = 0.5, 1000

@@ -7,11 +7,11 @@ embedding (Serra and Karatzoglou, RecSys 2017). There is no vocabulary.
 from pydantic import Field
 from torch import Tensor
 
-from leanrec.kernels.codes import buckets, family
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.layer import Ids, Layer
 from leanrec.nn.method import Method, Site
 from leanrec.nn.rows import INITIAL_SPREAD, Rows, summed
+from leanrec.ops.codes import buckets, family
 
 MAX_HASHES = 64
 

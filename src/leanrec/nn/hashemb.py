@@ -6,12 +6,12 @@ Svenstrup et al., Hash Embeddings for Efficient Word Representations, NeurIPS 20
 from pydantic import Field
 from torch import Tensor
 
-from leanrec.kernels.codes import family
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.hashed import MAX_HASHES, hashed_sum, hashed_table
 from leanrec.nn.layer import Ids, Layer
 from leanrec.nn.method import Method, Site
 from leanrec.nn.rows import Rows
+from leanrec.ops.codes import family
 
 
 class WeightedHashEmbedding(Layer):

@@ -10,13 +10,13 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from leanrec.kernels.bags import take
-from leanrec.kernels.codes import family
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.hashed import hashed_sum, hashed_table
 from leanrec.nn.layer import Ids, Layer
 from leanrec.nn.method import Method, Site
 from leanrec.nn.rows import Rows, summed
+from leanrec.ops.bags import take
+from leanrec.ops.codes import family
 
 
 class HeadAndTail(Layer):

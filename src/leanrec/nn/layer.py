@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from leanrec.host.registry import is_ours, register
-from leanrec.kernels.bags import take
 from leanrec.nn.rows import Rows
+from leanrec.ops.bags import take
 
 
 class Ids(NamedTuple):

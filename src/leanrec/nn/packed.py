@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from leanrec.errors import ModelFileError, OptionError
 from leanrec.host.torch_defaults import usual_defaults
 from leanrec.host.torch_internals import CustomState, share_forward_hooks, tree_leaves
-from leanrec.kernels.bags import take
 from leanrec.nn.embedder import Embedder
+from leanrec.ops.bags import take
 from leanrec.storage import container, section
 
 Table = nn.Embedding | nn.EmbeddingBag

@@ -17,12 +17,12 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from leanrec.kernels.shrink import shrink
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.layer import Ids, Tabled
 from leanrec.nn.magnitude import MaskedEmbedding, Pruning
 from leanrec.nn.method import Coach, Site, Stage
 from leanrec.nn.rows import Rows
+from leanrec.ops.shrink import shrink
 
 Granularity = Literal["global", "dimension", "feature", "feature-dimension"]
 _SAMPLE = 100_000  # weights from which `steer` estimates a quantile

@@ -15,13 +15,13 @@ from torch import Tensor
 
 from leanrec.data.examples import Ragged
 from leanrec.data.graph import interest_graph
-from leanrec.kernels.bags import dots, pool, take
 from leanrec.nn.adaptive import Adaptive
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.layer import Ids, Layer
 from leanrec.nn.method import Coach, Site, Stage
 from leanrec.nn.rows import Rows
 from leanrec.nn.table import Table, TableEmbedding
+from leanrec.ops.bags import dots, pool, take
 from leanrec.storage.packed import Bits
 
 Aggregate = Literal["average", "gcn", "attention"]

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from leanrec.kernels.bags import combine, take
+from leanrec.ops.bags import combine, take
 
 INITIAL_SPREAD = 0.05
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from leanrec.data.catalogue import ITEM, Catalogue
-from leanrec.kernels import bags
 from leanrec.nn.rows import Rows
+from leanrec.ops import bags
 from leanrec.storage.packed import Bits, UniformRows
 from leanrec.storage.section import Tree
 

@@ -20,22 +20,22 @@ from leanrec.budget.build import fit_corpus, read
 from leanrec.budget.modelfile import ModelFile
 from leanrec.budget.plan import methods
 from leanrec.budget.variants import seen_by
-from leanrec.data.cells import weights
+from leanrec.data.cells import in_column, weights
 from leanrec.data.corpus import Corpus
 from leanrec.data.examples import Examples
 from leanrec.data.schema import Schema
-from leanrec.data.sources import Source, check_output, in_column, patterns
+from leanrec.data.sources import Source, check_output, patterns
 from leanrec.data.survey import check_classes
 from leanrec.errors import BudgetError, DataError, OptionError, extra
 from leanrec.host.torch_defaults import usual_defaults
-from leanrec.kernels.threads import threads
+from leanrec.ops.hardware import choose_device
+from leanrec.ops.threads import threads
 from leanrec.options import TrainOptions, comma_separated
 from leanrec.report.measures import familiarity, measure
 from leanrec.sizes import format_size, parse_size
 from leanrec.storage import outputs
 from leanrec.storage.atomic import replacing
 from leanrec.training.fit import Run
-from leanrec.training.hardware import choose_device
 from leanrec.training.journal import Journal
 from leanrec.training.progress import notes
 

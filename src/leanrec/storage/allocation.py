@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from leanrec.kernels.tiers import axis_errors, row_errors
+from leanrec.kernels.forward.tiers import axis_errors, row_errors
 from leanrec.storage.keyindex import FALSE_MATCH_BITS, fingerprinted
 from leanrec.storage.tiered import Group, half_range, step_codes, step_sizes
 

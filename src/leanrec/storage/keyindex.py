@@ -10,9 +10,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from leanrec.kernels import bits
-from leanrec.kernels.find import SET, SMALL, find
-from leanrec.kernels.hashing import MISSING, mixed
+from leanrec.kernels.ids import bits
+from leanrec.kernels.ids.find import SET, SMALL, find
+from leanrec.kernels.ids.hashing import MISSING, mixed
 from leanrec.storage.section import Tree, array_size, expect
 
 FALSE_MATCH_BITS = 16

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from leanrec.host.torch_internals import own_buffers
-from leanrec.kernels import bits as packing
-from leanrec.kernels.tiers import BLOCK, Tiered, decode, decoder
+from leanrec.kernels.forward.tiers import BLOCK
+from leanrec.kernels.ids import bits as packing
+from leanrec.ops.tiers import Tiered, decode, decoder
 from leanrec.storage.packed import PackedRows
 from leanrec.storage.section import Tree, blank, expect
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from leanrec.kernels.tensors import large_empty
+from leanrec.ops.tensors import large_empty
 
 _RECENCY = 3  # snapshot k weighs about k ** _RECENCY
 

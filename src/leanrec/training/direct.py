@@ -10,14 +10,15 @@ import torch
 from leanrec.backbones import Network
 from leanrec.backbones.fields import arrange
 from leanrec.data.examples import Batch, Layout
-from leanrec.kernels import bags
-from leanrec.kernels import direct as kernels
-from leanrec.kernels.distinct import distinct_arrays
-from leanrec.kernels.slopes import Sources, matrix_slopes
-from leanrec.kernels.sums import Summary, add_up, sum_room
-from leanrec.kernels.tensors import Room, array
+from leanrec.kernels.compiler.workspace import Room
+from leanrec.kernels.forward import bags
+from leanrec.kernels.forward.sums import Summary, add_up, sum_room
+from leanrec.kernels.ids.distinct import distinct_arrays
+from leanrec.kernels.train import table as kernels
+from leanrec.kernels.train.grads import Sources, matrix_slopes
 from leanrec.nn import Embedder, Rows
 from leanrec.nn.layer import Tabled
+from leanrec.ops.tensors import array
 from leanrec.training.optimiser import RowAdagrad
 
 _NONE = np.empty((0, 0), np.float32)

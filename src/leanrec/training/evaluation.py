@@ -9,13 +9,14 @@ import pyarrow as pa
 
 from leanrec.data import cells as reading
 from leanrec.data import ids
+from leanrec.data.cells import in_column
 from leanrec.data.labels import Label
 from leanrec.data.novelty import warn_of_new_columns
 from leanrec.data.schema import Inputs, Schema
 from leanrec.data.shelf import Shelf, Shelved
-from leanrec.data.sources import Source, in_column
+from leanrec.data.sources import Source
 from leanrec.errors import DataError
-from leanrec.kernels.hashing import mixed
+from leanrec.kernels.ids.hashing import mixed
 from leanrec.training import metrics
 from leanrec.training.progress import progress
 

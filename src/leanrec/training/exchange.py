@@ -7,7 +7,7 @@ import torch
 import torch.distributed
 from torch import Tensor
 
-from leanrec.kernels.distinct import distinct
+from leanrec.ops.distinct import distinct
 from leanrec.team import Team
 
 Touched = tuple[Tensor, Tensor]

@@ -10,8 +10,8 @@ from leanrec.backbones import Network
 from leanrec.data.corpus import Corpus
 from leanrec.data.dictionary import RARE
 from leanrec.data.examples import Batch, Codes, Examples
-from leanrec.kernels.batches import shuffled
-from leanrec.kernels.noise import hide, scatter
+from leanrec.kernels.data.batches import shuffled
+from leanrec.kernels.data.noise import hide, scatter
 
 _UNSEEN_EXAMPLES = 200  # per pass, for an unseen row to count as trained
 _IDS_AT_ONCE = 2_000_000  # whose batches are laid out by one call

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from leanrec.host.torch_internals import fused_adamw
-from leanrec.kernels import rows as kernels
-from leanrec.kernels import shared
-from leanrec.kernels.distinct import distinct
-from leanrec.kernels.jit import thread_count
-from leanrec.kernels.tensors import array, empty, large_empty
+from leanrec.kernels.compiler.jit import thread_count
+from leanrec.kernels.train import shared
 from leanrec.nn.rows import Rows
+from leanrec.ops import rows as kernels
+from leanrec.ops.distinct import distinct
+from leanrec.ops.tensors import array, empty, large_empty
 
 FIRST_SQUARES = 0.1
 """Where a row's sum of squares starts. It keeps the first step in proportion to the gradient."""

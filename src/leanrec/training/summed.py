@@ -11,12 +11,13 @@ import torch
 from leanrec.backbones.fused import Sum, trace
 from leanrec.backbones.network import Head
 from leanrec.data.examples import Batch
-from leanrec.kernels import recurring, tower
-from leanrec.kernels.lowering import AMX, BFLOAT16
-from leanrec.kernels.sigmoid import loss_slopes
-from leanrec.kernels.slopes import Sources
-from leanrec.kernels.sums import Summary
-from leanrec.kernels.tensors import Room, array, use_kernels
+from leanrec.kernels.compiler.lowering import AMX, BFLOAT16
+from leanrec.kernels.compiler.workspace import Room
+from leanrec.kernels.forward.sigmoid import loss_slopes
+from leanrec.kernels.forward.sums import Summary
+from leanrec.kernels.train import recurring, tower
+from leanrec.kernels.train.grads import Sources
+from leanrec.ops.tensors import array, use_kernels
 
 _NONE = np.empty(0, np.float32)
 _WIDE = 50_000  # weights, from which a processor's matrix unit is worth going through PyTorch

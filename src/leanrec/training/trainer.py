@@ -7,12 +7,12 @@ import torch
 
 from leanrec.backbones import Network
 from leanrec.data.examples import Batch
-from leanrec.kernels.sums import summarise, summary_slope
-from leanrec.kernels.tensors import Room
+from leanrec.kernels.compiler.workspace import Room
 from leanrec.nn import Rows
+from leanrec.ops import hardware
+from leanrec.ops.sums import summarise, summary_slope
 from leanrec.sizes import format_size
 from leanrec.team import ALONE, Team
-from leanrec.training import hardware
 from leanrec.training.direct import Direct
 from leanrec.training.exchange import Exchange, Touched
 from leanrec.training.optimiser import AdamW, RowAdagrad

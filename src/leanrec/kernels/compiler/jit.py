@@ -1,0 +1,140 @@
+"""How kernels are compiled and launched."""
+
+import functools
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numba
+import numpy as np
+
+from leanrec.host.forking import after_fork
+from leanrec.host.threads import usable_threads
+from leanrec.kernels.compiler import cache, numba_internals
+from leanrec.kernels.compiler.fork import fork, loop, pool
+
+# Fused multiply-add only. Numba optimises a kernel once more on its way into the cache, so if sums
+# could be reordered, a first run would round differently from every later one.
+_FAST_MATH = {"contract"}
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+def _compile(function: Callable[..., Any], **options: Any) -> Any:
+    options |= {"fastmath": _FAST_MATH, "error_model": "numpy", "nogil": True}
+    if function is not loop:
+        options |= numba_internals.NO_C_WRAPPER
+    compiled = numba.njit(**options)(function)
+    cache.enable(compiled)
+    return compiled
+
+
+def serial(function: Callable[..., Any]) -> Any:
+    """Compile a function that runs on the calling thread. Kernels can call it."""
+    return _compile(function)
+
+
+def inline(function: Callable[..., Any]) -> Any:
+    """Compile a small helper into the kernels that call it. It may not make or return an array.
+
+    In return it counts no references, which would cost more than most helpers do.
+    """
+    return _compile(function, forceinline=True, **numba_internals.NO_REFERENCE_COUNTS)
+
+
+class _Launcher:
+    """What every threaded kernel of this process shares."""
+
+    lock = threading.Lock()  # Numba's fallback thread pool takes one caller at a time
+    local = threading.local()  # each thread has its own count
+
+
+def _stop_pool() -> None:
+    pool.value = 0
+
+
+after_fork(_stop_pool)
+
+
+def thread_count() -> int:
+    """How many tasks a threaded kernel has: `usable_threads`, as far as Numba's pool goes."""
+    return min(usable_threads(), numba.config.NUMBA_NUM_THREADS)
+
+
+def _start_threads(count: int) -> None:
+    """Have the calling thread's kernels run on `count` threads."""
+    if getattr(_Launcher.local, "count", 0) != count:  # asking Numba takes two locks
+        torch = sys.modules.get("torch")
+        before = torch and torch.get_num_threads()
+        numba.set_num_threads(count)
+        if torch and torch.get_num_threads() != before:  # starting Numba's pool resets it
+            torch.set_num_threads(before)
+        _Launcher.local.count = count
+    if not pool.value:
+        pool.value = _loop().address
+
+
+@functools.cache
+def _loop() -> Any:
+    signature = numba.void(numba.int64, numba.int64, numba.int64)
+    compiled = numba_internals.compile_for(_compile(loop, parallel=True), signature)
+    return numba_internals.first_class(compiled)
+
+
+def phased(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a kernel that calls `fork`. Its first parameter, the thread count, is filled in.
+
+    A call with `few` has one thread, for work that is shorter than waking the others.
+    """
+    compiled = _compile(function)
+
+    @functools.wraps(function)
+    def launch(*arguments: Any, few: bool = False) -> Any:
+        if few or (tasks := thread_count()) == 1:
+            return compiled(1, *arguments)
+        with _Launcher.lock:
+            _start_threads(tasks)
+            return compiled(tasks, *arguments)
+
+    return launch
+
+
+def _forking(tasks: int, *arguments: Any) -> None:
+    fork(kernel, tasks, arguments)  # type: ignore[name-defined]  # noqa: F821
+
+
+def threaded(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a kernel that every thread runs. `task` and `tasks` come first, and are filled in."""
+    own = function.__code__  # the compile cache knows a function by its file and its name
+    code = _forking.__code__.replace(co_filename=own.co_filename, co_firstlineno=own.co_firstlineno)
+    kernel = _compile(function, **numba_internals.NO_PYTHON_WRAPPER)
+    names = {"__name__": function.__module__, "fork": fork, "kernel": kernel}
+    whole = types.FunctionType(code, names, function.__name__)
+    whole.__qualname__ = f"{function.__qualname__}_forking"
+    return functools.wraps(function)(phased(whole))
+
+
+def in_parallel(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+    """`work` on each item, on Python's threads. It gains where serial kernels take the time."""
+    if len(items := list(items)) < 2 or thread_count() == 1:
+        return list(map(work, items))
+    with ThreadPoolExecutor(thread_count()) as pool:
+        return list(pool.map(work, items))
+
+
+@inline
+def share(task: int, tasks: int, count: int) -> tuple[int, int]:
+    """The range of `count` items that falls to one of `tasks` threads."""
+    return count * task // tasks, count * (task + 1) // tasks
+
+
+@serial
+def aligned(count: int) -> np.ndarray:
+    """Empty float32 that starts a cache line. A vector that straddles two is slow to add into."""
+    spare = np.empty(count + 16, np.float32)
+    first = (64 - numba.int64(spare.ctypes.data) % 64) // 4
+    return spare[first : first + count]

@@ -1,0 +1,20 @@
+"""Scratch arrays for kernels."""
+
+import math
+
+import numpy as np
+
+
+class Room:
+    """Arrays that keep their place from step to step, and so stay in the cache of the same core."""
+
+    def __init__(self) -> None:
+        self._held: dict[str, np.ndarray] = {}
+
+    def __call__(self, name: str, shape: tuple[int, ...], dtype: type = np.float32) -> np.ndarray:
+        """An empty array that starts a cache line. It is valid until `name` is next asked for."""
+        size = math.prod(shape)
+        if (held := self._held.get(name)) is None or len(held) < size:
+            spare: np.ndarray = np.empty(size + size // 8 + 64, dtype)
+            held = self._held[name] = spare[-spare.ctypes.data % 64 // spare.itemsize :]
+        return held[:size].reshape(shape)

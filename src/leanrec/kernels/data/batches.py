@@ -1,0 +1,184 @@
+"""Picking a batch's examples out of a data set."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numba import int64, uint64
+
+from leanrec.kernels.compiler.jit import in_parallel, serial, share, threaded
+from leanrec.kernels.compiler.simd import claim, prefetch
+from leanrec.kernels.ids.hashing import mix
+
+_BLOCK, _AHEAD, _ROWS = 16, 32, 10_000
+
+
+@serial
+def shuffled(count: int, keys: np.ndarray, first: int, last: int) -> np.ndarray:
+    """Places `first` to `last` of the order of `range(count)` that the uint64 `keys` pick.
+
+    Each key drives a round of a Feistel network. Numbers past `count` go through it again.
+    """
+    half = uint64(1)
+    while uint64(1) << (half + half) < uint64(count):
+        half += uint64(1)
+    mask, waiting = (uint64(1) << half) - uint64(1), last - first
+    out, places = np.empty(waiting, np.int64), np.arange(waiting)
+    numbers = np.arange(first, last).astype(np.uint64)
+    while waiting:
+        for key in keys:
+            for at in range(waiting):
+                low = numbers[at] & mask
+                numbers[at] = low << half | ((numbers[at] >> half) ^ (mix(low + key) & mask))
+        done, waiting = waiting, 0
+        for at in range(done):
+            number, place = numbers[at], places[at]
+            out[place], numbers[waiting], places[waiting] = number, number, place
+            waiting += number >= uint64(count)
+    return out
+
+
+@threaded
+def take_columns(
+    task: int,
+    tasks: int,
+    ids: np.ndarray,
+    labels: np.ndarray,
+    picks: np.ndarray,
+    bounds: np.ndarray,
+    starts: np.ndarray,
+    out: np.ndarray,
+    picked: np.ndarray,
+) -> None:
+    """Write column `c` of the rows `picks[bounds[b]:bounds[b + 1]]` from `out[starts[b, c]]` on.
+
+    Their labels go to `picked`. A column goes to the thread that will read it next: fetching each
+    row twice costs less than passing the columns from one core to another.
+    """
+    columns, count = ids.shape[1], len(picks)
+    flat, line = ids.reshape(-1), 64 // ids.itemsize
+    labelled = task == columns % tasks
+    for batch in range(len(starts)):
+        for block in range(bounds[batch], bounds[batch + 1], _BLOCK):
+            stop = min(block + _BLOCK, bounds[batch + 1])
+            for ahead in range(uint64(block + _AHEAD), uint64(min(stop + _AHEAD, count))):
+                for column in range(task, columns + line - 1, max(line, tasks)):
+                    prefetch(ids, picks[ahead] * columns + min(column, columns - 1))
+                if labelled:
+                    prefetch(labels, picks[ahead])
+            for column in range(task, columns, tasks):
+                to = uint64(starts[batch, column] - bounds[batch])
+                claim(out, to + uint64(block + _AHEAD))
+                for at in range(uint64(block), uint64(stop)):
+                    out[to + at] = flat[uint64(picks[at] * columns + column)]
+            for at in range(uint64(block), uint64(stop if labelled else block)):
+                picked[at] = labels[uint64(picks[at])]
+
+
+@serial
+def take_lists(
+    items: np.ndarray, offsets: np.ndarray, picks: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The picked lists' items, one list after another, and their offsets."""
+    firsts, ends = np.empty(len(picks), np.int64), np.zeros(len(picks) + 1, np.int64)
+    for at in range(len(picks)):
+        prefetch(offsets, picks[min(at + _AHEAD, len(picks) - 1)])
+        firsts[at] = offsets[picks[at]]
+        ends[at + 1] = ends[at] + offsets[picks[at] + 1] - firsts[at]
+    out = np.empty(ends[-1], items.dtype)
+    for at in range(len(picks)):
+        prefetch(items, firsts[min(at + _BLOCK, len(picks) - 1)])
+        source, to = uint64(firsts[at]), uint64(ends[at])
+        for item in range(uint64(ends[at + 1]) - to):
+            out[to + item] = items[source + item]
+    return out, ends
+
+
+@threaded
+def _translate(task: int, tasks: int, table: np.ndarray, ids: np.ndarray, out: np.ndarray) -> None:
+    first, last = share(task, tasks, len(ids))
+    for at in range(uint64(first), uint64(last)):
+        out[at] = table[uint64(ids[at])]
+
+
+def translate(table: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """`table[ids]`, on all threads and without a 64-bit copy of `ids`."""
+    out = np.empty(ids.shape, table.dtype)
+    _translate(table, ids.ravel(), out.ravel())
+    return out
+
+
+@threaded
+def decode(
+    task: int,
+    tasks: int,
+    codes: np.ndarray,
+    bounds: np.ndarray,
+    starts: np.ndarray,
+    keys: np.ndarray,
+    rows: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Write each code's key and row, where vocabulary `v` has `codes[bounds[v]:bounds[v + 1]]`.
+
+    A code that is not in `starts[v]:starts[v + 1]` gets a key of its own, and the row 0.
+    """
+    found, places = out[0], out[1]
+    for owner in range(task, len(bounds) - 1, tasks):
+        for at in range(uint64(bounds[owner]), uint64(bounds[owner + 1])):
+            code, ahead = codes[at], codes[min(int64(at) + _AHEAD, len(codes) - 1)]
+            prefetch(keys, ahead)
+            prefetch(rows, ahead)
+            if starts[owner] <= code < starts[owner + 1]:
+                found[at], places[at] = keys[code], rows[code] if len(rows) else 0
+            else:
+                found[at], places[at] = mix(uint64(code)), 0
+
+
+@serial
+def pick_codes(
+    table: np.ndarray, places: np.ndarray, picks: np.ndarray, counts: np.ndarray
+) -> np.ndarray:
+    """`table[places[picks]]`, each of which adds one to `counts` unless that is empty."""
+    out, found = np.empty(len(picks), table.dtype), np.zeros(len(table), np.int32)
+    for at in range(len(picks)):
+        place = uint64(places[uint64(picks[at])])
+        out[at] = table[place]
+        found[place] += 1
+    for place in range(len(table) if len(counts) else 0):
+        counts[uint64(table[place])] += found[place]
+    return out
+
+
+def _in_blocks(out: np.ndarray, fill: Callable[[slice], object]) -> np.ndarray:
+    """`out`, once `fill` has been given each block of its rows, on all threads."""
+    in_parallel(fill, [slice(first, first + _ROWS) for first in range(0, len(out), _ROWS)])
+    return out
+
+
+def take_rows(values: np.ndarray, picks: np.ndarray) -> np.ndarray:
+    """`values[picks]`"""
+    out = np.empty((len(picks), *values.shape[1:]), values.dtype)
+    return _in_blocks(out, lambda rows: values.take(picks[rows], 0, out[rows], "wrap"))
+
+
+@serial
+def _turn(columns: np.ndarray, out: np.ndarray) -> None:
+    for block in range(0, len(out), 4 * _BLOCK):
+        for column in range(len(columns)):
+            for row in range(uint64(block), uint64(min(block + 4 * _BLOCK, len(out)))):
+                out[row, column] = columns[column, row]
+
+
+def side_by_side(columns: Sequence[np.ndarray]) -> np.ndarray:
+    """`np.stack(columns, 1)`, without a cache miss for each element."""
+    out = np.empty((len(columns[0]), len(columns)), np.result_type(*columns))
+    return _in_blocks(out, lambda rows: _turn(np.array([one[rows] for one in columns]), out[rows]))
+
+
+@serial
+def count_ids(ids: np.ndarray, counts: np.ndarray) -> None:
+    """Add one to `counts[id]` for each of `ids`."""
+    for at in range(len(ids)):
+        if at + 4 * _BLOCK < len(ids):
+            prefetch(counts, ids[at + 4 * _BLOCK])
+        counts[uint64(ids[at])] += 1

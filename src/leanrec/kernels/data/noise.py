@@ -1,0 +1,30 @@
+"""Making some of a batch's IDs look new. Field `f` has `ids[starts[f]:starts[f + 1]]`."""
+
+import numpy as np
+from numba import int64, uint64
+
+from leanrec.kernels.compiler.jit import serial, threaded
+from leanrec.kernels.ids.hashing import mix
+
+
+@threaded
+def scatter(
+    task: int, tasks: int, ids: np.ndarray, starts: np.ndarray, rare: np.ndarray, seed: int
+) -> None:
+    """Give a random negative code to each use of `rare[f]` in field `f`."""
+    for field in range(task, len(rare), tasks):
+        own, found = ids[starts[field] : starts[field + 1]], 0
+        for at in range(len(own)):
+            found += own[at] == rare[field]
+        for at in range(len(own) if found else 0):
+            new = -1 - int64(mix(uint64(seed + starts[field] + at)) >> uint64(34))
+            own[at] = new if own[at] == rare[field] else own[at]
+
+
+@serial
+def hide(ids: np.ndarray, starts: np.ndarray, unseen: np.ndarray, places: np.ndarray) -> None:
+    """Replace the IDs at `places` by their field's `unseen`, unless that is -1."""
+    for place in places:
+        field = np.searchsorted(starts, place, side="right") - 1
+        if unseen[field] >= 0:
+            ids[place] = unseen[field]

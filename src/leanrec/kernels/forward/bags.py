@@ -1,0 +1,166 @@
+"""Pooling lists of rows. List `b` holds the rows `index[offsets[b]:offsets[b + 1]]`."""
+
+import numpy as np
+from numba import float32, uint64
+
+from leanrec.kernels.compiler.fork import fork
+from leanrec.kernels.compiler.jit import aligned, inline, phased, serial, share, threaded
+from leanrec.kernels.compiler.simd import (
+    LANES,
+    add,
+    in_vectors,
+    load,
+    prefetch,
+    splat,
+    store,
+    total,
+)
+
+_AHEAD = 16  # items
+
+
+@inline
+def _weight(weights: np.ndarray, item: int, length: int) -> float:
+    return weights[uint64(item)] if len(weights) else float32(1) / float32(length)
+
+
+@inline
+def _fetch(matrix: np.ndarray, index: np.ndarray, item: int) -> None:
+    at = index[uint64(min(item + _AHEAD, len(index) - 1))] * matrix.shape[1]
+    prefetch(matrix, at)
+    prefetch(matrix, at + max(matrix.shape[1], LANES) - 1)
+
+
+@serial
+def pool_rows(
+    matrix: np.ndarray, index: np.ndarray, offsets: np.ndarray, weights: np.ndarray, out: np.ndarray
+) -> None:
+    """The forward kernel. With no `weights`, it takes means."""
+    (batch, width), floats, target = out.shape, matrix.ravel(), out.ravel()
+    whole = max(in_vectors(width), 1)
+    for bag in range(batch):
+        first, last, column = offsets[bag], offsets[bag + 1], 0
+        while column < whole:  # too short for the unrolled loop of a `range`
+            summed, lone, item = splat(0.0), float32(0), first
+            while item < last:
+                _fetch(matrix, index, item)
+                at, weight = index[uint64(item)] * width, _weight(weights, item, last - first)
+                summed = summed + splat(weight) * load(floats, at + column, whole - column)
+                lone, item = lone + weight * floats[uint64(at + width - 1)], item + 1
+            target[uint64((bag + 1) * width - 1)] = lone
+            store(target, bag * width + column, whole - column, summed)
+            column += LANES
+
+
+@threaded
+def pool_into(
+    task: int,
+    tasks: int,
+    matrix: np.ndarray,
+    index: np.ndarray,
+    offsets: np.ndarray,
+    weights: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """`pool_rows` on all threads."""
+    first, last = share(task, tasks, len(out))
+    pool_rows(matrix, index, offsets[first:], weights, out[first:last])
+
+
+@serial
+def _spread_some(
+    group: int,
+    groups: int,
+    index: np.ndarray,
+    offsets: np.ndarray,
+    weights: np.ndarray,
+    gradient: np.ndarray,
+    copies: tuple[np.ndarray, np.ndarray],
+) -> None:
+    """`sums` is `[parts, rows, LANES]`: adding into a vector that straddles cache lines is slow."""
+    (batch, width), slopes = gradient.shape, gradient.ravel()
+    (start, stop), sums, lones = share(group, groups, batch), copies[0][group], copies[1][group]
+    sums.fill(0)
+    lones.fill(0)
+    for part in range(len(sums)):
+        own, left = sums[part], in_vectors(width) - part * LANES
+        for bag in range(start, stop):
+            item, last = offsets[uint64(bag)], offsets[uint64(bag + 1)]
+            slope, length = load(slopes, bag * width + part * LANES, left), last - item
+            lone = slopes[uint64((bag + 1) * width - 1)]
+            while item < last:
+                _fetch(own, index, item)
+                row, weight = index[uint64(item)], _weight(weights, item, length)
+                add(own, row * LANES, LANES, splat(weight) * slope)
+                if part == 0:
+                    lones[uint64(row)] += weight * lone
+                item += 1
+
+
+@serial
+def _add_copies(
+    task: int, tasks: int, sums: np.ndarray, lones: np.ndarray, out: np.ndarray
+) -> None:
+    (groups, parts, rows, _), width, floats = sums.shape, out.shape[1], out.ravel()
+    (first, last), whole = share(task, tasks, rows), in_vectors(width)
+    for part in range(parts):
+        for row in range(first, last):
+            summed, lone, copy = splat(0.0), float32(0), 0
+            while copy < groups:
+                summed = summed + load(sums, ((copy * parts + part) * rows + row) * LANES, LANES)
+                lone, copy = lone + lones[copy, uint64(row)], copy + 1
+            if whole:
+                store(floats, row * width + part * LANES, whole - part * LANES, summed)
+            if whole < width:
+                floats[uint64(row * width + whole)] = lone
+
+
+@phased
+def spread(
+    tasks: int,
+    index: np.ndarray,
+    offsets: np.ndarray,
+    weights: np.ndarray,
+    gradient: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """The backward kernel: the matrix's slope, from the `gradient` of the lists' vectors."""
+    rows, parts = len(out), max(-(-in_vectors(out.shape[1]) // LANES), 1)
+    # Each group of lists adds into a copy of its own, so it needs an item for each row to pay.
+    groups = max(min(tasks, len(index) // max(rows, 1)), 1)
+    sums = aligned(groups * parts * rows * LANES).reshape(groups, parts, rows, LANES)
+    lones = np.empty((groups, rows), np.float32)
+    fork(_spread_some, groups, (index, offsets, weights, gradient, (sums, lones)))
+    fork(_add_copies, tasks, (sums, lones, out))
+
+
+@serial
+def dot_rows(
+    matrix: np.ndarray, index: np.ndarray, offsets: np.ndarray, queries: np.ndarray, out: np.ndarray
+) -> None:
+    """Each item's row times its list's query."""
+    batch, width = queries.shape
+    for bag in range(batch):
+        item = offsets[bag]
+        while item < offsets[bag + 1]:
+            _fetch(matrix, index, item)
+            summed, at, column = splat(0.0), index[uint64(item)] * width, 0
+            while column < width:
+                query = load(queries, bag * width + column, width - column)
+                summed = summed + query * load(matrix, at + column, width - column)
+                column += LANES
+            out[uint64(item)], item = total(summed), item + 1
+
+
+@threaded
+def dots(
+    task: int,
+    tasks: int,
+    matrix: np.ndarray,
+    index: np.ndarray,
+    offsets: np.ndarray,
+    queries: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    first, last = share(task, tasks, len(queries))
+    dot_rows(matrix, index, offsets[first:], queries[first:last], out)

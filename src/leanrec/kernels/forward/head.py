@@ -1,0 +1,231 @@
+"""A backbone's whole sum for inference. No score depends on the rest of its batch.
+
+`matrix` and `index` are as in `sums`. The first layer is a sum of one product for each field, and a
+row that recurs in the batch has its product worked out once, to the same digits.
+
+`weights` has each hidden layer as tiles of WIDE units: their biases, and then a line for each
+input. The last layer's weights and its bias follow.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import uint64
+
+from leanrec.kernels.compiler.jit import aligned, inline, serial, share, threaded
+from leanrec.kernels.compiler.simd import (
+    LANES,
+    WIDE,
+    clamp,
+    load,
+    load_wide,
+    splat,
+    splat_wide,
+    store_wide,
+    total,
+)
+from leanrec.kernels.forward.sums import add_fields, finish
+
+_BLOCK, _BLOCK_IDS = 256, 10_000  # the most examples, and IDs, that go through a tile together
+_SAMPLE, _MOST_FLOATS = 2048, 2_000_000  # examples in which to look for recurring rows; products
+
+
+@inline
+def _multiply(
+    values: np.ndarray, inputs: int, lines: np.ndarray, out: np.ndarray, jobs: np.ndarray
+) -> None:
+    """For each `at, to` in `jobs`: `out[to:][:WIDE] = values[at:][:inputs] @ lines`."""
+    whole = len(jobs) - len(jobs) % 4
+    for job in range(0, whole, 4):
+        a = b = c = d = splat_wide(0.0)
+        p, q, r, s = jobs[job, 0], jobs[job + 1, 0], jobs[job + 2, 0], jobs[job + 3, 0]
+        for step in range(inputs):
+            line = load_wide(lines, step * WIDE)
+            a = a + splat_wide(values[uint64(p + step)]) * line
+            b = b + splat_wide(values[uint64(q + step)]) * line
+            c = c + splat_wide(values[uint64(r + step)]) * line
+            d = d + splat_wide(values[uint64(s + step)]) * line
+        store_wide(out, jobs[job, 1], a)
+        store_wide(out, jobs[job + 1, 1], b)
+        store_wide(out, jobs[job + 2, 1], c)
+        store_wide(out, jobs[job + 3, 1], d)
+    for job in range(whole, len(jobs)):
+        a, p = splat_wide(0.0), jobs[job, 0]
+        for step in range(inputs):
+            a = a + splat_wide(values[uint64(p + step)]) * load_wide(lines, step * WIDE)
+        store_wide(out, jobs[job, 1], a)
+
+
+@inline
+def _multiply_fields(
+    matrix: np.ndarray,
+    dim: int,
+    lines: np.ndarray,
+    out: np.ndarray,
+    jobs: np.ndarray,
+    bounds: np.ndarray,
+) -> None:
+    """`_multiply` for a tile of the first layer. Field `f`'s jobs start at `bounds[f]`."""
+    for field in range(len(bounds) - 1):
+        own = jobs[bounds[field] : bounds[field + 1]]
+        _multiply(matrix.reshape(-1), dim, lines[(1 + field * dim) * WIDE :], out, own)
+
+
+@inline
+def _find_recurring(
+    sample: np.ndarray,
+    width: int,
+    most: int,
+    places: np.ndarray,
+    jobs: np.ndarray,
+    bounds: np.ndarray,
+) -> None:
+    """Make a job for the first `most` rows that a field reads twice.
+
+    `places[row]` is 1 more than its number.
+    """
+    count = 0
+    for field in range(len(sample)):
+        for row in sample[field]:
+            if places[row] == -1 - field and count - bounds[field] < most:
+                jobs[count, 0], jobs[count, 1] = row * width, count * WIDE
+                places[row] = count = count + 1
+            elif places[row] <= 0:
+                places[row] = -1 - field
+        bounds[field + 1] = count
+
+
+@inline
+def _find_others(
+    block: np.ndarray,
+    width: int,
+    places: np.ndarray,
+    recurring: np.ndarray,
+    jobs: np.ndarray,
+    bounds: np.ndarray,
+    parts: np.ndarray,
+) -> None:
+    """Make jobs for the other rows. `parts[example, field]` is where its product is to be found.
+
+    Those of the jobs come first, with room for `parts.size` of them, and then the recurring ones.
+    """
+    count = 0
+    for field in range(len(block)):
+        low, high = recurring[field], recurring[field + 1]
+        for example in range(block.shape[1]):
+            row = block[field, example]
+            place = places[uint64(row)] - 1
+            new = (place < low) | (place >= high)
+            jobs[uint64(count), 0], jobs[uint64(count), 1] = row * width, count * WIDE
+            parts[example, field] = (count if new else parts.size + place) * WIDE
+            count += new
+        bounds[field + 1] = count
+
+
+@inline
+def _relu(value: Any) -> Any:
+    return clamp(value, splat_wide(0.0), splat_wide(np.inf))
+
+
+@inline
+def _later_layers(
+    widths: np.ndarray, weights: np.ndarray, values: np.ndarray, jobs: np.ndarray, out: np.ndarray
+) -> None:
+    """From the first layer's `values[0]` to the last's, in `out`. Each has a line per example."""
+    at, stride, flat = 0, values.shape[2], values.reshape(2, -1)
+    for example in range(len(out)):
+        jobs[example, 0] = jobs[example, 1] = example * stride
+    for layer in range(1, len(widths) - 1):
+        for unit in range(0, widths[layer], WIDE):
+            own, inputs = flat[layer % 2, unit:], widths[layer - 1]
+            _multiply(flat[1 - layer % 2], inputs, weights[at + WIDE :], own, jobs[: len(out)])
+            for to in range(0, len(out) * stride, stride):
+                store_wide(own, to, _relu(load_wide(own, to) + load_wide(weights, at)))
+            at += (inputs + 1) * WIDE
+    for example in range(len(out)):
+        summed, own = splat(0.0), values[len(widths) % 2, example]
+        for unit in range(0, widths[-2], LANES):
+            left = widths[-2] - unit
+            summed = summed + load(own, unit, left) * load(weights, at + unit, left)
+        out[example] = total(summed) + weights[-1]
+
+
+@serial
+def some_logits(
+    matrix: np.ndarray,
+    index: np.ndarray,
+    dim: int,
+    terms: np.ndarray,
+    widths: np.ndarray,
+    weights: np.ndarray,
+    first: int,
+    out: np.ndarray,
+) -> None:
+    """`terms` times 1, the linear sum, the pairwise sum and the tower, for examples from `first`.
+
+    The tower has layers of `widths`, with ReLU between them.
+    """
+    fields, width = len(index), matrix.shape[1]
+    room = max(min(len(out), _BLOCK, max(_BLOCK_IDS // fields // 4 * 4, 64)), 1)
+    tiles, span = -(-widths[:1].sum() // WIDE), (fields * dim + 1) * WIDE
+    sample = min(len(out) // 2, _SAMPLE) if tiles else 0
+    most = min(sample // 2, _MOST_FLOATS // (fields * max(tiles, 1) * WIDE))
+    places = np.zeros(len(matrix) if tiles else 0, np.int32)
+    jobs = np.empty((fields * max(most, room), 2), np.int64)
+    (recurring, others), parts = (
+        np.zeros((2, fields + 1), np.int64),
+        np.empty((room, fields), np.int32),
+    )
+    _find_recurring(index[:, first : first + sample], width, most, places, jobs, recurring)
+    new, known = parts.size * WIDE, recurring[-1] * WIDE
+    products = aligned(new + tiles * known)
+    for tile in range(tiles):
+        own = products[new + tile * known :]
+        _multiply_fields(matrix, dim, weights[tile * span :], own, jobs, recurring)
+
+    # The odd stride spreads the examples over the cache's sets.
+    stride = -(-widths.max() // WIDE) * WIDE + LANES if tiles else 0
+    values = aligned(2 * room * stride).reshape(2, room, stride)
+    every, pieces = (
+        np.arange(fields if terms[1] or terms[2] else 0),
+        -(-dim // LANES) * (terms[2] != 0),
+    )
+    for start in range(first, first + len(out), room):
+        size = min(room, first + len(out) - start)
+        vectors = aligned(pieces * size * LANES).reshape(pieces, size, LANES)
+        found = np.zeros((3, size), np.float32)
+        vectors.fill(0)
+        add_fields(matrix, index, every, start, dim, vectors, found)
+        finish(vectors, 0, size, found)
+        if tiles:
+            _find_others(
+                index[:, start : start + size], width, places, recurring, jobs, others, parts
+            )
+            for tile in range(tiles):
+                _multiply_fields(matrix, dim, weights[tile * span :], products, jobs, others)
+                for example in range(size):
+                    sums = load_wide(weights, tile * span)
+                    for at in parts[example]:
+                        sums = sums + load_wide(products, at + (at >= new) * tile * known)
+                    store_wide(values, example * stride + tile * WIDE, _relu(sums))
+            _later_layers(widths, weights[tiles * span :], values, jobs, found[2])
+        for at in range(size):
+            summed = terms[1] * found[0, at] + terms[2] * found[1, at] + terms[3] * found[2, at]
+            out[start - first + at] = terms[0] + summed
+
+
+@threaded
+def logits(
+    task: int,
+    tasks: int,
+    matrix: np.ndarray,
+    index: np.ndarray,
+    dim: int,
+    terms: np.ndarray,
+    widths: np.ndarray,
+    weights: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """`some_logits` for all the examples."""
+    first, last = share(task, tasks, len(out))
+    some_logits(matrix, index, dim, terms, widths, weights, first, out[first:last])

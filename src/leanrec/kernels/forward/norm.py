@@ -1,0 +1,119 @@
+"""Batch normalisation and Mish in one, for rows that each stand for several examples.
+
+`shares` is each row's part of the batch, and sums to 1. With it, the result and its gradients are
+those of the batch in which every row is repeated.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from leanrec.kernels.compiler.jit import inline, share, thread_count, threaded
+from leanrec.kernels.compiler.simd import LANES, add, exp, load, splat, store
+
+EPSILON = 1e-5
+
+
+def totals(kernel: Callable[..., None], values: np.ndarray, *others: np.ndarray) -> np.ndarray:
+    """`[2, width]`: the total of the sums that a kernel's threads write."""
+    sums = np.zeros((thread_count(), 2, values.shape[1]), np.float32)
+    kernel(values, *others, sums)
+    return sums.sum(0)
+
+
+@inline
+def _keep(mine: np.ndarray, out: np.ndarray) -> None:
+    for line in range(2):
+        for column in range(out.shape[1]):
+            out[line, column] = mine[line, column]
+
+
+@threaded
+def moments(
+    task: int, tasks: int, values: np.ndarray, shares: np.ndarray, sums: np.ndarray
+) -> None:
+    """Each thread's weighted sums of `x - x[0]` and of its square. The shift keeps precision."""
+    rows, width = values.shape
+    first, last = share(task, tasks, rows)
+    mine = np.zeros((2, width + LANES), np.float32)
+    for row in range(first, last):
+        for column in range(0, width, LANES):
+            left = width - column
+            apart = load(values, row * width + column, left) - load(values, column, left)
+            weighted = apart * splat(shares[row])
+            add(mine, column, LANES, weighted)
+            add(mine, width + LANES + column, LANES, weighted * apart)
+    _keep(mine, sums[task])
+
+
+@threaded
+def activate(
+    task: int, tasks: int, values: np.ndarray, affine: np.ndarray, out: np.ndarray
+) -> None:
+    """`mish(x * affine[0] + affine[1])`, where `tanh(softplus(z)) = n / (n + 2)`."""
+    rows, width = values.shape
+    first, last = share(task, tasks, rows)
+    two = splat(2.0)
+    for row in range(first, last):
+        for column in range(0, width, LANES):
+            at, left = row * width + column, width - column
+            z = load(values, at, left) * load(affine, column, left)
+            z = z + load(affine, width + column, left)
+            e = exp(z)
+            n = e * (e + two)
+            store(out, at, left, z * n / (n + two))
+
+
+@threaded
+def slopes(
+    task: int,
+    tasks: int,
+    values: np.ndarray,
+    affine: np.ndarray,
+    gradient: np.ndarray,
+    out: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    """Mish's backward pass, and each thread's sums of it and of it times `x - affine[2]`."""
+    rows, width = values.shape
+    first, last = share(task, tasks, rows)
+    mine = np.zeros((2, width + LANES), np.float32)
+    one, two, four = splat(1.0), splat(2.0), splat(4.0)
+    for row in range(first, last):
+        for column in range(0, width, LANES):
+            at, left = row * width + column, width - column
+            x = load(values, at, left)
+            z = x * load(affine, column, left) + load(affine, width + column, left)
+            e = exp(z)
+            n = e * (e + two)
+            inverse = one / (n + two)
+            slope = (n + four * z * (e * (e + one) * inverse)) * inverse * load(gradient, at, left)
+            store(out, at, left, slope)
+            add(mine, column, LANES, slope)
+            add(
+                mine,
+                width + LANES + column,
+                LANES,
+                slope * (x - load(affine, 2 * width + column, left)),
+            )
+    _keep(mine, sums[task])
+
+
+@threaded
+def recentre(
+    task: int,
+    tasks: int,
+    values: np.ndarray,
+    shares: np.ndarray,
+    terms: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """`out = out * terms[0] - share * (terms[1] + x * terms[2])`."""
+    rows, width = values.shape
+    first, last = share(task, tasks, rows)
+    for row in range(first, last):
+        for column in range(0, width, LANES):
+            at, left = row * width + column, width - column
+            pull = load(values, at, left) * load(terms, 2 * width + column, left)
+            pull = (pull + load(terms, width + column, left)) * splat(shares[row])
+            store(out, at, left, load(out, at, left) * load(terms, column, left) - pull)

@@ -1,0 +1,45 @@
+"""Laying the fields' vectors side by side, in the type that the dense layers multiply.
+
+`matrix`, `index` and `owners` are as in `sums`.
+"""
+
+import numpy as np
+
+from leanrec.kernels.compiler.jit import share, threaded
+from leanrec.kernels.compiler.simd import LANES, load, store
+
+_BLOCK = 32
+
+
+@threaded
+def forward(task: int, tasks: int, matrix: np.ndarray, index: np.ndarray, out: np.ndarray) -> None:
+    (batch, fields, dim), width = out.shape, matrix.shape[1]
+    first, last = share(task, tasks, batch)
+    for block in range(first, last, _BLOCK):
+        for field in range(fields):
+            for column in range(0, dim, LANES):
+                for example in range(block, min(block + _BLOCK, last)):
+                    row = load(matrix, index[field, example] * width + column, dim - column)
+                    store(out, (example * fields + field) * dim + column, dim - column, row)
+
+
+@threaded
+def backward(
+    task: int,
+    tasks: int,
+    gradient: np.ndarray,
+    index: np.ndarray,
+    owners: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    (batch, fields, dim), width = gradient.shape, out.shape[1]
+    for block in range(0, batch, _BLOCK):
+        for field in range(fields):
+            if owners[field] % tasks != task:
+                continue
+            for column in range(0, dim, LANES):
+                left = dim - column
+                for example in range(block, min(block + _BLOCK, batch)):
+                    at = index[field, example] * width + column
+                    slope = load(gradient, (example * fields + field) * dim + column, left)
+                    store(out, at, left, load(out, at, left) + slope)

@@ -1,0 +1,110 @@
+"""Rows whose every axis has its own bit width: looking them up, and measuring their rounding.
+
+A code `c` of `b` bits stands for `(c - (2^b - 1) / 2) * step`. A tier is a choice of bits and step
+for each axis, and every row belongs to one.
+"""
+
+import numpy as np
+from numba import float32, int64, uint64
+
+from leanrec.kernels.compiler.jit import inline, serial, share, threaded
+from leanrec.kernels.compiler.simd import LANES, load, prefetch, splat, store
+from leanrec.kernels.ids.bits import read
+
+BLOCK = 16
+"""Rows between two recorded bit offsets."""
+_TOGETHER = 32
+
+
+@threaded
+def decode(
+    task: int,
+    tasks: int,
+    words: np.ndarray,
+    tiers: np.ndarray,
+    offsets: np.ndarray,
+    groups: np.ndarray,
+    bits: np.ndarray,
+    sizes: np.ndarray,
+    steps: np.ndarray,
+    basis: np.ndarray,
+    centre: np.ndarray,
+    rows: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    width, unsigned = out.shape[1], words.view(np.uint64)
+    first, last = share(task, tasks, len(rows))
+    group, found = 0, np.empty((_TOGETHER, 3), np.int64)
+    axes = np.empty((_TOGETHER, width), np.float32)
+    # Each step is taken for several rows, so that none waits for memory or for the step before.
+    for start in range(first, last, _TOGETHER):
+        count = min(_TOGETHER, last - start)
+        for at in range(count):
+            row = rows[start + at]
+            while row >= groups[group + 1, 0]:
+                group += 1
+            while row < groups[group, 0]:
+                group -= 1
+            place, own = uint64(row - groups[group, 0]), sizes[groups[group, 1] :]
+            position = offsets[uint64(groups[group, 2]) + place // uint64(BLOCK)]
+            before = place % uint64(BLOCK)
+            for back in range(uint64(1), uint64(BLOCK)):
+                position += own[tiers[uint64(row) - min(back, before)]] * (back <= before)
+            prefetch(words, position >> 6)
+            found[at, 0], found[at, 1] = position, groups[group, 1] + tiers[uint64(row)]
+            found[at, 2] = group
+        for at in range(count):
+            position, tier = found[at, 0], uint64(found[at, 1])
+            for axis in range(width):
+                size = bits[tier, axis] & 15  # at most 8 anyway, but `read` compiles shorter
+                code = float32(2 * int64(read(unsigned, position, size)) + 1 - (1 << size))
+                axes[at, axis] = code * float32(0.5) * steps[tier, axis]
+                position += size
+        for at in range(count):
+            for column in range(0, width, LANES):
+                left, line = width - column, found[at, 2] * width
+                value = load(centre, line + column, left)
+                for axis in range(width):
+                    direction = load(basis, (line + axis) * width + column, left)
+                    value = value + splat(axes[at, axis]) * direction
+                store(out, (start + at) * width + column, left, value)
+
+
+@inline
+def _error(value: float, half: float, step: float) -> float:
+    code = min(max(np.rint(value / step + half), float32(0)), half + half)
+    return (value - (code - half) * step) ** 2
+
+
+@serial
+def axis_errors(
+    values: np.ndarray, weights: np.ndarray, halves: np.ndarray, steps: np.ndarray
+) -> np.ndarray:
+    """Weighted squared rounding error of `values[axis]` under each of `steps[axis, choice]`.
+
+    `halves[choice]` is `(2^bits - 1) / 2`.
+    """
+    out, sums = np.empty(steps.shape, np.float64), np.empty(min(len(weights), 128), np.float32)
+    for axis in range(len(values)):
+        for choice in range(len(halves)):
+            half, step = halves[choice], steps[axis, choice]
+            sums[:] = 0  # side by side, so that the loop vectorises without reordering a sum
+            for start in range(0, len(weights), len(sums)):
+                line, stakes = values[axis, start:], weights[start:]
+                for row in range(min(len(sums), len(stakes))):
+                    sums[row] += stakes[row] * _error(line[row], half, step)
+            out[axis, choice] = sums.sum()
+    return out
+
+
+@serial
+def row_errors(values: np.ndarray, halves: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """`[tiers, rows]`: the squared error of each row of `values[axis, row]` in each tier."""
+    out = np.zeros((len(steps), values.shape[1]), np.float32)
+    for tier in range(len(steps)):
+        summed = out[tier]
+        for axis in range(len(values)):
+            line, half, step = values[axis], halves[tier, axis], steps[tier, axis]
+            for row in range(len(summed)):
+                summed[row] += _error(line[row], half, step)
+    return out

@@ -1,0 +1,1 @@
+"""From text to keys, and from keys to rows."""

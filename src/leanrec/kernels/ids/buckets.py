@@ -1,0 +1,28 @@
+"""The keys of a number or a time."""
+
+import numpy as np
+
+from leanrec.kernels.compiler.jit import inline, serial
+from leanrec.kernels.ids.hashing import MISSING
+
+
+@inline
+def bucket_key(value: float, edges: np.ndarray, part: int) -> int:
+    """Part 0 is how many `edges` the value is at least. Of seconds, 1 is the hour and 2 the day."""
+    if np.isnan(value):
+        return MISSING
+    if part == 0:
+        count = 0
+        for at in range(len(edges)):  # quicker than a search, whose branches cannot be predicted
+            count += edges[at] <= value
+        return count
+    hours = np.int64(value) // 3600
+    return hours % 24 if part == 1 else (hours // 24 + 3) % 7  # type: ignore[return-value]
+
+
+@serial
+def bucket_keys(values: np.ndarray, edges: np.ndarray, keys: np.ndarray) -> None:
+    """Fill `keys[part, row]`."""
+    for part in range(len(keys)):
+        for row in range(len(values)):
+            keys[part, row] = bucket_key(values[row], edges, part)

@@ -1,0 +1,159 @@
+"""A batch's distinct IDs, so that each is looked up and updated once."""
+
+import numpy as np
+from numba import int64, uint64
+
+from leanrec.kernels.compiler.fork import fork
+from leanrec.kernels.compiler.jit import inline, phased, serial
+from leanrec.kernels.compiler.simd import claim, ones
+from leanrec.kernels.compiler.workspace import Room
+from leanrec.kernels.ids.hashing import GOLDEN
+
+_MARKS, _WORDS = 2, 4  # the longest table of marks, and of 64 bits each, for each ID
+
+
+@serial
+def _by_marks(ids: np.ndarray, low: int, span: int, found: np.ndarray, inverse: np.ndarray) -> int:
+    numbers, count = np.zeros(span, np.uint32), uint64(0)
+    for at in range(len(ids)):
+        numbers[uint64(ids[at] - low)] = 1
+    for place in range(span):
+        present = uint64(numbers[place])
+        numbers[place], found[count] = count, low + place
+        count += present
+    for at in range(len(ids)):
+        inverse[at] = numbers[uint64(ids[at] - low)]
+    return int64(count)
+
+
+@serial
+def _by_bits(ids: np.ndarray, low: int, span: int, found: np.ndarray, inverse: np.ndarray) -> int:
+    one, six, last = uint64(1), uint64(6), uint64(63)
+    words, count = np.zeros(span // 64 + 1, np.uint64), uint64(0)
+    before = np.empty(len(words), np.uint32)
+    for at in range(len(ids)):
+        place = uint64(ids[at] - low)
+        words[place >> six] |= one << (place & last)
+    for word in range(len(words)):
+        before[word] = count
+        count += ones(words[word])
+    for at in range(len(ids)):
+        place = uint64(ids[at] - low)
+        number = before[place >> six] + ones(words[place >> six] & ((one << (place & last)) - one))
+        inverse[at], found[number] = number, ids[at]
+    return int64(count)
+
+
+@serial
+def _by_hash(ids: np.ndarray, empty: int, found: np.ndarray, inverse: np.ndarray) -> int:
+    bits = 4
+    while 1 << bits < 4 * len(ids):
+        bits += 1
+    held, numbers = np.full(1 << bits, empty, ids.dtype), np.empty(1 << bits, np.uint32)
+    shift, mask, count = uint64(64 - bits), uint64((1 << bits) - 1), uint64(0)
+    for at in range(len(ids)):
+        key = ids[at]
+        slot = (uint64(key) * GOLDEN) >> shift
+        while (held[slot] != key) & (held[slot] != empty):
+            slot = (slot + uint64(1)) & mask
+        # Whether an ID is new is a coin toss, so no branch depends on it.
+        new = uint64(held[slot] == empty)
+        number = count * new + uint64(numbers[slot]) * (uint64(1) - new)
+        held[slot], numbers[slot], inverse[at], found[count] = key, number, number, key
+        count += new
+    return int64(count)
+
+
+@serial
+def number_distinct(ids: np.ndarray, empty: int, found: np.ndarray, inverse: np.ndarray) -> int:
+    """The count of distinct IDs. Those that lie close together, as rows do, need no hashing."""
+    if not len(ids):
+        return 0
+    low = high = ids[0]
+    for at in range(len(ids)):
+        low, high = min(low, ids[at]), max(high, ids[at])
+    reach = uint64(int64(high)) - uint64(int64(low))
+    if reach < uint64(_MARKS * len(ids)):
+        return _by_marks(ids, low, int64(reach) + 1, found, inverse)
+    if reach < uint64(64 * _WORDS * len(ids)):
+        return _by_bits(ids, low, int64(reach) + 1, found, inverse)
+    return _by_hash(ids, empty, found, inverse)
+
+
+@inline
+def _first_place(task: int, tasks: int, bounds: np.ndarray) -> int:
+    """Where a thread's part of `found` starts. It packs it, so that few pages are touched."""
+    first = 0
+    for segment in range(len(bounds) - 1):
+        first += (bounds[segment + 1] - bounds[segment]) * (segment % tasks < task)
+    return first
+
+
+@serial
+def _number(
+    task: int,
+    tasks: int,
+    ids: np.ndarray,
+    bounds: np.ndarray,
+    empty: int,
+    found: np.ndarray,
+    counts: np.ndarray,
+    inverse: np.ndarray,
+) -> None:
+    at = _first_place(task, tasks, bounds)
+    for segment in range(task, len(counts), tasks):
+        own = slice(bounds[segment], bounds[segment + 1])
+        for line in range(own.start, own.stop, 16):  # another core may have read the last ones
+            claim(inverse, line)
+        counts[segment] = number_distinct(ids[own], empty, found[at:], inverse[own])
+        at += counts[segment]
+
+
+@serial
+def _join(
+    task: int,
+    tasks: int,
+    bounds: np.ndarray,
+    found: np.ndarray,
+    values: np.ndarray,
+    starts: np.ndarray,
+    inverse: np.ndarray,
+) -> None:
+    at = _first_place(task, tasks, bounds)
+    for segment in range(task, len(bounds) - 1, tasks):
+        first, source = np.int32(starts[segment]), found[at:]
+        target = values[first : starts[segment + 1]]
+        at += len(target)
+        for number in range(len(target)):
+            target[number] = source[number]
+        part = inverse[bounds[segment] : bounds[segment + 1]]
+        for place in range(len(part)):
+            part[place] += first
+
+
+@phased
+def _distinct(
+    tasks: int,
+    ids: np.ndarray,
+    bounds: np.ndarray,
+    empty: int,
+    found: np.ndarray,
+    values: np.ndarray,
+    starts: np.ndarray,
+    inverse: np.ndarray,
+) -> None:
+    fork(_number, tasks, (ids, bounds, empty, found, starts[1:], inverse))
+    starts[0] = 0
+    for segment in range(len(bounds) - 1):
+        starts[segment + 1] += starts[segment]
+    fork(_join, tasks, (bounds, found, values, starts, inverse))
+
+
+def distinct_arrays(
+    ids: np.ndarray, bounds: np.ndarray, room: Room
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """`distinct` for arrays."""
+    values, inverse = room("values", ids.shape, np.int64), room("inverse", ids.shape, np.int32)
+    starts, found = np.empty(len(bounds), np.int64), room("found", ids.shape, ids.dtype.type)
+    _distinct(ids, bounds, -(1 << 8 * ids.itemsize - 1), found, values, starts, inverse)
+    return values[: starts[-1]], starts, inverse

@@ -1,0 +1,123 @@
+"""Finding keys in sorted sets that are stored as a bucket directory and packed low bits."""
+
+import numpy as np
+from numba import int64, uint64
+
+from leanrec.kernels.compiler.jit import inline, serial, threaded
+from leanrec.kernels.compiler.simd import prefetch
+from leanrec.kernels.ids.bits import read
+from leanrec.kernels.ids.hashing import MISSING, mix
+
+SMALL = 2**48
+"""Keys of lesser magnitude are always stored exactly: nearly all of them are integer IDs."""
+SALT = 0x2545F4914F6CDD1D
+"""Added to a key once for each vocabulary before its own, so that equal keys hash apart."""
+
+_AHEAD, _TURN = 8, 1024  # keys
+_CACHED = 4096  # buckets
+
+SET = np.dtype(
+    [
+        ("first_row", np.int64),
+        ("buckets", np.int64),
+        ("directory_at", np.int64),
+        ("low_bits", np.int64),
+        ("bits_at", np.int64),
+    ]
+)
+
+
+@inline
+def _row(entry: np.void, directory: np.ndarray, words: np.ndarray, value: np.uint64) -> int:
+    width = entry["low_bits"]
+    bucket = value >> uint64(width)
+    if bucket >= uint64(entry["buckets"]):
+        return -1
+    wanted = value - (bucket << uint64(width))
+    at = entry["directory_at"] + int64(bucket)
+    low, high = int64(directory[at]), int64(directory[at + 1])
+    while low < high:
+        middle = (low + high) >> 1
+        found = read(words, entry["bits_at"] + middle * width, width)
+        if found == wanted:
+            return entry["first_row"] + middle
+        if found < wanted:
+            low = middle + 1
+        else:
+            high = middle
+    return -1
+
+
+@inline
+def _asked(tables: tuple, owner: int, key: int) -> tuple[int, np.uint64]:
+    """The set in which a key would be, and its value there. The set is -1 if it can be in none."""
+    least, print_bits = tables[0][owner], tables[1][owner]
+    if key == MISSING:
+        return 2 * owner, uint64(0)
+    if print_bits and not -SMALL < key < SMALL:
+        return 2 * owner + 1, mix(uint64(key)) >> uint64(64 - print_bits)
+    return 2 * owner if key >= least else -1, uint64(key) - uint64(least) + uint64(1)
+
+
+@inline
+def row_of(tables: tuple, owner: int, key: int) -> int:
+    """The row of a key in one vocabulary, which has two of the sets in `KeyIndex.tables`."""
+    (sets, directory, words), (place, value) = tables[2:], _asked(tables, owner, key)
+    row = _row(sets[place], directory, words, value) if place >= 0 else -1
+    return row if row >= 0 else sets[2 * owner]["first_row"] - 1
+
+
+@inline
+def _fetch(tables: tuple, owner: int, key: int, bucket_too: bool) -> None:
+    """Start fetching a key's place in the directory or, once that is here, its bucket."""
+    (sets, directory, words), (place, value) = tables[2:], _asked(tables, owner, key)
+    entry = sets[max(place, 0)]
+    bucket = min(value >> uint64(entry["low_bits"]), uint64(entry["buckets"]))
+    at = entry["directory_at"] + int64(bucket)
+    if bucket_too:
+        prefetch(words, (entry["bits_at"] + directory[at] * entry["low_bits"]) // 64)
+        prefetch(words, (entry["bits_at"] + (directory[at] + 8) * entry["low_bits"]) // 64)
+    else:
+        prefetch(directory, at)
+
+
+@serial
+def _find_some(
+    keys: np.ndarray, bounds: np.ndarray, tables: tuple, first: int, last: int, rows: np.ndarray
+) -> None:
+    sets = tables[2]
+    for owner in range(len(bounds) - 1):
+        stop = min(bounds[owner + 1], last)
+        large = sets[2 * owner]["buckets"] + sets[2 * owner + 1]["buckets"] > _CACHED
+        for at in range(max(bounds[owner], first), stop):
+            if large:
+                _fetch(tables, owner, keys[min(at + 2 * _AHEAD, stop - 1)], False)
+                _fetch(tables, owner, keys[min(at + _AHEAD, stop - 1)], True)
+            rows[at] = row_of(tables, owner, keys[at])
+
+
+@threaded
+def find(
+    task: int, tasks: int, keys: np.ndarray, bounds: np.ndarray, tables: tuple, rows: np.ndarray
+) -> None:
+    """Fill `rows`. Vocabulary `v` has the keys `bounds[v]:bounds[v + 1]`."""
+    # Threads take turns, because a large vocabulary's keys miss the cache more.
+    for first in range(task * _TURN, len(keys), tasks * _TURN):
+        _find_some(keys, bounds, tables, first, first + _TURN, rows)
+
+
+@serial
+def describe(
+    keys: np.ndarray, found: np.ndarray, bounds: np.ndarray, unseen: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each key with its salt, its row, and whether that is its own.
+
+    A row of `found` is raised to its vocabulary's `unseen` row, which is the first.
+    """
+    salted, rows, known = np.empty_like(keys), np.empty_like(found), np.empty(len(keys), np.bool_)
+    for owner in range(len(bounds) - 1):
+        salt, first = uint64(owner) * uint64(SALT), unseen[owner]
+        for at in range(uint64(bounds[owner]), uint64(bounds[owner + 1])):
+            salted[at], rows[at] = uint64(keys[at]) + salt, max(found[at], first)
+            known[at] = found[at] > first
+    return salted, rows, known

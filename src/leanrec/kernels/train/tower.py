@@ -1,0 +1,312 @@
+"""A dense tower's part in a training step: forwards, the loss's slope, and backwards.
+
+Each thread takes its examples a block at a time through all of that, so no layer's values leave its
+cache. `matrix` and `index` are as in `sums`. `sizes` has the tower's inputs, and then each hidden
+layer's units. `weights` has each layer's `[units, inputs]` and its bias, and so has their slope.
+
+The first layer multiplies only the fields `many`. `start` is `[batch, units]` with the other
+fields' part of it, or has no rows. Its type, float32 or bfloat16, is that of all the products.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import float32, uint64
+
+from leanrec.kernels.compiler.fork import fork
+from leanrec.kernels.compiler.jit import aligned, inline, phased, serial, share
+from leanrec.kernels.compiler.simd import (
+    LANES,
+    add,
+    claim,
+    load,
+    prefetch,
+    splat,
+    store,
+    total,
+    where_positive,
+)
+from leanrec.kernels.forward.sigmoid import loss_slopes
+from leanrec.kernels.train.product import load_two, multiply, per_word, store_two
+
+_BLOCK = 96  # examples
+_AHEAD = 8
+
+
+@inline
+def _stride(width: int) -> int:
+    """Room for a row and a spare vector, in an odd number of cache lines to use all the sets."""
+    return (-(-(width + LANES) // (2 * LANES)) | 1) * 2 * LANES
+
+
+@serial
+def _room(like: np.ndarray, rows: int, width: int) -> np.ndarray:
+    return aligned((rows + 1) * _stride(width) // per_word(like)).view(like.dtype)
+
+
+@inline
+def _lay(out: Any, row: int, column: int, stride: int, first: Any, second: Any) -> None:
+    """Put part of two rows into `out[0]` for sums along them, and `out[1]` for sums down them."""
+    store(out[0], row * stride + column, LANES, first)
+    store(out[0], (row + 1) * stride + column, LANES, second)
+    store_two(out[1], row * stride + column * per_word(out[1]), stride, first, second)
+
+
+@inline
+def _laid(values: np.ndarray, row: int, column: int, stride: int) -> Any:
+    return load_two(values, row * stride + column * per_word(values), stride)
+
+
+@serial
+def _lay_weight(weight: np.ndarray, fields: np.ndarray, like: np.ndarray) -> Any:
+    """Some fields of `[units, fields, dim]`, as the right side of a product forwards and back."""
+    (units, count, dim), per = weight.shape, per_word(like)
+    inputs, stride, across = len(fields) * dim, _stride(len(fields) * dim), _stride(units)
+    forth, back = _room(like, inputs, units), _room(like, units + LANES, inputs)
+    strip = _room(like, LANES, inputs)
+    source, target = strip.view(np.int32), forth.view(np.int32)
+    for first in range(0, units, LANES):
+        out = strip, back[first * stride :]
+        for row in range(0, LANES, 2):
+            for place in range(len(fields)):
+                for axis in range(0, dim, LANES):
+                    at = ((first + row) * count + fields[place]) * dim + axis
+                    one = load(weight, at, (dim - axis) * (first + row < units))
+                    two = load(weight, at + count * dim, (dim - axis) * (first + row + 1 < units))
+                    _lay(out, row, place * dim + axis, stride, one, two)
+        for word in range(-(-inputs // per)):
+            for row in range(LANES):
+                target[uint64(word * across + first + row)] = source[
+                    uint64(row * stride // per + word)
+                ]
+    return forth, back
+
+
+@inline
+def _gather(matrix: np.ndarray, block: np.ndarray, many: np.ndarray, dim: int, out: Any) -> None:
+    """`block` is `[fields, examples]` from the first example on. An odd last one is repeated."""
+    width, stride, last = matrix.shape[1], _stride(len(many) * dim), block.shape[1] - 1
+    for place in range(len(many)):
+        rows = block[many[place]]
+        for line in range(0, _BLOCK, LANES):
+            prefetch(rows, 2 * _BLOCK + line)
+        for row in range(0, min(_BLOCK, last + 1), 2):
+            for ahead in (row + _BLOCK, row + _BLOCK + 1):
+                at = rows[uint64(min(ahead, last))] * width
+                prefetch(matrix, at)
+                prefetch(matrix, at + max(dim, LANES) - 1)
+            one, two = rows[uint64(row)] * width, rows[uint64(min(row + 1, last))] * width
+            for axis in range(0, dim, LANES):
+                first, second = (
+                    load(matrix, one + axis, dim - axis),
+                    load(matrix, two + axis, dim - axis),
+                )
+                _lay(out, row, place * dim + axis, stride, first, second)
+
+
+@inline
+def _rectify(sums: np.ndarray, rows: int, bias: np.ndarray, start: np.ndarray, out: Any) -> None:
+    units, stride = len(bias), _stride(len(bias))
+    for row in range(0, rows, 2):
+        for unit in range(0, units, LANES):
+            left, at = units - unit, row * stride + unit
+            first = load(sums, at, LANES) + load(bias, unit, left)
+            second = load(sums, at + stride, LANES) + load(bias, unit, left)
+            if len(start):
+                prefetch(start, (row + _AHEAD) * units + 2 * unit)
+                first = first + load(start, row * units + unit, left)
+                second = second + load(start, (row + 1) * units + unit, left * (row + 1 < rows))
+            _lay(
+                out, row, unit, stride, where_positive(first, first), where_positive(second, second)
+            )
+
+
+@inline
+def _add_last(values: np.ndarray, last: np.ndarray, scale: float, logits: np.ndarray) -> None:
+    """`last` is the weights of the last layer, which has one unit, and then its bias."""
+    units = len(last) - 1
+    for row in range(len(logits)):
+        summed = splat(0.0)
+        for unit in range(0, units, LANES):
+            value = load(values, row * _stride(units) + unit, LANES)
+            summed = summed + value * load(last, unit, units - unit)
+        logits[row] += float32(scale) * (total(summed) + last[units])
+
+
+@inline
+def _last_back(
+    values: np.ndarray,
+    last: np.ndarray,
+    scale: float,
+    slopes: np.ndarray,
+    sums: np.ndarray,
+    d_last: np.ndarray,
+) -> None:
+    units, stride, rows = len(last) - 1, _stride(len(last) - 1), len(slopes)
+    for row in range(rows + rows % 2):
+        slope = float32(scale) * slopes[row] if row < rows else float32(0)
+        d_last[-1] += slope
+        for unit in range(0, units, LANES):
+            add(d_last, unit, LANES, splat(slope) * load(values, row * stride + unit, LANES))
+            store(sums, row * stride + unit, LANES, splat(slope) * load(last, unit, units - unit))
+
+
+@inline
+def _mask(
+    sums: np.ndarray, rows: int, units: int, values: np.ndarray, out: Any, d_bias: np.ndarray
+) -> None:
+    stride = _stride(units)
+    for row in range(0, rows, 2):
+        for unit in range(0, units, LANES):
+            one, two = _laid(values, row, unit, stride)
+            first = where_positive(one, load(sums, row * stride + unit, LANES))
+            second = where_positive(two, load(sums, (row + 1) * stride + unit, LANES))
+            add(d_bias, unit, LANES, first + second)
+            _lay(out, row, unit, stride, first, second)
+
+
+@inline
+def _copy(source: np.ndarray, at: int, stride: int, out: np.ndarray) -> None:
+    rows, width = out.shape
+    for column in range(0, width, LANES):
+        for row in range(rows):
+            value = load(source, at + row * stride + column, LANES)
+            claim(out, (row + _BLOCK) * width + column)
+            store(out, row * width + column, width - column, value)
+
+
+@serial
+def _places(sizes: np.ndarray, padded: bool) -> np.ndarray:
+    """Where each layer's weight and its bias start, then the last layer, and the end."""
+    places = np.zeros(2 * len(sizes), np.int64)
+    for layer in range(len(sizes) - 1):
+        inputs, units = sizes[layer], sizes[layer + 1]
+        places[2 * layer + 1] = places[2 * layer] + units * (_stride(inputs) if padded else inputs)
+        places[2 * layer + 2] = places[2 * layer + 1] + (_stride(units) if padded else units)
+    places[-1] = places[-2] + (_stride(sizes[-1]) if padded else sizes[-1] + 1)
+    return places
+
+
+@serial
+def _some(
+    group: int,
+    groups: int,
+    fields: Any,
+    sizes: np.ndarray,
+    weights: np.ndarray,
+    widths: np.ndarray,
+    start: np.ndarray,
+    loss: Any,
+    d_many: np.ndarray,
+    parts: np.ndarray,
+) -> None:
+    """One group of the examples. `widths` is `sizes`, less the inputs of `start`."""
+    (begin, end), found = share(group, groups, d_many.shape[1]), parts[group]
+    (matrix, index, many, dim), (scale, logits, labels, shares) = fields, loss
+    places, spots, per = _places(sizes, False), _places(widths, True), per_word(start)
+    layers, last = len(sizes) - 1, weights[places[-2] :]
+    sides = [_lay_weight(weights[: places[1]].reshape(sizes[1], len(index), dim), many, start)]
+    for layer in range(1, layers):
+        weight = weights[places[2 * layer] : places[2 * layer + 1]]
+        sides.append(_lay_weight(weight.reshape(sizes[layer + 1], 1, -1), np.arange(1), start))
+    inputs = [_room(start, _BLOCK, width) for width in widths]
+    along, down = _room(start, _BLOCK, widths.max()), _room(start, _BLOCK, widths.max())
+    sums = aligned(_BLOCK * _stride(widths.max()))
+    found.fill(0)
+    for first in range(begin, end, _BLOCK):
+        rows = min(_BLOCK, end - first)
+        own, even = slice(first, first + rows), rows + rows % 2
+        _gather(matrix, index[:, first:end], many, dim, (along, inputs[0]))
+        for layer in range(layers):
+            width, stride = widths[layer], _stride(widths[layer + 1])
+            left, shape = (
+                (along, 0, _stride(width) // per, 1),
+                (even, -(-width // per), widths[layer + 1]),
+            )
+            multiply(left, (sides[layer][0], 0, stride), (sums, 0, stride), shape, False)
+            bias = weights[places[2 * layer + 1] : places[2 * layer + 2]]
+            _rectify(
+                sums, rows, bias, start[:0] if layer else start[own], (along, inputs[layer + 1])
+            )
+        _add_last(along, last, scale, logits[own])
+        loss_slopes(logits[own], labels[own], shares[own])
+        _last_back(along, last, scale, logits[own], sums, found[spots[-2] :])
+        for layer in range(layers - 1, -1, -1):
+            width, units = widths[layer], widths[layer + 1]
+            stride, across = _stride(width), _stride(units)
+            _mask(
+                sums, rows, units, inputs[layer + 1], (along, down), found[spots[2 * layer + 1] :]
+            )
+            into, shape = (found, spots[2 * layer], stride), (units, even // per, width)
+            multiply((down, 0, 1, across), (inputs[layer], 0, stride), into, shape, True)
+            left, shape = (along, 0, across // per, 1), (even, -(-units // per), width)
+            multiply(left, (sides[layer][1], 0, stride), (sums, 0, stride), shape, False)
+        _copy(along, 0, _stride(widths[1]), start[own])
+        for place in range(len(many)):
+            _copy(sums, place * dim, _stride(widths[0]), d_many[place, own])
+
+
+@inline
+def _collect(parts: np.ndarray, at: int, count: int, out: np.ndarray, to: int) -> None:
+    for column in range(0, count, LANES):
+        summed, left = splat(0.0), count - column
+        for part in range(len(parts)):
+            summed = summed + load(parts, part * parts.shape[1] + at + column, left)
+        store(out, to + column, left, summed)
+
+
+@serial
+def _add_parts(
+    task: int,
+    tasks: int,
+    parts: np.ndarray,
+    many: np.ndarray,
+    dim: int,
+    sizes: np.ndarray,
+    widths: np.ndarray,
+    d_weights: np.ndarray,
+) -> None:
+    places, spots = _places(sizes, False), _places(widths, True)
+    for layer in range(len(sizes) - 1):
+        first, last = share(task, tasks, sizes[layer + 1])
+        for unit in range(first, last):
+            at = spots[2 * layer] + unit * _stride(widths[layer])
+            to = places[2 * layer] + unit * sizes[layer]
+            if layer:
+                _collect(parts, at, sizes[layer], d_weights, to)
+            for place in range(0 if layer else len(many)):
+                _collect(parts, at + place * dim, dim, d_weights, to + many[place] * dim)
+        at, to = spots[2 * layer + 1] + first, places[2 * layer + 1] + first
+        _collect(parts, at, last - first, d_weights, to)
+    if task == 0:
+        _collect(parts, spots[-2], sizes[-1], d_weights, places[-2])
+        _collect(parts, spots[-1] - 1, 1, d_weights, places[-1] - 1)
+
+
+@phased
+def step(
+    tasks: int,
+    matrix: np.ndarray,
+    index: np.ndarray,
+    many: np.ndarray,
+    sizes: np.ndarray,
+    weights: np.ndarray,
+    start: np.ndarray,
+    scale: float,
+    logits: np.ndarray,
+    labels: np.ndarray,
+    shares: np.ndarray,
+    d_many: np.ndarray,
+    d_weights: np.ndarray,
+) -> None:
+    """Add `scale` times the tower to `logits`, and turn those into their `loss_slopes`.
+
+    `start` is turned into its slope too. `d_many` is `[many, batch, dim]`.
+    """
+    (_, batch, dim), widths = d_many.shape, sizes.copy()
+    groups, widths[0] = max(min(tasks, batch // _BLOCK), 1), len(many) * dim
+    size = _places(widths, True)[-1]
+    parts = aligned(groups * size).reshape(groups, size)
+    fields, loss = (matrix, index, many, dim), (scale, logits, labels, shares)
+    fork(_some, groups, (fields, sizes, weights, widths, start, loss, d_many, parts))
+    fork(_add_parts, tasks, (parts, many, dim, sizes, widths, d_weights))

@@ -1,0 +1,1 @@
+"""Each kernel's autograd wrapper, beside the PyTorch form that other devices run."""

@@ -1,0 +1,90 @@
+"""BatchNorm and Mish over distinct IDs."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from leanrec.kernels.forward import norm as kernels
+from leanrec.ops.tensors import array, use_kernels
+
+
+class _NormMish(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, shares: Tensor, weight: Tensor, bias: Tensor) -> Any:
+        inputs, parts = array(values), array(shares)
+        offset, square = kernels.totals(kernels.moments, inputs, parts)
+        mean, variance = array(values[0].float()) + offset, np.maximum(square - offset**2, 0)
+        inverse = 1 / np.sqrt(variance + np.float32(kernels.EPSILON))
+        scale = array(weight) * inverse
+        affine, out = (
+            np.array([scale, array(bias) - mean * scale, mean]),
+            values.new_empty(values.shape),
+        )
+        kernels.activate(inputs, affine, array(out))
+        ctx.inputs = inputs, parts, affine, inverse
+        statistics = torch.from_numpy(np.array([mean, variance]))
+        ctx.mark_non_differentiable(statistics)
+        return out, statistics
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, parts, affine, inverse = ctx.inputs
+        out, (scale, _, mean) = gradients[0].new_empty(inputs.shape), affine
+        d_bias, spread = kernels.totals(
+            kernels.slopes, inputs, affine, array(gradients[0]), array(out)
+        )
+        slant = scale * spread * inverse**2
+        kernels.recentre(
+            inputs, parts, np.array([scale, scale * d_bias - slant * mean, slant]), array(out)
+        )
+        return out, None, torch.from_numpy(spread * inverse), torch.from_numpy(d_bias)
+
+
+def _fits(values: Tensor) -> bool:
+    return (
+        use_kernels(values) and values.dtype in (torch.float32, torch.bfloat16) and len(values) > 0
+    )
+
+
+def norm_mish_plain(
+    values: Tensor, shares: Tensor, weight: Tensor, bias: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`norm_mish` in PyTorch alone."""
+    wide = values.to(torch.promote_types(values.dtype, torch.float32))
+    mean = (wide * shares[:, None]).sum(0)
+    variance = ((wide - mean).square() * shares[:, None]).sum(0)
+    out = torch.nn.functional.mish(
+        (wide - mean) * (variance + kernels.EPSILON).rsqrt() * weight + bias
+    )
+    return out.to(values.dtype), torch.stack([mean, variance]).detach()
+
+
+def norm_mish(
+    values: Tensor, shares: Tensor, weight: Tensor, bias: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`mish(batch_norm(values))` for `[rows, width]`, and `[2, width]`: the mean and variance."""
+    if not _fits(values) or weight.dtype != torch.float32:
+        return norm_mish_plain(values, shares, weight, bias)
+    return _NormMish.apply(values, shares.float(), weight, bias)
+
+
+class _Mish(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> Tensor:
+        ctx.inputs = array(values), np.array([[1], [0], [0]], np.float32).repeat(values.shape[1], 1)
+        out = values.new_empty(values.shape)
+        kernels.activate(*ctx.inputs, array(out))
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        out = gradients[0].new_empty(gradients[0].shape)
+        kernels.totals(kernels.slopes, *ctx.inputs, array(gradients[0]), array(out))
+        return out
+
+
+def mish(values: Tensor) -> Tensor:
+    """Mish of `[rows, width]`."""
+    return _Mish.apply(values) if _fits(values) else torch.nn.functional.mish(values)

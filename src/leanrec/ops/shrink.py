@@ -1,0 +1,34 @@
+"""PEP's soft threshold."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leanrec.kernels.train import shrink as kernels
+from leanrec.ops.tensors import array, empty, use_kernels
+
+
+class _Shrink(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, s: Tensor, offset: float) -> Tensor:
+        out, ctx.slopes = empty(*values.shape), empty(*values.shape)
+        kernels.forward(array(values), array(s), offset, out.numpy(), ctx.slopes.numpy())
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return gradients[0], gradients[0] * ctx.slopes, None
+
+
+def shrink_plain(values: Tensor, s: Tensor, offset: Tensor) -> Tensor:
+    """`shrink` in PyTorch alone."""
+    fixed = values.detach()
+    return fixed.sign() * (fixed.abs() - (s + offset).sigmoid()).relu() + (values - fixed)
+
+
+def shrink(values: Tensor, s: Tensor, offset: Tensor) -> Tensor:
+    """`s` broadcasts to the shape of `values`."""
+    if not use_kernels(values) or values.dtype != torch.float32:
+        return shrink_plain(values, s, offset)
+    return _Shrink.apply(values, s.expand_as(values), offset.item())

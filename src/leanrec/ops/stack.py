@@ -1,0 +1,49 @@
+"""A batch's field vectors side by side."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from leanrec.kernels.forward import stack as kernels
+from leanrec.ops.tensors import array, compute_dtype, empty, use_kernels
+
+
+def gather_fields(matrix: Tensor, index: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    """The forward kernel: `[batch, fields, dim]` in float32 or bfloat16."""
+    out = empty(index.shape[1], len(index), dim, dtype=dtype)
+    kernels.forward(array(matrix), array(index), array(out))
+    return out
+
+
+def scatter_fields(gradient: Tensor, index: Tensor, owners: np.ndarray, out: Tensor) -> None:
+    """The backward kernel: add `[batch, fields, dim]` into the rows of `out`."""
+    kernels.backward(array(gradient), array(index), owners, array(out))
+
+
+class _Stack(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, matrix: Tensor, index: Tensor, owners: np.ndarray, dim: int, dtype: torch.dtype
+    ) -> Tensor:
+        ctx.shape, ctx.index, ctx.owners = matrix.shape, index, owners
+        return gather_fields(matrix, index, dim, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        out = empty(*ctx.shape).zero_()
+        scatter_fields(gradients[0], ctx.index, ctx.owners, out)
+        return out, None, None, None, None
+
+
+def stack_plain(matrix: Tensor, index: Tensor, dim: int) -> Tensor:
+    """`stack` in PyTorch alone."""
+    return torch.nn.functional.embedding(index.T, matrix[:, :dim])
+
+
+def stack(matrix: Tensor, index: Tensor, owners: np.ndarray, dim: int) -> Tensor:
+    """`[batch, fields, dim]`."""
+    if not use_kernels(matrix):
+        return stack_plain(matrix, index, dim)
+    return _Stack.apply(matrix, index, owners, dim, compute_dtype(matrix))

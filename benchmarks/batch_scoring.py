@@ -20,7 +20,7 @@ from plain import DeepFM
 from workload import DIM, SIZES, THREADS, generate
 
 import leanrec
-from leanrec.data.examples import Examples
+from leanrec.features.examples import Examples
 
 HIDDEN, ROWS, TURNS = (256, 128), 65_536, 5
 HELD = """

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from command import Targets, leanrec, table
 
-from leanrec.data.generate import SIZES, click_log
+from leanrec.dataset.synthetic import SIZES, click_log
 
 ENDLESS = (10**12, 10**10, *SIZES[2:])
 """Two columns draw from so many IDs that about two in five of their cells are new."""

@@ -19,14 +19,14 @@ from torch import nn
 from training_step import corpus, start_fit, step_speed
 from workload import BATCH, THREADS
 
-from leanrec.budget.build import read
 from leanrec.budget.plan import plan
 from leanrec.nn import DeepHashEmbedding, Method
 from leanrec.ops.hardware import has_bfloat16
 from leanrec.ops.threads import threads
 from leanrec.options import TrainOptions
-from leanrec.training.feed import Feed
+from leanrec.pipeline.build import read
 from leanrec.training.fit import Fit, Run
+from leanrec.training.loader import Feed
 from leanrec.training.trainer import Trainer
 
 CPU, ROUNDS = torch.device("cpu"), 5

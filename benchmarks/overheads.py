@@ -14,7 +14,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 from command import LEANREC, Targets, leanrec, run, table
 
-from leanrec.data.generate import click_log
+from leanrec.dataset.synthetic import click_log
 
 
 def quickest(*line):

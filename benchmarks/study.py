@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from leanrec import Model
-from leanrec.budget.build import fit_corpus, read
 from leanrec.budget.plan import short
 from leanrec.options import TrainOptions
+from leanrec.pipeline.build import fit_corpus, read
 
 SEEDS = (0, 1, 2)
 TEST_USERS = 2000

@@ -17,8 +17,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 from command import Targets, auc, leanrec, run, table
 
-from leanrec.data.generate import click_log
-from leanrec.training import metrics
+from leanrec.dataset.synthetic import click_log
+from leanrec.objectives import metrics
 
 PLAIN = pyarrow.csv.WriteOptions(include_header=False, quoting_style="none", delimiter="\t")
 WABBIT = "import sys, vowpalwabbit; vowpalwabbit.Workspace(' '.join(sys.argv[1:])).finish()"

@@ -18,16 +18,16 @@ import torch
 from command import Targets, table
 from workload import BATCH, DIM, MODELS, SIZES, THREADS, WARM_UP, generate
 
-from leanrec.data.corpus import Corpus
-from leanrec.data.dictionary import RARE, Dictionary
-from leanrec.data.examples import Examples
-from leanrec.data.schema import Column, Schema
-from leanrec.data.shards import Shards
+from leanrec.dataset.dataset import Corpus
+from leanrec.dataset.shards import Shards
+from leanrec.dataset.vocab.vocabulary import RARE, Dictionary
+from leanrec.features.examples import Examples
+from leanrec.features.schema import Column, Schema
 from leanrec.kernels.data.batches import count_ids
 from leanrec.ops.hardware import has_bfloat16
 from leanrec.ops.threads import threads
-from leanrec.training.feed import Feed
 from leanrec.training.fit import Fit, Run
+from leanrec.training.loader import Feed
 from leanrec.training.recipe import Recipe
 from leanrec.training.trainer import Trainer
 

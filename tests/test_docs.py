@@ -8,8 +8,8 @@ import pyarrow.csv
 import pytest
 
 import leanrec
-from leanrec.data.cells import keys
-from leanrec.data.generate import click_log
+from leanrec.dataset.synthetic import click_log
+from leanrec.features.cells import keys
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

@@ -17,7 +17,7 @@ import leanrec
 from leanrec.backbones import Backbone, Shape
 from leanrec.backbones.fields import Fields
 from leanrec.backbones.fused import fuse
-from leanrec.data.examples import Layout
+from leanrec.features.examples import Layout
 from leanrec.kernels.forward.head import some_logits
 
 CELLS = st.one_of(

@@ -109,8 +109,8 @@ def test_ranking_metrics_agree_with_scikit_learn(trained, events):
 
 
 def test_the_last_event_is_held_out_and_no_history_holds_the_future(events):
-    from leanrec.budget.build import read
     from leanrec.options import TrainOptions
+    from leanrec.pipeline.build import read
 
     steps = events.assign(item=events["at"] + 100 * (events["user"] % 5))
     corpus = read(steps, TrainOptions(**OPTIONS, time="at", model="din"))

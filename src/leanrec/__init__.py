@@ -8,8 +8,9 @@ from leanrec.host import forking  # noqa: F401 (it must see every fork from now 
 from leanrec.loading import load
 
 if TYPE_CHECKING:
-    from leanrec.budget.compression import compress, restore
-    from leanrec.model import Model, train, update
+    from leanrec.compression.tables import compress, restore
+    from leanrec.model import Model
+    from leanrec.pipeline.api import train, update
     from leanrec.report.comparison import compare
 
 __all__ = [
@@ -28,8 +29,9 @@ __all__ = [
 ]
 
 _HOMES = {
-    **dict.fromkeys(("Model", "train", "update"), "leanrec.model"),
-    **dict.fromkeys(("compress", "restore"), "leanrec.budget.compression"),
+    "Model": "leanrec.model",
+    **dict.fromkeys(("train", "update"), "leanrec.pipeline.api"),
+    **dict.fromkeys(("compress", "restore"), "leanrec.compression.tables"),
     "compare": "leanrec.report.comparison",
 }
 

@@ -25,10 +25,10 @@ def run() -> None:
     # Imports make many objects and little garbage.
     gc.set_threshold(200_000)
     sys.meta_path.insert(0, _Unused())
-    from leanrec.cli import heap, main
+    from leanrec.cli import main, process
 
     if sys.argv[1:2] != ["serve"]:
-        heap.keep_freed_memory()
+        process.keep_freed_memory()
     try:
         main()
     finally:

@@ -1,4 +1,4 @@
-"""`train`, `update` and `Model`: the library's face, and all that the commands use."""
+"""`Model`: a model file, ready to score raw rows on whichever engine suits it."""
 
 import os
 from functools import cached_property
@@ -8,29 +8,26 @@ from typing import Any
 import numpy as np
 import torch
 
-from leanrec import quick
-from leanrec.budget import config
-from leanrec.budget.accounts import accounts
-from leanrec.budget.build import Built, build, rebuild
-from leanrec.budget.modelfile import ModelFile
-from leanrec.data import frames
-from leanrec.data.cells import Cells, in_column
-from leanrec.data.names import locate
-from leanrec.data.rows import PlainRows
-from leanrec.data.schema import Inputs
-from leanrec.data.sources import Source, check_output
-from leanrec.errors import OptionError, choices, extra
+from leanrec.errors import OptionError, extra
+from leanrec.features.cells import Cells, in_column
+from leanrec.features.names import locate
+from leanrec.features.rows import PlainRows
+from leanrec.features.schema import Inputs
 from leanrec.host.torch_defaults import usual_defaults
+from leanrec.io import frames
+from leanrec.io.sources import Source
+from leanrec.modelfile import config
+from leanrec.modelfile.accounts import accounts
+from leanrec.modelfile.contents import ModelFile
 from leanrec.ops.hardware import choose_device
-from leanrec.options import UPDATE_OPTIONS, FileOptions, TrainOptions
-from leanrec.recommender import Recommender
-from leanrec.scoring import Scorer
+from leanrec.options import FileOptions
+from leanrec.runtime import kernel_engine
+from leanrec.runtime.ranking import Ranker
+from leanrec.runtime.recommender import Recommender
+from leanrec.runtime.scorer import Scorer
 from leanrec.sizes import format_size
 from leanrec.storage import container, outputs
 from leanrec.storage.atomic import replacing
-from leanrec.team import launched
-from leanrec.training.progress import notes
-from leanrec.training.ranking import Ranker
 
 
 class Model(Scorer):
@@ -77,14 +74,16 @@ class Model(Scorer):
         return self._network.logits(examples)
 
     @cached_property
-    def _quick(self) -> tuple[quick.Quick | None, np.ndarray]:
+    def _quick(self) -> tuple[kernel_engine.Quick | None, np.ndarray]:
         """The quick form, and counts that nobody reads."""
-        form = quick.compile_quick(self._schema, self._reader, self._network, self._file.counters)
+        form = kernel_engine.compile_quick(
+            self._schema, self._reader, self._network, self._file.counters
+        )
         return form, np.zeros((2, len(self.fields)), np.int64)
 
     def _plain(self, rows: PlainRows, unseen: np.ndarray | None) -> np.ndarray:
         form, spare = self._quick
-        if form is None or rows.size > quick.MOST_ROWS:
+        if form is None or rows.size > kernel_engine.MOST_ROWS:
             return super()._plain(rows, unseen)
         return form(rows, spare if unseen is None else unseen)
 
@@ -110,7 +109,7 @@ class Model(Scorer):
         """Write the model as an ONNX file, which `leanrec.load` also opens."""
         outputs.check_replaces(path, outputs.EXPORT)
         with extra("onnx"):
-            from leanrec.export.writer import to_onnx
+            from leanrec.export.onnx.writer import to_onnx
         with replacing(path) as stream:
             stream.write(to_onnx(ModelFile.read(self._data, "The model")))
 
@@ -200,54 +199,3 @@ def _unpickle(kind: type[Model], data: bytes, device: str | None) -> Model:
     except OptionError:
         device = None
     return kind(data, device=device)
-
-
-@usual_defaults()
-def train(data: Any, label: str | None = None, **options: Any) -> Model:
-    """The most accurate model found for a log, within `budget` if one is given.
-
-    `data` is a path, a pandas, Polars or Arrow table, or a list of dicts. The options are those of
-    `leanrec train`, with underscores for hyphens; `leanrec.options.TrainOptions` lists them.
-    """
-    settings = TrainOptions.parse(label=label, **options)
-    leads = _prepare(settings, data, options.get("config"))
-    with notes(leads and not settings.quiet):
-        model = _deliver(build(data, settings), settings, leads)
-        if leads and settings.out and (settings.model == "auto" or settings.l2 is None):
-            config.save_beside(settings.out, str(model.config))
-    return model
-
-
-@usual_defaults()
-def update(checkpoint: str | os.PathLike[str], data: Any, **options: Any) -> Model:
-    """The model of a finished `train(checkpoint=...)` after it has also learned from `data`.
-
-    The checkpoint moves on too, ready for the next rows. The recipe stays as it was, so the options
-    are only those of `leanrec.options.UPDATE_OPTIONS`.
-    """
-    given = {name: value for name, value in options.items() if value is not None}
-    for name in given.keys() - UPDATE_OPTIONS:
-        raise OptionError(f"An update has no option {name!r}. {choices(name, UPDATE_OPTIONS)}")
-    settings = TrainOptions.parse(**given)
-    leads = _prepare(settings, data)
-    with notes(leads and not settings.quiet):
-        return _deliver(rebuild(Path(checkpoint), data, given), settings, leads, updated=True)
-
-
-def _prepare(options: TrainOptions, *inputs: Any) -> bool:
-    """Check the output before any work. Gives whether this process is the one to write it."""
-    leads = not (options.distributed and launched().rank)
-    if leads and options.out:
-        check_output(options.out, options.valid, options.items, *inputs)
-        outputs.check_replaces(options.out, outputs.MODEL)
-    return leads
-
-
-def _deliver(built: Built, options: TrainOptions, leads: bool, updated: bool = False) -> Model:
-    model = Model(built.data, device=options.device)
-    model.config = config.as_toml(built.options)
-    if leads and options.out:
-        if updated:
-            model.config = config.after_update(options.out, model.config)
-        model.save(options.out)
-    return model

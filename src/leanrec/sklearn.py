@@ -5,8 +5,8 @@ from typing import Any, Self
 import numpy as np
 
 import leanrec
-from leanrec.data import frames
 from leanrec.errors import DataError, extra
+from leanrec.io import frames
 from leanrec.options import comma_separated
 
 with extra("sklearn"):

@@ -5,18 +5,18 @@ import pyarrow as pa
 import torch
 
 from leanrec.backbones import Network
-from leanrec.budget.build import fit_corpus, read
 from leanrec.budget.plan import plan
-from leanrec.data.corpus import Corpus
+from leanrec.dataset.dataset import Corpus
 from leanrec.errors import BudgetError
 from leanrec.model import Model
 from leanrec.nn import Embedder
 from leanrec.nn.checks import check_embedding, require
 from leanrec.nn.method import parse_method
 from leanrec.nn.mixed import parts
+from leanrec.objectives import metrics
 from leanrec.options import TrainOptions
+from leanrec.pipeline.build import fit_corpus, read
 from leanrec.storage import section
-from leanrec.training import metrics
 from leanrec.training.fit import Fit, Run
 
 __all__ = ["check_embedding", "check_method", "planted_log"]

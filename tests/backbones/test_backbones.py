@@ -3,7 +3,7 @@ import pytest
 
 from leanrec.backbones import Backbone
 from leanrec.ops import bags, distinct, project, rows, stack, sums, tiers
-from leanrec.training import summed
+from leanrec.training.fused import head
 
 
 def interacting(count, seed):
@@ -21,7 +21,7 @@ def test_all_but_the_linear_model_learn_a_pure_interaction(quick, name):
 
 def test_the_forms_that_a_gpu_runs_score_and_train_alike(monkeypatch, quick, model, log, fresh):
     fast = model.predict(fresh)
-    for module in (bags, distinct, project, rows, stack, summed, sums, tiers):
+    for module in (bags, distinct, project, rows, stack, head, sums, tiers):
         monkeypatch.setattr(module, "use_kernels", lambda tensor: False)
     np.testing.assert_allclose(model.predict(fresh), fast, atol=1e-5)
     plain = quick(log, valid=fresh, budget="6KB")

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from leanrec.budget import saving
+from leanrec.pipeline import saving
 
 
 def with_a_launch(rows=3000):

@@ -3,14 +3,14 @@ import pandas as pd
 import pytest
 
 import leanrec
-from leanrec.budget.build import read
 from leanrec.budget.optimism import optimism, row_losses
 from leanrec.budget.proposals import Proposals
 from leanrec.budget.variants import counts, variant
-from leanrec.data.counters import levels
-from leanrec.data.examples import Examples, Layout
+from leanrec.features.counters import levels
+from leanrec.features.examples import Examples, Layout
+from leanrec.objectives import metrics
 from leanrec.options import TrainOptions
-from leanrec.training import metrics
+from leanrec.pipeline.build import read
 from leanrec.training.fit import Fit
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from leanrec.data.amounts import Evidence, is_quantity
+from leanrec.dataset.infer.amounts import Evidence, is_quantity
 
 SUMS = np.unique(np.random.default_rng(0).lognormal(8, 1, 100).astype(int))
 SPECIAL = SUMS[10:40:6]

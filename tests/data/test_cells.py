@@ -7,9 +7,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from leanrec import DataError
-from leanrec.data import cells, durations, ids, lists
-from leanrec.data.labels import Label
-from leanrec.data.schema import Column
+from leanrec.features import cells, durations, ids, lists
+from leanrec.features.labels import Label
+from leanrec.features.schema import Column
 from leanrec.kernels.ids.hashing import MISSING
 
 NAN = np.nan

@@ -3,10 +3,10 @@ import pyarrow as pa
 import pytest
 
 from leanrec import DataError, OptionError
-from leanrec.budget.build import read as read_log
-from leanrec.data.generate import click_log
+from leanrec.dataset.synthetic import click_log
+from leanrec.objectives import metrics
 from leanrec.options import TrainOptions
-from leanrec.training import metrics
+from leanrec.pipeline.build import read as read_log
 
 ROWS = 30_000
 

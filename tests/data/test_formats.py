@@ -6,8 +6,8 @@ import pytest
 
 import leanrec
 from leanrec import DataError
-from leanrec.data.generate import click_log
-from leanrec.data.sources import Source
+from leanrec.dataset.synthetic import click_log
+from leanrec.io.sources import Source
 from leanrec.options import FileOptions
 
 FAST = {"model": "lr", "dim": None, "hidden": None, "epochs": 2}

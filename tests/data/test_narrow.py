@@ -2,8 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from leanrec.data.narrow import Narrow
-from leanrec.data.shelf import Shelf
+from leanrec.io.spill import Narrow, Shelf
 
 SPANS = [0, 1, 255, 256, 65_535, 65_536, 2**30]
 

@@ -14,10 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from leanrec import DataError
-from leanrec.data import delimited
-from leanrec.data.cells import text
-from leanrec.data.scores import write_scores
-from leanrec.data.sources import Source
+from leanrec.features.cells import text
+from leanrec.io import delimited
+from leanrec.io.scores import write_scores
+from leanrec.io.sources import Source
 from leanrec.options import FileOptions
 
 

@@ -9,12 +9,13 @@ import pytest
 
 import leanrec
 from leanrec.budget import search
-from leanrec.budget.build import read
-from leanrec.data import memory, sources
-from leanrec.data.counts import Counts, trim
-from leanrec.data.shelf import Shelf
+from leanrec.dataset import memory
+from leanrec.dataset.vocab.counts import Counts, trim
+from leanrec.io import sources
+from leanrec.io.spill import Shelf
 from leanrec.options import TrainOptions
-from leanrec.training import evaluation
+from leanrec.pipeline.build import read
+from leanrec.runtime import evaluation
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from leanrec import DataError
-from leanrec.data import times
+from leanrec.features import times
 
 FAST = {"model": "lr", "dim": None, "hidden": None, "epochs": 1}
 

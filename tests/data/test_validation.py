@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 import leanrec
-from leanrec.budget.build import read
 from leanrec.options import TrainOptions
+from leanrec.pipeline.build import read
 
 
 def corpus_of(rows, **options):

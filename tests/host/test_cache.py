@@ -10,10 +10,10 @@ import pytest
 
 import leanrec
 
-HELPER = "from leanrec.kernels.jit import inline\n@inline\ndef number(): return {}\n"
+HELPER = "from leanrec.kernels.compiler.jit import inline\n@inline\ndef number(): return {}\n"
 KERNEL = """
 from leanrec.kernels.helper import number
-from leanrec.kernels.jit import serial
+from leanrec.kernels.compiler.jit import serial
 @serial
 def answer(): return number()
 """

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import leanrec
-from leanrec.data.memory import Allowance
+from leanrec.dataset.memory import Allowance
+from leanrec.distributed.group import Team, launched
 from leanrec.host import limits
 from leanrec.host.threads import usable_threads
 from leanrec.ops.threads import threads
-from leanrec.team import Team, launched
 
 V2 = ["/ {}/all rw - cgroup2 cgroup2 rw"]
 V1 = ["/docker/x {}/cpu rw - cgroup cgroup rw,cpu,cpuacct", "/ {}/mem rw - cgroup cgroup rw,memory"]

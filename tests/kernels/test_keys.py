@@ -10,7 +10,7 @@ import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
-from leanrec.data.cells import keys
+from leanrec.features.cells import keys
 from leanrec.kernels.data.batches import shuffled
 from leanrec.kernels.ids.hashing import MISSING, PADDING, unreserved
 from leanrec.kernels.ids.tally import Tally

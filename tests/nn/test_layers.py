@@ -14,9 +14,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import leanrec.nn as lnn
-from leanrec.data.examples import Ragged
-from leanrec.data.graph import interest_graph
-from leanrec.nn import dhe
+from leanrec.dataset.graph import interest_graph
+from leanrec.features.examples import Ragged
+from leanrec.nn.methods import dhe
 
 HISTORIES = np.random.default_rng(0).integers(38, size=(30, 6)).tolist()
 LAYERS = {
@@ -220,7 +220,7 @@ def test_residual_follows_its_formula_and_folds(aggregate):
 def test_a_layer_leaves_the_callers_thread_count_alone():
     script = (
         "import torch; from leanrec.nn import DeepHashEmbedding; torch.set_num_threads(1);"
-        "from leanrec.kernels.jit import thread_count;"
+        "from leanrec.kernels.compiler.jit import thread_count;"
         "DeepHashEmbedding(4, 8, 8, 1)(torch.arange(9));"
         "print(torch.get_num_threads(), thread_count())"
     )

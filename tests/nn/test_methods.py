@@ -4,8 +4,8 @@ import pytest
 from leanrec import OptionError
 from leanrec.backbones import Backbone
 from leanrec.nn import LocalEmbedding, Method
-from leanrec.nn.hashed import Hash
 from leanrec.nn.method import parse_method
+from leanrec.nn.methods.hashed import Hash
 from leanrec.testing import check_method
 
 

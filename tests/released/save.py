@@ -21,7 +21,7 @@ import leanrec
 from leanrec.backbones import Backbone
 from leanrec.nn import Method
 from leanrec.testing import planted_log
-from leanrec.training.journal import Journal
+from leanrec.training.checkpoint.stages import Journal
 from leanrec.training.trainer import Trainer
 
 OPTIONS = {"model": "deepfm", "dim": 4, "hidden": "8", "l2": 3e-4, "epochs": 3, "batch_size": 50}

@@ -9,8 +9,8 @@ import pytest
 
 import leanrec
 from leanrec.cli import main
+from leanrec.objectives import metrics
 from leanrec.report.measures import auc_interval
-from leanrec.training import metrics
 from leanrec.training.loop import Loop
 
 ODD = "<img src=x onerror=$a$>'"

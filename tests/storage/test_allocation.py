@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from leanrec.storage.allocation import Table, allocate, share
+from leanrec.nn.allocation import Table, allocate, share
 from leanrec.storage.tiered import TieredRows
 
 

@@ -6,10 +6,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import leanrec
-from leanrec.budget.checkpoint import opened
-from leanrec.team import ALONE
-from leanrec.training import metrics
-from leanrec.training.journal import Journal
+from leanrec.distributed.group import ALONE
+from leanrec.objectives import metrics
+from leanrec.training.checkpoint.folder import opened
+from leanrec.training.checkpoint.stages import Journal
 from leanrec.training.trainer import Trainer
 
 

@@ -3,15 +3,15 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from leanrec.budget.build import read
 from leanrec.budget.plan import plan
-from leanrec.data.dictionary import RARE
-from leanrec.data.memory import Allowance
+from leanrec.dataset.memory import Allowance
+from leanrec.dataset.vocab.vocabulary import RARE
 from leanrec.kernels.data.noise import hide
 from leanrec.options import TrainOptions
+from leanrec.pipeline.build import read
 from leanrec.testing import planted_log
-from leanrec.training.feed import Feed
 from leanrec.training.fit import Fit, Run
+from leanrec.training.loader import Feed
 
 
 def feed_of(embedding, log, **options):

@@ -13,8 +13,8 @@ from leanrec.nn import (
     WeightedHashEmbedding,
 )
 from leanrec.nn.rows import summed
-from leanrec.training.carry import Anchored
 from leanrec.training.optimiser import FIRST_SQUARES, RowAdagrad
+from leanrec.training.warm_start import Anchored
 
 IDS = 5000
 LAYERS = {

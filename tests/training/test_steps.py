@@ -10,19 +10,19 @@ from torch.testing import assert_close
 from leanrec.backbones import Backbone, Network, Shape
 from leanrec.backbones.fused import trace
 from leanrec.backbones.network import Head
-from leanrec.data.examples import Examples, Layout, Ragged
+from leanrec.features.examples import Examples, Layout, Ragged
 from leanrec.kernels.compiler.lowering import BFLOAT16
 from leanrec.kernels.compiler.workspace import Room
 from leanrec.kernels.train import recurring
 from leanrec.nn import Embedder, PrunedEmbedding, TableEmbedding
-from leanrec.nn.gained import GainedTable
+from leanrec.nn.methods.gained import GainedTable
 from leanrec.ops import bags, hardware, project, sums
 from leanrec.storage.keyindex import KeyIndex
-from leanrec.training import summed
-from leanrec.training.carry import Anchored
-from leanrec.training.direct import Direct
-from leanrec.training.summed import Summed
+from leanrec.training.fused import head
+from leanrec.training.fused.head import Summed
+from leanrec.training.fused.table import Direct
 from leanrec.training.trainer import Trainer
+from leanrec.training.warm_start import Anchored
 
 SIZES, OWNERS = [3, 400, 40, 9, 2000], (0, 1, 1, 2, 3, 4, 4)
 
@@ -68,7 +68,7 @@ def both(monkeypatch, network):
     monkeypatch.setattr(hardware, "has_bfloat16", lambda device: False)
     assert Trainer(copy.deepcopy(network), 1, 1)._summed
     fast = trained(copy.deepcopy(network))
-    for module in (bags, summed, sums, project):
+    for module in (bags, head, sums, project):
         monkeypatch.setattr(module, "use_kernels", lambda tensor: False)
     return fast, trained(copy.deepcopy(network))
 

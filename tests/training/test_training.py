@@ -7,9 +7,9 @@ from sklearn.metrics import log_loss, roc_auc_score
 from torch.testing import assert_close
 
 from leanrec.nn import Rows
+from leanrec.objectives import metrics
+from leanrec.objectives.calibration import calibrate
 from leanrec.ops import hardware
-from leanrec.training import metrics
-from leanrec.training.calibration import calibrate
 from leanrec.training.optimiser import FIRST_SQUARES, AdamW, RowAdagrad
 from leanrec.training.trainer import Trainer
 

@@ -7,7 +7,7 @@ from typing import ClassVar
 from torch import Tensor, nn
 
 from leanrec.backbones.fields import Fields
-from leanrec.data.examples import Layout
+from leanrec.features.examples import Layout
 from leanrec.host.registry import register
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from leanrec.backbones.backbone import Backbone, Shape, Tower
 from leanrec.backbones.fields import Fields
-from leanrec.data.examples import Layout
+from leanrec.features.examples import Layout
 
 
 class _Interest(nn.Module):

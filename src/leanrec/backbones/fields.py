@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from leanrec.data.examples import Batch, Layout
+from leanrec.features.examples import Batch, Layout
 from leanrec.ops.bags import pool, take
 from leanrec.ops.project import project
 from leanrec.ops.stack import stack

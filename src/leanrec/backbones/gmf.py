@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from leanrec.backbones.backbone import Backbone, Shape
 from leanrec.backbones.fields import Fields
-from leanrec.data.examples import Layout
+from leanrec.features.examples import Layout
 
 
 class GeneralisedFactorisation(Backbone, name="gmf"):

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from leanrec.backbones.backbone import Backbone
 from leanrec.backbones.fields import Fields, arrange
 from leanrec.backbones.fused import Fused, fuse
-from leanrec.data.dictionary import Dictionary
-from leanrec.data.examples import Batch, Examples
+from leanrec.dataset.vocab.vocabulary import Dictionary
+from leanrec.features.examples import Batch, Examples
 from leanrec.host.torch_defaults import usual_defaults
 from leanrec.kernels.data.batches import decode
 from leanrec.kernels.forward.head import logits as fused_logits

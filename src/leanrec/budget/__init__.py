@@ -1,1 +1,1 @@
-"""Fitting a model into a file of a given size: what the parts cost, and what `auto` chooses."""
+"""Choosing what fits a budget: plans, the search, and proposals for it."""

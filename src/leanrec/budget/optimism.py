@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from leanrec.data.examples import Examples
-from leanrec.training import metrics
-from leanrec.training.calibration import calibrate
+from leanrec.features.examples import Examples
+from leanrec.objectives import metrics
+from leanrec.objectives.calibration import calibrate
 
 _SPLITS = 10
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from leanrec.budget.modelfile import fixed_bytes
-from leanrec.data.corpus import Corpus
-from leanrec.data.names import locate
+from leanrec.dataset.dataset import Corpus
 from leanrec.errors import BudgetError, OptionError
+from leanrec.features.names import locate
+from leanrec.modelfile.contents import fixed_bytes
 from leanrec.nn import Method, Site
 from leanrec.nn.method import parse_method
 from leanrec.options import TrainOptions

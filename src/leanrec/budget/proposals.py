@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from leanrec.data.corpus import Corpus
-from leanrec.data.counters import LEVELS, levels
-from leanrec.data.counting import combined
-from leanrec.data.counts import Counts
-from leanrec.training import metrics
-from leanrec.training.calibration import calibrate
+from leanrec.dataset.counter_features import combined
+from leanrec.dataset.dataset import Corpus
+from leanrec.dataset.vocab.counts import Counts
+from leanrec.features.counters import LEVELS, levels
+from leanrec.objectives import metrics
+from leanrec.objectives.calibration import calibrate
 
 _ROWS = 1_000_000
 _PAIRED_COLUMNS, _CONTEXT_COLUMNS, _MOST_COUNTERS = 5, 16, 3

@@ -16,8 +16,8 @@ from leanrec.budget import variants
 from leanrec.budget.optimism import optimism, row_losses
 from leanrec.budget.plan import Plan, plan, shapes, short, starters
 from leanrec.budget.proposals import Proposals
-from leanrec.data.corpus import Corpus
-from leanrec.data.memory import Allowance
+from leanrec.dataset.dataset import Corpus
+from leanrec.dataset.memory import Allowance
 from leanrec.errors import BudgetError
 from leanrec.options import TrainOptions
 from leanrec.training.fit import Fit, Run

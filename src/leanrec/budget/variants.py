@@ -5,15 +5,15 @@ import math
 
 import numpy as np
 
-from leanrec.data.corpus import Corpus
-from leanrec.data.counters import Counters
-from leanrec.data.counting import count, with_counters
-from leanrec.data.counts import Counts
-from leanrec.data.examples import Examples
-from leanrec.data.memory import Allowance
-from leanrec.data.names import locate
-from leanrec.data.schema import Schema
+from leanrec.dataset.counter_features import count, with_counters
+from leanrec.dataset.dataset import Corpus
+from leanrec.dataset.memory import Allowance
+from leanrec.dataset.vocab.counts import Counts
 from leanrec.errors import OptionError
+from leanrec.features.counters import Counters
+from leanrec.features.examples import Examples
+from leanrec.features.names import locate
+from leanrec.features.schema import Schema
 from leanrec.kernels.ids.hashing import crossed
 from leanrec.options import TrainOptions
 

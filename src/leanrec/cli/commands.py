@@ -10,7 +10,7 @@ import typer
 
 import leanrec
 from leanrec.cli.flags import with_flags
-from leanrec.cli.heap import touching_memory
+from leanrec.cli.process import touching_memory
 from leanrec.errors import OptionError, extra
 from leanrec.host.threads import set_for_process
 from leanrec.options import UPDATE_OPTIONS, FileOptions, TrainOptions, comma_separated
@@ -94,13 +94,13 @@ def train(
     if options.out is None:
         raise OptionError("Name the model file to write with --out.")
     with touching_memory(data if options.memory is None else ()):
-        from leanrec.model import train as train_model
+        from leanrec.pipeline.api import train as train_model
     _report(train_model(data, config=config, **given, distributed=True), options.out)
 
 
 def _report(model: "leanrec.Model", out: Path) -> None:
     from leanrec.cli import show
-    from leanrec.team import launched
+    from leanrec.distributed.group import launched
 
     if not launched().rank:
         show.trained(model.inspect(), out)
@@ -172,9 +172,9 @@ def predict(
 ) -> None:
     """Score rows: a column `score`, in the input's order."""
     set_for_process(threads)
-    from leanrec.data.scores import write_scores
-    from leanrec.data.sources import check_output
-    from leanrec.training.progress import notes
+    from leanrec.io.scores import write_scores
+    from leanrec.io.sources import check_output
+    from leanrec.progress import notes
 
     loaded, kept = leanrec.load(model, device), comma_separated(",".join(keep or ()))
     if out:
@@ -204,7 +204,7 @@ def evaluate(
     """Measure a model on labelled rows, or on held-out events."""
     set_for_process(threads)
     from leanrec.cli import show
-    from leanrec.training.progress import notes
+    from leanrec.progress import notes
 
     with notes(True):
         loaded = (
@@ -259,7 +259,7 @@ def export(
     onnx: Annotated[Path, typer.Option(metavar="FILE", help="The ONNX file to write.")],
 ) -> None:
     """Write a model as ONNX, with its key look-up and packed weights inside the graph."""
-    from leanrec.data.sources import check_output
+    from leanrec.io.sources import check_output
 
     loaded = _whole(model)
     check_output(onnx, model)

@@ -11,9 +11,9 @@ import pyarrow.csv
 import leanrec
 from leanrec.budget.plan import short
 from leanrec.cli import show
-from leanrec.data.generate import click_log
+from leanrec.dataset.synthetic import click_log
 from leanrec.errors import OptionError
-from leanrec.training import metrics
+from leanrec.objectives import metrics
 
 _NEW_ROWS = 50_000
 

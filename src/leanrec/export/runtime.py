@@ -8,14 +8,14 @@ import zlib
 import numpy as np
 import onnxruntime
 
-from leanrec.data.examples import Ragged
-from leanrec.data.schema import Inputs, Schema
 from leanrec.errors import ModelFileError
 from leanrec.export import metadata
+from leanrec.features.examples import Ragged
+from leanrec.features.schema import Inputs, Schema
 from leanrec.host.forking import abandon, after_fork
 from leanrec.host.threads import usable_threads
 from leanrec.kernels.ids.hashing import MISSING, PADDING
-from leanrec.scoring import Scorer
+from leanrec.runtime.scorer import Scorer
 from leanrec.sizes import format_size
 from leanrec.storage import container
 

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from leanrec.nn.allocation import Table
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.method import Coach, Site
-from leanrec.storage.allocation import Table
 
 _LEANING = 8  # occurrences' worth of trust in what a row's count suggests
 

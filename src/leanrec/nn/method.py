@@ -10,15 +10,15 @@ import torch
 from pydantic import BaseModel, ConfigDict, ValidationError
 from torch import Tensor
 
-from leanrec.data.dictionary import Dictionary
-from leanrec.data.examples import Ragged
+from leanrec.dataset.vocab.vocabulary import Dictionary
+from leanrec.distributed.group import Team
 from leanrec.errors import OptionError, choices
+from leanrec.features.examples import Ragged
 from leanrec.host.registry import register
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.layer import Ids
 from leanrec.storage.keyindex import KeyIndex
 from leanrec.storage.packed import Bits
-from leanrec.team import Team
 
 
 @dataclass(frozen=True)

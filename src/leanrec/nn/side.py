@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from leanrec.data.catalogue import ITEM, Catalogue
+from leanrec.features.catalogue import ITEM, Catalogue
 from leanrec.nn.rows import Rows
 from leanrec.ops import bags
 from leanrec.storage.packed import Bits, UniformRows

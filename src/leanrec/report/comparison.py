@@ -14,30 +14,30 @@ from typing import Any
 
 import numpy as np
 
-from leanrec.budget import config
-from leanrec.budget.accounts import accounts
-from leanrec.budget.build import fit_corpus, read
-from leanrec.budget.modelfile import ModelFile
 from leanrec.budget.plan import methods
 from leanrec.budget.variants import seen_by
-from leanrec.data.cells import in_column, weights
-from leanrec.data.corpus import Corpus
-from leanrec.data.examples import Examples
-from leanrec.data.schema import Schema
-from leanrec.data.sources import Source, check_output, patterns
-from leanrec.data.survey import check_classes
+from leanrec.dataset.dataset import Corpus
+from leanrec.dataset.infer.schema import check_classes
 from leanrec.errors import BudgetError, DataError, OptionError, extra
+from leanrec.features.cells import in_column, weights
+from leanrec.features.examples import Examples
+from leanrec.features.schema import Schema
 from leanrec.host.torch_defaults import usual_defaults
+from leanrec.io.sources import Source, check_output, patterns
+from leanrec.modelfile import config
+from leanrec.modelfile.accounts import accounts
+from leanrec.modelfile.contents import ModelFile
 from leanrec.ops.hardware import choose_device
 from leanrec.ops.threads import threads
 from leanrec.options import TrainOptions, comma_separated
+from leanrec.pipeline.build import fit_corpus, read
+from leanrec.progress import notes
 from leanrec.report.measures import familiarity, measure
 from leanrec.sizes import format_size, parse_size
 from leanrec.storage import outputs
 from leanrec.storage.atomic import replacing
+from leanrec.training.checkpoint.stages import Journal
 from leanrec.training.fit import Run
-from leanrec.training.journal import Journal
-from leanrec.training.progress import notes
 
 _EMBEDDINGS = ("auto", "table", "hash")
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from leanrec.data.corpus import Corpus
-from leanrec.data.examples import Examples
-from leanrec.training import metrics
+from leanrec.dataset.dataset import Corpus
+from leanrec.features.examples import Examples
+from leanrec.objectives import metrics
 
 FREQUENT = 20
 """Training rows, from which an ID is frequent."""

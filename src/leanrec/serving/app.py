@@ -19,7 +19,7 @@ from starlette.routing import Route
 
 import leanrec
 from leanrec.errors import LeanRecError
-from leanrec.scoring import Scorer
+from leanrec.runtime.scorer import Scorer
 from leanrec.serving import messages, meters
 from leanrec.serving.watch import Watch
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import leanrec
 from leanrec.errors import LeanRecError
-from leanrec.scoring import Scorer
+from leanrec.runtime.scorer import Scorer
 from leanrec.serving import meters
 
 _SECONDS = 0.25  # between two looks at the file

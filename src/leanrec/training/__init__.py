@@ -1,1 +1,1 @@
-"""The one training loop, its optimisers and its metrics."""
+"""One fit: the loop, its optimisers and loader, checkpoints and warm starts."""

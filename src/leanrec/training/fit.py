@@ -15,18 +15,18 @@ from torch import Tensor
 from leanrec.backbones import Network, Shape
 from leanrec.backbones.lr import LogisticRegression
 from leanrec.backbones.network import Head
-from leanrec.data.corpus import Corpus
+from leanrec.dataset.dataset import Corpus
 from leanrec.errors import OptionError
 from leanrec.nn import Embedder, Ids, Stage
 from leanrec.nn.mixed import Mixed
 from leanrec.nn.side import Side
-from leanrec.training import metrics
-from leanrec.training.carry import PULLS, Anchored, Carried
-from leanrec.training.feed import Feed
-from leanrec.training.journal import Journal, State, under, within
+from leanrec.objectives import metrics
+from leanrec.progress import progress
+from leanrec.training.checkpoint.stages import Journal, State, under, within
+from leanrec.training.loader import Feed
 from leanrec.training.loop import Loop, valid_logits
-from leanrec.training.progress import progress
 from leanrec.training.recipe import Recipe
+from leanrec.training.warm_start import PULLS, Anchored, Carried
 
 _MEASURED_ROWS = 2_500_000  # as many as a polish can use
 _WHOLE_FITS = ("fit", "linear")

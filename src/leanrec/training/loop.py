@@ -9,11 +9,11 @@ import torch
 
 from leanrec.backbones import Network
 from leanrec.nn import Stage
+from leanrec.objectives.calibration import calibrated_loss
+from leanrec.progress import progress
 from leanrec.training.average import Average
-from leanrec.training.calibration import calibrated_loss
-from leanrec.training.feed import Feed
-from leanrec.training.journal import State, under, within
-from leanrec.training.progress import progress
+from leanrec.training.checkpoint.stages import State, under, within
+from leanrec.training.loader import Feed
 from leanrec.training.recipe import Recipe
 from leanrec.training.trainer import Trainer
 

@@ -6,11 +6,11 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from leanrec.backbones import Backbone, Shape
 from leanrec.backbones.network import Head
-from leanrec.data.corpus import Corpus
-from leanrec.data.examples import Layout, Ragged
-from leanrec.data.schema import Field as SchemaField
-from leanrec.data.schema import Schema
+from leanrec.dataset.dataset import Corpus
 from leanrec.errors import OptionError, choices
+from leanrec.features.examples import Layout, Ragged
+from leanrec.features.schema import Field as SchemaField
+from leanrec.features.schema import Schema
 from leanrec.nn.method import Method, Site, parse_method
 from leanrec.options import Width
 

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 import torch
 
 from leanrec.backbones import Network
-from leanrec.data.examples import Batch
+from leanrec.distributed.exchange import Exchange, Touched
+from leanrec.distributed.group import ALONE, Team
+from leanrec.features.examples import Batch
 from leanrec.kernels.compiler.workspace import Room
 from leanrec.nn import Rows
 from leanrec.ops import hardware
 from leanrec.ops.sums import summarise, summary_slope
 from leanrec.sizes import format_size
-from leanrec.team import ALONE, Team
-from leanrec.training.direct import Direct
-from leanrec.training.exchange import Exchange, Touched
+from leanrec.training.fused.head import Summed
+from leanrec.training.fused.table import Direct
 from leanrec.training.optimiser import AdamW, RowAdagrad
-from leanrec.training.summed import Summed
 
 TABLE_RATE = 60
 """The tables' learning rate, as a multiple of the dense layers'."""

@@ -1,0 +1,1 @@
+"""Packing the embedding tables of a user's own PyTorch module."""

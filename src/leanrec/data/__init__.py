@@ -1,1 +1,0 @@
-"""From files and frames to batches of keys. Nothing here imports PyTorch."""

@@ -1,0 +1,128 @@
+"""A log that is ready to train on."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from leanrec.dataset.shards import Shards
+from leanrec.dataset.vocab.vocabulary import Dictionary
+from leanrec.distributed.group import ALONE, Team
+from leanrec.features.catalogue import ITEM, Catalogue
+from leanrec.features.counters import Counters
+from leanrec.features.examples import Examples
+from leanrec.features.schema import Schema
+
+
+def draw_negatives(examples: Examples, pool: np.ndarray, random: np.random.Generator) -> Examples:
+    """Examples of events, with an item from `pool`, at random, in each negative."""
+    singles, negative = examples.singles.copy(), examples.labels == 0
+    singles[negative, ITEM] = pool[random.integers(len(pool), size=np.count_nonzero(negative))]
+    return replace(examples, singles=singles)
+
+
+class HeldOut(NamedTuple):
+    """Rows that were taken from the log for validation, and that the saved model is to learn."""
+
+    examples: Shards
+    """This rank's, as they are trained on."""
+    rows: int
+    """Those of all the ranks."""
+    counts: np.ndarray
+    """How often each code occurs in them. Empty once the dictionary's counts include that."""
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """The examples' IDs are codes of the dictionary. All but `train` is the same on every rank."""
+
+    schema: Schema
+    dictionary: Dictionary
+    train: Shards
+    """This rank's training examples."""
+    valid: Examples
+    rows: int
+    """The training examples of all the ranks."""
+    rate: float
+    """The share of them that are positive."""
+    team: Team = ALONE
+    source: str = ""
+    """Text that changes with any cell that was read, on any rank."""
+    counters: Counters | None = None
+    catalogue: Catalogue | None = None
+    """For a log of events: the users and items."""
+    held_out: HeldOut | None = None
+    """None if the user gave the validation rows."""
+
+    @property
+    def validates_in_sample(self) -> bool:
+        """Whether the validation rows are trained on, so that their loss measures nothing."""
+        return self.held_out is not None and not len(self.held_out.counts)
+
+    def whole(self) -> "Corpus":
+        """The same with the held-out rows among the training rows."""
+        held = self.held_out
+        assert held
+        return replace(
+            self,
+            dictionary=replace(self.dictionary, counts=self.dictionary.counts + held.counts),
+            train=self.train.joined(held.examples),
+            rows=self.rows + held.rows,
+            held_out=held._replace(counts=held.counts[:0]),
+        )
+
+    def only_held_out(self) -> "Corpus":
+        """The same with the held-out rows as the only training rows."""
+        assert self.held_out
+        return replace(self, train=self.held_out.examples, rows=self.held_out.rows)
+
+    def mapped(self, change: Callable[[Examples], Examples]) -> "Corpus":
+        """The same with every example that is or will be trained on changed."""
+        held = self.held_out
+        held = held and held._replace(examples=held.examples.map(change))
+        return replace(self, train=self.train.map(change), held_out=held)
+
+    def with_new_negatives(self, examples: Examples, random: np.random.Generator) -> Examples:
+        """Examples of events, with negatives drawn from the items that have any."""
+        first, last = self.dictionary.starts[ITEM : ITEM + 2]
+        pool = first + np.flatnonzero(self.dictionary.counts[first:last])
+        return draw_negatives(examples, pool, random)
+
+    def sample(self, rows: int) -> "Corpus":
+        """The same with about `rows` training examples, in whole shards, if it has more."""
+        train = self.train.first(rows // self.team.size)
+        return replace(self, train=train, rows=sum(self.team.gather(len(train))))
+
+    def without(self, names: Collection[str]) -> "Corpus":
+        """The same without some columns, which no cross, counter or history may use."""
+        if not names:
+            return self
+        columns = [column for column in self.schema.columns if column.name not in names]
+        schema = self.schema.changed(columns=columns)
+        fields = [self.schema.fields.index(field) for field in schema.fields]
+        owners = list(dict.fromkeys(self.schema.layout.owners[field] for field in fields))
+        numbers = [self.schema.continuous_columns.index(c) for c in schema.continuous_columns]
+        kept = np.repeat(np.isin(range(len(self.dictionary.hashed)), owners), self.dictionary.sizes)
+        codes = np.cumsum(kept, dtype=np.int32) - np.int32(1)
+
+        def narrowed(examples: Examples) -> Examples:
+            continuous = [examples.numbers[:, at] for at in numbers if examples.numbers is not None]
+            rest = Examples.of(schema.layout, list(map(examples.field, fields)), continuous)
+            return replace(rest.translate(codes), labels=examples.labels, weights=examples.weights)
+
+        return replace(
+            self.mapped(narrowed),
+            schema=schema,
+            dictionary=self.dictionary.select(owners),
+            valid=narrowed(self.valid),
+        )
+
+    def without_numbers(self) -> "Corpus":
+        """The same without its continuous features."""
+        schema = self.schema.changed(continuous=False)
+
+        def bare(examples: Examples) -> Examples:
+            return replace(examples, layout=schema.layout, numbers=None)
+
+        return replace(self.mapped(bare), schema=schema, valid=bare(self.valid))

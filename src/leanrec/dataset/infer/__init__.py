@@ -1,0 +1,1 @@
+"""Finding a log's schema: its label, and each column's role and buckets."""

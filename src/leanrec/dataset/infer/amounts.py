@@ -1,0 +1,180 @@
+"""Telling a column of amounts from one of IDs, and cutting amounts into buckets."""
+
+import functools
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from leanrec.features import names
+
+ID_WORDS = {"id", "ids", "uid", "code", "zip", "zipcode", "key", "sku", "ip", "token", "type"}
+ID_WORDS |= {"user", "item", "userid", "itemid", "category"}
+_AMOUNT_WORDS = {"count", "counts", "cnt", "num", "n", "total", "price", "amount", "age", "qty"}
+_AMOUNT_WORDS |= {"quantity", "duration", "days", "seconds", "minutes", "clicks", "views"}
+_AMOUNT_WORDS |= {"gain", "loss", "cost", "revenue", "spend", "spent", "salary", "income", "fee"}
+_AMOUNT_WORDS |= {"balance", "cents", "usd", "eur"}
+_SPIKE = 0.5  # of the rows
+_MOST_BUCKETS = 160
+_SURE_NATS = 2  # beyond those that it takes to name a value
+_SURE = 4.0  # standard errors
+_FEW_VALUES = 24
+
+
+@dataclass
+class Evidence:
+    """For each distinct cell of a column: its training rows, and how many are positive."""
+
+    counts: np.ndarray
+    positives: np.ndarray
+
+
+def _by_value(values: np.ndarray, counts: np.ndarray, *more: np.ndarray) -> list[np.ndarray]:
+    """The distinct finite values that occur, in order, and the sums of the rest for each."""
+    known = np.isfinite(values) & (counts > 0)
+    distinct, inverse = np.unique(values[known], return_inverse=True)
+    return [distinct, *(np.bincount(inverse, one[known], len(distinct)) for one in (counts, *more))]
+
+
+def _even_cuts(counts: np.ndarray) -> np.ndarray:
+    """The places of the values that start buckets of about equal size."""
+    buckets = np.clip(counts.sum() ** (1 / 3) / 2, 8, 64)
+    if len(counts) <= max(buckets, _FEW_VALUES):
+        return np.arange(1, len(counts))
+    middles = (np.cumsum(counts) - counts / 2) / counts.sum() * buckets
+    alone = counts * buckets >= counts.sum()
+    return 1 + np.flatnonzero((np.diff(middles.astype(int)) > 0) | alone[1:] | alone[:-1])
+
+
+def _edges(values: np.ndarray, cuts: np.ndarray) -> tuple[float, ...]:
+    """Each is the shortest decimal that separates its two neighbours, to keep the file small."""
+    edges = []
+    for below, above in zip(values[cuts - 1].tolist(), values[cuts].tolist(), strict=True):
+        shorts = (float(f"{below / 2 + above / 2:.{digits}g}") for digits in range(1, 18))
+        edges.append(next((edge for edge in shorts if below < edge <= above), above))
+    return tuple(edges)
+
+
+def bucket_edges(values: np.ndarray, counts: np.ndarray) -> tuple[float, ...]:
+    """Edges that give buckets of about equal size, and any frequent value a bucket of its own."""
+    values, counts = _by_value(values, counts)
+    return _edges(values, _even_cuts(counts))
+
+
+def _nats(rows: np.ndarray, positives: np.ndarray) -> np.ndarray:
+    """The log loss of each group of rows, at its own rate."""
+    classes = np.array([positives, rows - positives])
+    return -np.sum(classes * np.log(np.maximum(classes, 1) / np.maximum(rows, 1)), 0)
+
+
+def _best_cut(counts: np.ndarray, positives: np.ndarray) -> tuple[float, list[int]]:
+    """The most nats to be saved by halving a bucket or setting one value apart, and the cuts."""
+    rows, hits = counts.sum(), positives.sum()
+    parts = np.r_[counts.cumsum(), counts], np.r_[positives.cumsum(), positives]
+    saved = _nats(rows, hits) - _nats(*parts) - _nats(rows - parts[0], hits - parts[1])
+    sets_apart, at = divmod(int(saved.argmax()), len(counts))
+    return saved.max(), [at, at + 1] if sets_apart else [at + 1]
+
+
+def _telling_cuts(counts: np.ndarray, positives: np.ndarray, cuts: np.ndarray) -> np.ndarray:
+    """The cuts, and more wherever the label changes within a bucket by more than chance."""
+    least = _SURE_NATS + np.log(len(counts))
+    bounds = {0, *cuts.tolist(), len(counts)}
+    best_cut = functools.cache(lambda a, b: _best_cut(counts[a:b], positives[a:b]))
+    while len(bounds) < _MOST_BUCKETS:
+        first, last = max(pairwise(sorted(bounds)), key=lambda bucket: best_cut(*bucket)[0])
+        saved, places = best_cut(first, last)
+        if saved < least:
+            break
+        bounds.update(first + place for place in places)
+    return np.array(sorted(bounds)[1:-1], np.int64)
+
+
+def amount_edges(values: np.ndarray, evidence: Evidence) -> tuple[float, ...]:
+    """The edges of a numeric column's buckets.
+
+    Where one value, such as 0, fills much of the column, the other rows share out the buckets, and
+    a value that moves the label more than its neighbours explain gets its own.
+    """
+    values, counts, positives = _by_value(values, evidence.counts, evidence.positives)
+    if len(values) <= _FEW_VALUES or counts.max() < _SPIKE * counts.sum():
+        return _edges(values, _even_cuts(counts))
+    spike = int(counts.argmax())
+    cuts = _even_cuts(np.delete(counts, spike))
+    cuts = np.r_[cuts + (cuts >= spike), spike, spike + 1]
+    return _edges(values, _telling_cuts(counts, positives, cuts))
+
+
+def _excess(groups: np.ndarray, counts: np.ndarray, positives: np.ndarray) -> tuple[float, float]:
+    """How far the rate of positives differs between groups, and between the values within each.
+
+    Both are chi-square statistics in standard errors above what chance gives.
+    """
+    sizes, hits = np.bincount(groups, counts), np.bincount(groups, positives)
+    overall, rates = hits.sum() / sizes.sum(), (hits + 0.5) / (sizes + 1)
+    between = np.sum((hits - sizes * overall) ** 2 / sizes) / max(overall * (1 - overall), 1e-9)
+    expected, spread = counts * rates[groups], (rates * (1 - rates))[groups]
+    telling = (expected >= 1) & (counts >= 4)
+    within = np.sum(((positives - expected) ** 2 / (counts * spread))[telling])
+    spare = telling.sum() - np.sum((counts / sizes[groups])[telling])
+    return (
+        (between - len(sizes) + 1) / np.sqrt(2 * len(sizes)),
+        (within - 1.1 * spare) / np.sqrt(2.5 * max(spare, 4)),
+    )
+
+
+def _rough(values: np.ndarray, counts: np.ndarray) -> bool:
+    """Whether neighbouring integers differ in frequency as IDs do, and a quantity does not."""
+    ends = np.searchsorted(values, values + 1).clip(max=len(values) - 1)
+    following = np.where(values[ends] == values + 1, counts[ends], 0)
+    both = counts + following
+    jumps = np.abs(counts - following) > np.maximum(3 * np.sqrt(both), 0.3 * both)
+    common = counts >= 12
+    return bool(common.sum() >= 8 and jumps[common].mean() > 0.3)
+
+
+def _spiked_amount(values: np.ndarray, counts: np.ndarray, positives: np.ndarray) -> bool:
+    """Whether a column is often 0, and otherwise holds sums and not IDs.
+
+    IDs in which 0 stands for none are numbered densely, or lie evenly over a range. Sums leave
+    gaps, and either thin out towards the top or move the label as they grow.
+    """
+    others = values != 0
+    if counts[~others].sum() < _SPIKE * counts.sum() / 2 or others.sum() < _FEW_VALUES // 2:
+        return False
+    values, rates = values[others], (positives / counts)[others]
+    span, ranks = values[-1] - values[0], np.linspace(-1, 1, len(values))
+    if values[0] > span:  # far from the zeros, as codes of a fixed length are
+        return False
+    trend = abs(ranks @ rates) / max(np.linalg.norm(ranks) * rates.std(), 1e-9)
+    unevenness = np.abs((values - values[0]) / span - (ranks + 1) / 2).max() * len(values) ** 0.5
+    return bool(trend > _SURE or (len(values) < span / 4 and unevenness > _SURE / 2))
+
+
+def is_quantity(name: str, values: np.ndarray, evidence: Evidence) -> bool:
+    """Whether a column of integers measures something, or names something."""
+    words = names.words(name)
+    if words[-1] in ID_WORDS:
+        return False
+    known = np.flatnonzero(np.isfinite(values) & (evidence.counts > 0))
+    order = known[np.argsort(values[known])]
+    values, counts, positives = values[order], evidence.counts[order], evidence.positives[order]
+    if len(values) < 3 or np.abs(values).max() >= 2**53:
+        return False
+    if _AMOUNT_WORDS & set(words) or _spiked_amount(values, counts, positives):
+        return True
+    middle = values[np.searchsorted(np.cumsum(counts), counts.sum() / 2)]
+    tapers = middle - values[0] < 0.2 * (values[-1] - values[0])
+    if len(values) <= _FEW_VALUES:  # either role gives each value its own row
+        falls = bool(np.all(np.diff(counts[counts.argmax() :]) <= 3 * np.sqrt(counts[-1]) + 3))
+        return bool(tapers and falls and values[0] in (0, 1) and values[2] == values[0] + 2)
+    buckets = np.searchsorted(bucket_edges(values, counts), values, side="right")
+    trend, own_effects = _excess(buckets, counts, positives)
+    # Some of a steep trend shows within buckets too, and some own effects show between them.
+    if own_effects > max(_SURE, trend / 20):
+        return False
+    rough = _rough(values, counts)
+    repeats = counts @ counts / counts.sum()
+    if trend > _SURE and (not rough or np.sum(counts >= 12) > 4 * buckets.max() or repeats < 12):
+        return True
+    return bool(tapers and not rough)

@@ -1,0 +1,303 @@
+"""From a raw labelled log, of any length, to training and validation examples."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from leanrec.dataset import holdout
+from leanrec.dataset.dataset import Corpus, HeldOut
+from leanrec.dataset.infer.schema import (
+    check_classes,
+    declared_roles,
+    in_own_spelling,
+    infer_schema,
+)
+from leanrec.dataset.memory import Allowance
+from leanrec.dataset.sample import draw
+from leanrec.dataset.scan import Chunk, scan, separators
+from leanrec.dataset.shards import Shards
+from leanrec.dataset.vocab import numbering
+from leanrec.dataset.vocab.vocabulary import Dictionary
+from leanrec.distributed.group import ALONE, Team
+from leanrec.errors import DataError
+from leanrec.features import cells as reading
+from leanrec.features.cells import in_column
+from leanrec.features.examples import Examples
+from leanrec.features.schema import MAX_COLUMNS, Schema
+from leanrec.io.sources import Source, all_files
+from leanrec.io.spill import Shelf, spill_examples
+from leanrec.options import DataOptions
+
+_GONE = 0.1  # of an occurrence
+
+_log = logging.getLogger(__name__)
+
+
+class Earlier(NamedTuple):
+    """For an update: the schema to keep, and the IDs to start from."""
+
+    schema: Schema
+    dictionary: Dictionary
+    fade: Callable[[int], float]
+    """From the number of new rows to the share of the old counts that is left."""
+
+    def entries(self, rows: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each vocabulary's keys and faded counts, without those that have faded away."""
+        faded = ((keys, self.fade(rows) * counts) for keys, counts in self.dictionary.entries())
+        return [(keys[counts > _GONE], counts[counts > _GONE]) for keys, counts in faded]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What reading depends on, beside the user's options."""
+
+    allowance: Allowance
+    width: int = 17
+    """Floats per ID."""
+    min_count: int = 2
+    continuous: bool = False
+    team: Team = ALONE
+    checksums: bool = False
+    """Whether to fill in `Corpus.source`."""
+    earlier: Earlier | None = None
+
+
+def _columns(source: Source, options: DataOptions, kept: Schema | None) -> dict[str, str | None]:
+    """The columns to scan, with their list separators."""
+    splitting = [*filter(None, (options.group, options.time))] if options.valid is None else []
+    if kept:
+        others = dict.fromkeys(filter(None, (options.label, options.weight, *splitting)))
+        return others | {c.name: c.separator if c.role == "list" else None for c in kept.columns}
+    declared = declared_roles(options, source)
+    names = [
+        name
+        for name in source.names
+        if name.strip() and (declared.get(name) != "ignored" or name in splitting)
+    ]
+    if len(names) > MAX_COLUMNS:
+        raise DataError(f"There are {len(names):,} columns, and the limit is {MAX_COLUMNS:,}.")
+    lists = {name for name, role in declared.items() if role == "list"}
+    return separators(source, names, lists, {*declared, *splitting} - lists)
+
+
+class _Log:
+    """This rank's rows as chunks. Those that memory cannot hold are on a shelf."""
+
+    def __init__(self, options: DataOptions, how: Reading, advance: Callable[[int], None]) -> None:
+        self.options, self.how, self._advance = options, how, advance
+        self.train: list[Chunk] = []
+        self.valid: list[Chunk] = []
+        self.checksums: list[int] = []
+        self._shelf, self._cost = Shelf(how.allowance.shelf // 2), 0
+
+    @property
+    def shelved(self) -> bool:
+        return self._cost > self.how.allowance.chunk
+
+    def read(self, source: Source, columns: dict[str, str | None], into: list[Chunk]) -> None:
+        team, most = self.how.team, self.how.allowance.chunk
+        batches = source.filled_batches(
+            list(columns), [str(self.options.label)], rank=team.rank, world_size=team.size
+        )
+        for chunk in scan(batches, columns, self._advance, most):
+            waiting = [chunk] if self.shelved else [*self.train, *self.valid, chunk]
+            into.append(chunk)
+            self.checksums += [chunk.checksum()] if self.how.checksums else []
+            self._cost += chunk.cost
+            for part in waiting if self.shelved else ():
+                part.shelve(self._shelf)
+        if not any(team.gather(len(into))):
+            raise DataError(f"There are no rows in {source.where}.")
+
+    def weights(self, columns: Any, decimal: reading.Decimal | None) -> np.ndarray:
+        """The weight of each row of a chunk's or a sample's columns."""
+        column = columns[self.options.weight]
+        with in_column(column.name):
+            return reading.weights(column.cells, decimal)[column.codes]
+
+    def labels(self, chunk: Chunk, schema: Schema) -> np.ndarray:
+        assert schema.label
+        with in_column(schema.label.name):
+            column = chunk[schema.label.name]
+            return schema.label.read(column.cells)[column.codes]
+
+    def settle(self, source: Source) -> "_Settled":
+        """Decide all that a sample of the rows can."""
+        options, how, earlier = self.options, self.how, self.how.earlier
+        sample = draw(self.train, self.valid, str(options.label), how.allowance.chunk, how.team)
+        schema = (
+            earlier.schema.written_as(options)
+            if earlier
+            else infer_schema(sample, source, options, how.continuous)
+        )
+        weights, decimal = np.ones(len(sample.given)), options.decimal
+        if options.weight:
+            with in_column(options.weight):
+                cells = sample.columns[options.weight].cells
+                decimal = decimal or reading.settle_decimal(cells) or schema.decimal
+            weights = self.weights(sample.columns, decimal)
+        with in_column(str(options.weight)):
+            mean_weight = reading.mean_weight(weights)
+        rule = None
+        if options.valid is None:
+            chunks = ((chunk, self.labels(chunk, schema)) for chunk in self.train)
+            unsplit = holdout.Unsplit(sample, weights > 0, chunks, how.team, earlier is not None)
+            rule = holdout.choose(unsplit, schema.columns, options)
+        # While the whole log is in memory, a method that hashes can have even the rarest keys. A
+        # checkpoint counts them too, since they may come again.
+        counts_rarest = sample.share == 1 or how.checksums
+        return _Settled(
+            schema,
+            rule,
+            earlier.dictionary.hashed if earlier else numbering.hashed(schema, sample),
+            mean_weight,
+            decimal,
+            min(sample.room, holdout.MOST_ROWS) if sample.share < 1 else np.inf,
+            0 if counts_rarest else how.min_count,
+        )
+
+    def chunks(self) -> Iterator[tuple[Chunk, np.ndarray]]:
+        """Each chunk, and a mask of the rows that the model may learn: all but `--valid`."""
+        for at, chunk in enumerate([*self.train, *self.valid]):
+            yield chunk, np.full(chunk.rows, at < len(self.train))
+
+    def split(self, settled: "_Settled") -> Iterator[tuple[Chunk, np.ndarray, np.ndarray]]:
+        """Each chunk, its labels, and a mask of its training rows."""
+        for at, (chunk, learned) in enumerate(self.chunks()):
+            labels = self.labels(chunk, settled.schema)
+            random = np.random.default_rng([self.options.seed, self.how.team.rank, at])
+            training = ~settled.rule.mask(chunk, labels, random) if settled.rule else learned
+            yield chunk, labels, training
+
+
+class _Settled(NamedTuple):
+    schema: Schema
+    rule: holdout.Holdout | None
+    hashed: Sequence[bool]
+    mean_weight: float
+    weight_decimal: reading.Decimal | None
+    most_valid: float
+    least_count: int
+
+
+def _thinned(labels: np.ndarray, share: float, random: np.random.Generator) -> np.ndarray:
+    """The places of about `share` of the labels, with at least one of each class that they have."""
+    kept = random.random(len(labels)) < share
+    kept[[pick(labels) for pick in (np.argmin, np.argmax) if len(kept)]] = True
+    return np.flatnonzero(kept)
+
+
+class _Pile:
+    """Examples, chunk after chunk, and their totals. With a `shelf`, they are kept there."""
+
+    def __init__(self, shelf: Shelf | None) -> None:
+        self._shelf, self._chunks = shelf, list[Examples]()
+        self.totals = np.zeros(4)
+        """The rows, the positives, and the weight of each of those."""
+
+    def add(self, examples: Examples) -> None:
+        labels = examples.labels
+        weights = np.ones(len(labels)) if examples.weights is None else examples.weights
+        self.totals += len(labels), labels.sum(), weights.sum(), (weights * labels).sum()
+        self._chunks.append(spill_examples(examples, self._shelf) if self._shelf else examples)
+
+    def shards(self, count: int, empty: Examples) -> Shards:
+        if self._shelf and self._chunks:
+            return Shards.across(self._chunks, count)
+        return Shards.of(Examples.join(self._chunks) if self._chunks else empty)
+
+
+def _encode(log: _Log, settled: _Settled, numbers: numbering.Numbering) -> Corpus:
+    """The chunks as examples. Those of a shelved log are shuffled, and shelved in their turn."""
+    options, team = log.options, log.how.team
+    spared = sum(team.gather(sum(int(np.sum(~mask)) for *_, mask in log.split(settled))))
+    random = np.random.default_rng([options.seed, team.rank])
+    shelf = Shelf(log.how.allowance.shelf // 2) if log.shelved else None
+    train, held, valids = _Pile(shelf), _Pile(shelf), []
+    counts, held_counts = np.zeros((2, len(numbers.dictionary.keys)))
+    for chunk, labels, training in log.split(settled):
+        weights = None
+        if options.weight:
+            weights = log.weights(chunk, settled.weight_decimal) / settled.mean_weight
+            weights = weights.astype(np.float32)
+        parts = np.flatnonzero(training), np.flatnonzero(~training)
+        if shelf:
+            parts = random.permutation(parts[0]), random.permutation(parts[1])
+        examples, others = (
+            replace(part, labels=labels[own], weights=None if weights is None else weights[own])
+            for part, own in zip(numbers.examples(chunk, *parts, counts), parts, strict=True)
+        )
+        chunk.readers.clear()  # this was its last use, and the examples can have its memory
+        train.add(examples)
+        if settled.rule:
+            others.count_ids(held_counts)
+            held.add(others)
+        if spared > settled.most_valid:
+            others = others.take(_thinned(others.labels, settled.most_valid / spared, random))
+        valids.append(others)
+        del examples
+
+    valid = Examples.join([part for own in team.gather(valids) for part in own])
+    rows, positives, weight, positive_weight = team.total(train.totals).tolist()
+    check_classes(positives, rows, "training", "Give more rows, or --valid.")
+    check_classes(positive_weight, weight, "weighted training", "Check --weight.")
+    mend = "Give more rows, or other rows as --valid."
+    check_classes(valid.labels.sum(), len(valid), "validation", mend)
+    if valid.weights is not None:
+        weighted = valid.labels[valid.weights > 0]
+        check_classes(weighted.sum(), len(weighted), "weighted validation", mend)
+    shape = max(len(log.train), 1), valid.slice(0, 0)
+    held_out = None
+    if settled.rule:
+        figures = f"{spared:,} of {rows + spared:,.0f}"
+        _log.info("Held out %s rows for validation: %s.", figures, settled.rule.rule)
+        held_out = HeldOut(held.shards(*shape), spared, team.total(held_counts))
+    return Corpus(
+        settled.schema,
+        replace(numbers.dictionary, counts=team.total(counts)),
+        train.shards(*shape),
+        valid,
+        int(rows),
+        positive_weight / weight,
+        team,
+        repr(team.gather(log.checksums)),
+        held_out=held_out,
+    )
+
+
+def read_corpus(
+    data: Any, options: DataOptions, how: Reading, advance: Callable[[int], None]
+) -> Corpus:
+    """Read a labelled log. `advance` is told of each batch of rows."""
+    kept = how.earlier.schema if how.earlier else None
+    hints = [*kept.names, str(options.label)] if kept else options.named()
+    commas = kept.written_as(options).commas_with(options.weight) if kept else None
+    header, apart = kept.header if kept else (), all_files(options.valid)
+    source = Source(data, hints, options, options.label, header, apart, commas)
+    if not source.names:
+        raise DataError(f"There are no rows in {source.where}.")
+    options = options if kept else in_own_spelling(options, source)
+    columns, log = _columns(source, options, kept), _Log(options, how, advance)
+    log.read(source, columns, log.train)
+    if options.valid is not None:
+        hints = [*(name for name in columns if name != options.label), str(options.label)]
+        valid = Source(
+            options.valid, hints, options, options.label, source.supplied_header, (), commas
+        )
+        log.read(valid, columns, log.valid)
+    settled, rows = log.settle(source), sum(how.team.gather(sum(one.rows for one in log.train)))
+    earlier = how.earlier.entries(rows) if how.earlier else []
+    pa.default_memory_pool().release_unused()
+
+    limits = settled.least_count, how.allowance.ids(how.width)
+    admitted = numbering.admit(settled.schema, log.chunks(), earlier, *limits, how.team)
+    numbers = numbering.Numbering(settled.schema, admitted, settled.hashed)
+    corpus = _encode(log, settled, numbers)
+    for owner, (keys, counts) in enumerate(earlier):
+        np.add.at(corpus.dictionary.counts, numbers.codes(owner, keys), counts)
+    pa.default_memory_pool().release_unused()
+    return replace(corpus, schema=kept) if kept else corpus

@@ -1,0 +1,69 @@
+"""A sample of a whole log, from which the columns' roles are settled."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow.compute as pc
+
+from leanrec.dataset.scan import Chunk, Scanned
+from leanrec.distributed.group import Team
+from leanrec.features import cells as reading
+from leanrec.features import times
+from leanrec.kernels.compiler.jit import in_parallel
+
+_SPELLINGS = 64
+_AMPLE = 250_000_000  # the cost of about 10 million cells
+
+
+class Sample(NamedTuple):
+    """`share` of the log's rows, of which those in the mask `given` came as `--valid`."""
+
+    columns: dict[str, Scanned]
+    given: np.ndarray
+    share: float
+    room: int
+    """How many of the log's rows could be in memory at once."""
+
+
+def _witnesses(column: Scanned) -> np.ndarray:
+    """One cell of each spelling, such as `1`, `1.0`, `01` or `x1`.
+
+    One odd cell can change a column's role, and a sample would miss it.
+    """
+    head = column.cells[:200]
+    if len(head) == 200 and reading.number_share(head) < 0.5 and not times.look_like_dates(head):
+        return np.arange(_SPELLINGS)
+    shapes = pc.replace_substring_regex(column.cells, r"[1-9]\d{0,17}", "1").dictionary_encode()
+    odd = np.unique(shapes.indices.to_numpy(), return_index=True)[1][:_SPELLINGS]
+    return np.r_[odd, np.arange(min(len(column.keys), _SPELLINGS))]
+
+
+def _part(chunk: Chunk, rows: np.ndarray | None, name: str) -> Scanned:
+    column = chunk[name]
+    return column if rows is None else column.take(rows, _witnesses(column))
+
+
+def draw(
+    train: Sequence[Chunk], valid: Sequence[Chunk], label: str, most: int, team: Team
+) -> Sample:
+    """The same sample on every rank, at a cost of at most `most`. A small log is taken whole."""
+    chunks, random = [*train, *valid], np.random.default_rng(team.rank)
+    cost = sum(team.gather(sum(chunk.cost for chunk in chunks)))
+    share = 1 if cost <= most else min(most, _AMPLE) / cost
+    parts = []
+    for at, chunk in enumerate(chunks):
+        rows, whole = np.arange(chunk.rows), share == 1
+        if not whole:
+            # Each class is in the sample, however rare.
+            kept, codes = random.random(chunk.rows) < share, chunk[label].codes
+            kept[[np.argmax(codes == code) for code in range(min(codes.max(), 7) + 1)]] = True
+            rows = np.flatnonzero(kept)
+        taken = in_parallel(partial(_part, chunk, None if whole else rows), chunk.readers)
+        parts.append((taken, np.full(len(rows), at >= len(train))))
+    everyone, given = zip(*(part for own in team.gather(parts) for part in own), strict=True)
+    joined = in_parallel(Scanned.join, zip(*everyone, strict=True))
+    mask = np.concatenate(given)
+    room = round(len(mask) / share * most / cost)
+    return Sample({column.name: column for column in joined}, mask, share, room)

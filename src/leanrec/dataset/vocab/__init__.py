@@ -1,0 +1,1 @@
+"""Counting a log's IDs, and numbering those that are admitted."""

@@ -1,0 +1,139 @@
+"""From the chunks of a log to one dictionary, and to examples whose IDs are its codes."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import chain
+
+import numpy as np
+import pyarrow.compute as pc
+
+from leanrec.dataset.sample import Sample
+from leanrec.dataset.scan import Chunk
+from leanrec.dataset.vocab.counts import Counts, trim
+from leanrec.dataset.vocab.vocabulary import RARE, Dictionary
+from leanrec.distributed.group import Team
+from leanrec.features.cells import in_column
+from leanrec.features.examples import Examples, Ragged
+from leanrec.features.schema import Field, Schema
+from leanrec.kernels.compiler.jit import in_parallel
+from leanrec.kernels.data.batches import count_ids, pick_codes
+from leanrec.kernels.ids.hashing import crossed
+from leanrec.storage.keyindex import KeyIndex
+
+_SLACK = 3  # IDs that are counted, for each that can be admitted
+_Cells = tuple[np.ndarray, np.ndarray, np.ndarray | None]
+
+
+def _cells(schema: Schema, chunk: Chunk, field: Field) -> _Cells:
+    """Some keys, each of the field's cells as a place among them, and list offsets."""
+
+    def keyed(name: str, part: int) -> _Cells:
+        column, feature = chunk[name], schema.by_name[name]
+        with in_column(name):
+            keys = feature.keys(column.cells)[part]
+        return keys, column.codes, column.offsets
+
+    if len(field.columns) == 1:
+        return keyed(field.columns[0], field.part)
+    pair = (keys[codes] for keys, codes, _ in (keyed(name, 0) for name in field.columns))
+    return crossed(*pair), np.arange(chunk.rows, dtype=np.int32), None
+
+
+def _count(
+    schema: Schema, chunk: Chunk, held: np.ndarray, vocabulary: tuple[list[Field], Counts]
+) -> None:
+    """Count a vocabulary's keys in all but the `held` rows."""
+    for field in vocabulary[0]:
+        keys, codes, offsets = _cells(schema, chunk, field)
+        left_out = codes[held] if offsets is None else Ragged(codes, offsets).take(held).items
+        found, spare = np.zeros((2, len(keys)))
+        count_ids(codes, found)
+        count_ids(left_out, spare)
+        vocabulary[1].add(keys, found - spare)
+
+
+def hashed(schema: Schema, sample: Sample) -> list[bool]:
+    """Which vocabularies hold hashed text, and not integers only."""
+
+    def holds_text(field: Field) -> bool:
+        feature, cells = schema.by_name[field.columns[0]], sample.columns[field.columns[0]].cells
+        long = (pc.max(pc.binary_length(cells)).as_py() or 0) > 19
+        ids = feature.role in ("categorical", "list")
+        return len(field.columns) > 1 or (ids and (long or not feature.whole))
+
+    return [any(map(holds_text, fields)) for fields in schema.vocabularies]
+
+
+def admit(
+    schema: Schema,
+    chunks: Iterable[tuple[Chunk, np.ndarray]],
+    known: Sequence[tuple[np.ndarray, np.ndarray]],
+    least: int,
+    most: int,
+    team: Team,
+) -> list[np.ndarray]:
+    """Each vocabulary's keys that occur `least` times or more: at `most` the most frequent.
+
+    Each chunk comes with a mask of its training rows. `known` are keys and counts to start from.
+    """
+    counts = [Counts() for _ in schema.vocabularies]
+    for own, (keys, earlier) in zip(counts, known, strict=False):
+        own.add(keys, earlier / team.size)
+    for chunk, training in chunks:
+        count = partial(_count, schema, chunk, np.flatnonzero(~training))
+        in_parallel(count, zip(schema.vocabularies, counts, strict=True))
+        trim(counts, _SLACK * most, _SLACK * most // 2)
+    if team.size > 1:
+        trim(counts, _SLACK * most // team.size)
+    for own in counts:
+        own.merge(team)
+        own.keep(own.sums[0] >= least)
+    trim(counts, most)
+    return [own.keys for own in counts]
+
+
+def _picked(
+    rows: np.ndarray, counts: np.ndarray, fields: list[_Cells]
+) -> list[np.ndarray | Ragged]:
+    """Some rows of one vocabulary's fields, whose keys have been turned into codes."""
+    found: list[np.ndarray | Ragged] = []
+    for codes, places, offsets in fields:
+        if offsets is None:
+            found.append(pick_codes(codes, places, rows, counts))
+        else:
+            items, ends = Ragged(places, offsets).take(rows)
+            found.append(Ragged(pick_codes(codes, items, np.arange(len(items)), counts), ends))
+    return found
+
+
+class Numbering:
+    """Gives the admitted keys their codes. Each vocabulary's first code stands for all others."""
+
+    def __init__(self, schema: Schema, admitted: list[np.ndarray], hashed: Sequence[bool]) -> None:
+        self._schema, self._index = schema, KeyIndex.build(admitted, [False] * len(admitted))
+        every, bounds = np.concatenate(admitted), np.cumsum([0, *map(len, admitted)])
+        keys = np.full(self._index.rows, RARE)
+        keys[self._index.find(every, bounds)] = every
+        self.dictionary = Dictionary(keys, np.zeros(len(keys)), self._index.starts, hashed)
+        """Its counts are still zero."""
+
+    def codes(self, owner: int, keys: np.ndarray) -> np.ndarray:
+        """The int32 codes of one vocabulary's keys."""
+        return self._index.find_in(owner, keys).astype(np.int32)
+
+    def examples(
+        self, chunk: Chunk, train: np.ndarray, valid: np.ndarray, counts: np.ndarray
+    ) -> list[Examples]:
+        """The chunk's rows `train` and `valid`, without labels. The former add to `counts`."""
+        schema, layout = self._schema, self._schema.layout
+        coded: list[list[_Cells]] = [[] for _ in schema.vocabularies]
+        for owner, field in zip(layout.owners, schema.fields, strict=True):
+            keys, places, offsets = _cells(schema, chunk, field)
+            coded[owner].append((self.codes(owner, keys), places, offsets))
+        columns = ((feature, chunk[feature.name]) for feature in schema.continuous_columns)
+        numbers = [one.continuous(one.values(own.cells))[own.codes] for one, own in columns]
+        found = []
+        for rows, counted in ((train, counts), (valid, counts[:0])):
+            fields = chain(*in_parallel(partial(_picked, rows, counted), coded))
+            found.append(Examples.of(layout, list(fields), [values[rows] for values in numbers]))
+        return found

@@ -1,0 +1,255 @@
+"""Key indexes and packed tables as tensor programs, for a graph.
+
+Each holds only what the model file stores. What a look-up needs beside that, such as sorted keys
+and bit offsets, is worked out from constants, so a runtime does it once, when it loads the graph.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from leanrec.features.catalogue import Catalogue
+from leanrec.kernels.ids import bits as packing
+from leanrec.kernels.ids.find import SMALL
+from leanrec.kernels.ids.hashing import MISSING, PADDING
+from leanrec.ops.codes import mix_plain
+from leanrec.storage.keyindex import KeyIndex
+from leanrec.storage.packed import PackedRows
+from leanrec.storage.sparse import SparseRows
+from leanrec.storage.tiered import TieredRows, step_sizes
+
+_SEARCH_BITS = 3  # settled at each step: a runtime takes longer over a step than over a comparison
+
+
+class Constants(nn.Module):
+    """Arrays as attributes."""
+
+    def __init__(self, **arrays: np.ndarray) -> None:
+        super().__init__()
+        for name, values in arrays.items():
+            self.register_buffer(name, torch.from_numpy(np.array(values)))
+
+    def __getattr__(self, name: str) -> Tensor:
+        return super().__getattr__(name)  # type: ignore[return-value]
+
+
+def pick(values: Tensor, places: Tensor) -> Tensor:
+    """`values[places]`, as the one operation that runtimes are quickest at."""
+    return (
+        nn.functional.embedding(places, values)
+        if values.dim() == 2
+        else torch.onnx.ops.symbolic(
+            "Gather", (values, places), dtype=values.dtype, shape=(*places.shape, *values.shape[1:])
+        )
+    )
+
+
+def _powers(device: torch.device) -> Tensor:
+    return torch.tensor([2**power for power in range(63)] + [PADDING], device=device)
+
+
+def _lowest(widths: Tensor) -> Tensor:
+    """A mask of each width's low bits."""
+    return pick(torch.tensor([2**power - 1 for power in range(64)] + [-1]), widths)
+
+
+def _read_byte(data: Tensor, positions: Tensor) -> Tensor:
+    """Nine or more bits from each bit position, in the low bits of an int64."""
+    byte = positions >> 3
+    pair = pick(data, byte).long() + 256 * pick(data, byte + 1).long()
+    return pair >> (positions & 7)
+
+
+def _read(data: Tensor, positions: Tensor, widths: Tensor, longest: int) -> Tensor:
+    """The numbers of up to `longest` bits that start at each bit position."""
+    count = max(-(-longest // 8), 1)
+    parts = _read_byte(data, positions[..., None] + 8 * torch.arange(count)) & 255
+    # Sums in ONNX Runtime go through float64, so the bytes are added one by one.
+    scaled = (parts * _powers(data.device)[: 8 * count : 8]).unbind(-1)
+    return sum(scaled[1:], scaled[0]) & _lowest(widths)
+
+
+def _padded(data: np.ndarray) -> np.ndarray:
+    return np.r_[data, np.zeros(10, np.uint8)]
+
+
+def _groups(starts: Tensor, count: int) -> Tensor:
+    """Which of the runs that end at `starts[1:]` each of `count` places is in."""
+    places = torch.arange(count)
+    return _below(starts[1:], torch.zeros_like(places), len(starts) - 1, places + 1, len(starts))
+
+
+def _below(
+    sorted_: Tensor, firsts: Tensor, counts: Tensor | int, wanted: Tensor, most: int
+) -> Tensor:
+    """The first place in each run of `sorted_` whose value is not below `wanted`.
+
+    ONNX has no search, so this is one of fixed length. No run is longer than `most`.
+    """
+    places, lasts = firsts, (firsts + counts)[..., None]
+    for power in reversed(range(0, most.bit_length(), _SEARCH_BITS)):
+        probes = places[..., None] + torch.arange(1, 2**_SEARCH_BITS) * 2**power
+        inside = probes <= lasts
+        less = pick(sorted_, torch.where(inside, probes - 1, 0)) < wanted[..., None]
+        places = places + (inside & less).sum(-1) * 2**power
+    return places
+
+
+class Numbers(Constants):
+    """Small unsigned numbers, packed at the width of the largest."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        width = max(int(values.max(initial=0)).bit_length(), 1)
+        super().__init__(data=_padded(packing.pack(values, np.full(len(values), width))))
+        self._count, self._width = len(values), width
+
+    def forward(self) -> Tensor:
+        positions = torch.arange(self._count) * self._width
+        return _read(self.data, positions, torch.tensor([self._width]), self._width)
+
+
+class Finder(Constants):
+    """`KeyIndex.find`, from the index's Elias-Fano form."""
+
+    def __init__(self, index: KeyIndex) -> None:
+        state = index.state()
+        counts, widths = np.array(state["n"]), np.array(state["w"])
+        super().__init__(
+            least=np.array(state["least"]),
+            print_bits=np.array(state["print"]),
+            unseen=index.starts[:-1],
+            starts=np.r_[0, counts.cumsum()],
+            widths=widths,
+            bits_at=np.cumsum(counts * widths) - counts * widths,
+            low=_padded(state["low"]),
+            high=_padded(state["high"]),
+        )
+        self._count, self._most, self._widest = (
+            int(counts.sum()),
+            int(counts.max()),
+            int(widths.max()),
+        )
+        self._hashed = any(state["print"])
+
+    def _sorted(self) -> Tensor:
+        """Every set's values, end to end, with the top bit flipped so that they sort as int64."""
+        unary = (self.high.long()[:, None] >> torch.arange(8)).flatten() & 1
+        ones = torch.onnx.ops.symbolic(
+            "NonZero", (unary,), dtype=torch.int64, shape=(1, self._count)
+        )
+        places, sets = torch.arange(self._count), _groups(self.starts, self._count)
+        zeros = torch.cat([ones.new_zeros(1), ones[0] - places])  # before each one
+        firsts, widths = pick(self.starts, sets), pick(self.widths, sets)
+        highs = zeros[1:] - pick(zeros, firsts)
+        positions = pick(self.bits_at, sets) + (places - firsts) * widths
+        lows = _read(self.low, positions, widths, self._widest)
+        values = highs * pick(_powers(highs.device), widths) + lows
+        return torch.cat([values ^ PADDING, values.new_zeros(1)])
+
+    def forward(self, keys: Tensor, owners: Tensor) -> tuple[Tensor, Tensor]:
+        """Each key's row in its vocabulary `owners`, and whether it is its own."""
+        unseen, least, missing = (
+            pick(self.unseen, owners),
+            pick(self.least, owners),
+            keys == MISSING,
+        )
+        if not self._count:
+            return unseen + torch.zeros_like(keys), missing & ~missing
+        values, possible = torch.where(missing, 0, keys - least + 1), missing | (keys >= least)
+        sets = 2 * owners + torch.zeros_like(keys)
+        if self._hashed:
+            bits = pick(self.print_bits, owners)
+            cut = (bits > 0) & ~missing & ((keys >= SMALL) | (keys <= -SMALL))
+            prints = (mix_plain(keys) >> ((64 - bits) & 63)) & _lowest(bits)
+            values, possible, sets = torch.where(cut, prints, values), possible | cut, sets + cut
+        firsts, ends, values = (
+            pick(self.starts, sets),
+            pick(self.starts, sets + 1),
+            values ^ PADDING,
+        )
+        places = _below(every := self._sorted(), firsts, ends - firsts, values, self._most)
+        known = possible & (places < ends) & (pick(every, places) == values)
+        return torch.where(known, places + owners + 1, unseen), known
+
+
+class _Tiered(Constants):
+    def __init__(self, table: TieredRows) -> None:
+        state, self.shape = table.state(), table.shape
+        rows, kinds, lines = np.array(state["groups"])
+        width, firsts = table.shape[1], np.cumsum(lines) - lines
+        # After the stored lines come the identity and a line of zeros.
+        axes, stored = np.arange(width), len(state["frames"])
+        basis = np.where(axes + 1 < lines[:, None], firsts[:, None] + axes + 1, stored + axes)
+        steps = np.zeros(state["bits"].shape, np.uint8)
+        steps[state["bits"] > 0] = state["steps"]
+        super().__init__(
+            starts=np.r_[0, rows.cumsum()],
+            first_tiers=np.cumsum(kinds) - kinds,
+            bits=state["bits"],
+            steps=steps,
+            step_sizes=step_sizes(np.arange(256)),
+            frames=np.r_[state["frames"], np.eye(width + 1, width, dtype=np.float16)],
+            basis=basis.astype(np.int32),
+            centres=np.where(lines > 0, firsts, stored + width),
+            codes=_padded(state["codes"]),
+        )
+        self.tiers = Numbers(state["tiers"])
+
+    def forward(self, rows: Tensor) -> Tensor:
+        groups, bits, frames = (
+            _groups(self.starts, self.shape[0]),
+            self.bits.long(),
+            self.frames.float(),
+        )
+        tiers, ends = pick(self.first_tiers, groups) + self.tiers(), bits.cumsum(1)
+        sizes = pick(ends[:, -1], tiers)
+        tier, group = pick(tiers, rows), pick(groups, rows)
+        positions = pick(sizes.cumsum(0) - sizes, rows)[:, None] + pick(ends - bits, tier)
+        codes = _read_byte(self.codes, positions) & pick(masks := _lowest(bits), tier)
+        steps = pick(self.step_sizes, self.steps.long())
+        axes = (codes.float() - pick(masks.float() / 2, tier)) * pick(steps, tier)
+        turned = axes[:, None] @ pick(pick(frames, self.basis.long()), group)
+        return pick(pick(frames, self.centres), group) + turned[:, 0]
+
+
+class _Sparse(Constants):
+    def __init__(self, table: SparseRows) -> None:
+        state, self.shape = table.state(), table.shape
+        scale = state.get("scale", np.ones(1, np.float32))
+        super().__init__(mask=state["mask"], values=np.insert(state["values"], 0, 0), scale=scale)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        kept = ((self.mask.int()[..., None] >> torch.arange(8, dtype=torch.int32)) & 1).flatten(1)
+        counts = kept.sum(1)
+        own = (pick(self.mask, rows).long()[..., None] >> torch.arange(8)) & 1
+        own = own.flatten(1)[:, : self.shape[1]]
+        places = own.cumsum(1) + pick(counts.cumsum(0) - counts, rows)[:, None]
+        return pick(self.values, places * own).float() * self.scale
+
+
+def lowered(table: PackedRows) -> nn.Module:
+    """The same look-up, in a form that exports at the size of the table's stored form."""
+    if isinstance(table, TieredRows):
+        return _Tiered(table)
+    return _Sparse(table) if isinstance(table, SparseRows) else table
+
+
+class SideFeatures(nn.Module):
+    """`Side` for a graph: each item's key to the mean vector of its features."""
+
+    def __init__(self, catalogue: Catalogue, table: nn.Module) -> None:
+        super().__init__()
+        index = KeyIndex.build([catalogue.keys], [False])
+        keys = np.r_[PADDING, catalogue.keys[np.argsort(index.find_in(0, catalogue.keys))]]
+        items, offsets = catalogue.features_of(keys)
+        self.finder, self.table = Finder(index), table
+        self.items, self.lengths = Numbers(np.r_[items, 0]), Numbers(np.diff(offsets))
+        self._longest = max(int(np.diff(offsets).max()), 1)
+
+    def forward(self, keys: Tensor) -> Tensor:
+        rows, lengths = self.finder(keys, torch.zeros_like(keys))[0], self.lengths()
+        places, own = torch.arange(self._longest), pick(lengths, rows)[:, None]
+        firsts, given = pick(lengths.cumsum(0) - lengths, rows)[:, None], places < own
+        vectors = self.table(pick(self.items(), (firsts + places) * given).flatten())
+        sums = (vectors.unflatten(0, (-1, self._longest)) * given[..., None]).sum(1)
+        return sums / own.float().clamp(min=1)

@@ -1,0 +1,1 @@
+"""Files and frames as Arrow batches, scores as files, and spill files."""

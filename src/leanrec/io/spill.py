@@ -1,0 +1,104 @@
+"""A temporary file of arrays, for a log that does not fit in memory.
+
+The file has no name, so it goes when its process does, even a killed one, and no later run can
+read it by mistake.
+"""
+
+import tempfile
+import threading
+import weakref
+from dataclasses import dataclass
+from functools import cached_property
+from typing import IO, Any
+
+import numpy as np
+
+from leanrec.features.examples import Examples, Ragged
+from leanrec.kernels.data.narrowing import column_ranges, narrow_columns, widen_columns
+
+
+class Shelf:
+    """Takes arrays, and gives back handles that read slices of them.
+
+    The first `room` bytes stay in memory.
+    """
+
+    def __init__(self, room: int = 0) -> None:
+        self._room, self._size, self.lock = room, 0, threading.Lock()
+
+    @cached_property
+    def file(self) -> IO[bytes]:
+        file = tempfile.TemporaryFile(prefix="leanrec-")  # noqa: SIM115 (it lives as the shelf does)
+        weakref.finalize(self, file.close)
+        return file
+
+    def put(self, values: np.ndarray) -> "Shelved | np.ndarray":
+        try:
+            with self.lock:
+                if values.nbytes < self._room:
+                    self._room -= values.nbytes
+                    return values
+                start, self._size = self._size, self._size + values.nbytes
+                self.file.seek(start)
+                self.file.write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+                self.file.flush()
+        except OSError as error:
+            raise OSError(
+                f"Cannot write a temporary cache in {tempfile.gettempdir()}: {error.strerror}. "
+                "Make room there, or set TMPDIR to another folder."
+            ) from None
+        return Shelved(self, start, values.dtype, values.shape)
+
+
+@dataclass(frozen=True)
+class Shelved:
+    """An array on a shelf. `shelved[first:last]` reads those rows into memory."""
+
+    shelf: Shelf
+    start: int
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        first, last, _ = rows.indices(len(self))
+        out = np.empty((last - first, *self.shape[1:]), self.dtype)
+        with self.shelf.lock:
+            self.shelf.file.seek(self.start + first * out[:1].nbytes)
+            self.shelf.file.readinto(out.reshape(-1).view(np.uint8))  # type: ignore[attr-defined]
+        return out
+
+
+class Narrow:
+    """`narrow[first:last]` gives those rows as they were. Most columns take one byte or two."""
+
+    def __init__(self, codes: np.ndarray, shelf: Shelf) -> None:
+        self._shape, self._dtype, self._groups = codes.shape, codes.dtype, []
+        least, most = column_ranges(codes)
+        kinds = np.array([np.min_scalar_type(span).char for span in most - least])
+        for kind in np.unique(kinds):
+            columns = np.flatnonzero(kinds == kind)
+            values = np.empty((len(codes), len(columns)), kind)
+            narrow_columns(codes, columns, least[columns], values)
+            self._groups.append((columns, least[columns], shelf.put(values)))
+
+    def __len__(self) -> int:
+        return self._shape[0]
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        out = np.empty((len(range(len(self))[rows]), self._shape[1]), self._dtype)
+        for columns, least, values in self._groups:
+            widen_columns(values[rows], columns, least, out)
+        return out
+
+
+def spill_examples(examples: Examples, shelf: Shelf) -> Examples:
+    """The same examples in a spill file, where only `len` and `slice` work on them."""
+
+    def put(values: np.ndarray) -> Any:
+        narrow = values is examples.singles and values.size
+        return Narrow(values, shelf) if narrow else shelf.put(values)
+
+    return examples.changed(put, lambda lists: Ragged._make(map(put, lists)))

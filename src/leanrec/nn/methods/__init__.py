@@ -1,0 +1,1 @@
+"""One embedding method per file, each with its paper and its formula."""

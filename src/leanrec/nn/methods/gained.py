@@ -1,0 +1,47 @@
+"""A table whose vocabularies learn how much each of their axes matters: `e = gain[v] * W[row]`.
+
+One L2 penalty cannot suit every column. A gain that shrinks is a stronger penalty on its axis, so
+columns that interact with nothing stay out of the noise, and leave little to be packed.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from leanrec.nn.layer import Ids, Layer, Tabled
+from leanrec.nn.methods.table import TableEmbedding
+from leanrec.nn.rows import Rows
+from leanrec.ops.bags import take
+
+# From a low start, only what the labels keep asking for grows. That takes time.
+_FIRST_GAIN, _LEAST_STEPS = 0.5, 1000
+
+
+class GainedTable(Layer):
+    """For training only. Vocabulary `v` has the rows `starts[v]:starts[v + 1]`."""
+
+    ends: Tensor
+
+    def __init__(self, starts: np.ndarray, width: int, steps: float) -> None:
+        super().__init__(width, None)
+        self.table = Rows(int(starts[-1]), width, distinct=True)
+        first = math.log(_FIRST_GAIN if steps >= _LEAST_STEPS else 1)
+        self.log_gains = nn.Parameter(torch.full((len(starts) - 1, width), first))
+        self.register_buffer("ends", torch.tensor(starts[1:]), persistent=False)
+
+    def lookup(self, ids: Ids) -> Tensor:
+        owners = torch.bucketize(ids.rows, self.ends, right=True, out_int32=True)
+        return self.table(ids.rows) * take(self.log_gains.exp(), owners)
+
+    def tabled(self) -> Tabled:
+        return Tabled(self.table, self.log_gains)
+
+    @torch.no_grad()
+    def folded(self) -> TableEmbedding:
+        """The plain table of the same vectors. It takes over this one's memory."""
+        parts = self.table.weight.tensor_split(self.ends[:-1].tolist())
+        for part, gains in zip(parts, self.log_gains.exp(), strict=True):
+            part.mul_(gains)
+        return TableEmbedding.of(self.table)

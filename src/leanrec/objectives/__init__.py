@@ -1,0 +1,1 @@
+"""The loss, link, calibration and metrics of each kind of label."""

@@ -1,0 +1,45 @@
+"""Rescaling logits so that probabilities match what happens on validation rows."""
+
+import numpy as np
+
+from leanrec.objectives.metrics import log_loss, probabilities
+
+# Priors on the change of slope and of level. A few hundred validation rows know less about the
+# base rate than the training rows do, so they can barely move it.
+_PRECISIONS = np.array([0.15, 0.04]) ** -2
+_MOST_ROWS = 200_000
+
+
+def calibrate(
+    labels: np.ndarray, logits: np.ndarray, weights: np.ndarray | None, scale: float | None = None
+) -> tuple[float, float]:
+    """The positive `scale`, unless it is given, and the `shift` that best fit the logits."""
+    every = len(labels) // _MOST_ROWS + 1
+    labels, logits = labels[::every], logits[::every].astype(np.float64)
+    weights = np.ones(len(labels)) if weights is None else weights[::every]
+    chance = probabilities(logits)
+    pivot = np.average(logits, weights=weights * chance * (1 - chance) + 1e-12)
+    inputs, change = np.array([logits - pivot, np.ones_like(logits)]), np.zeros(2)
+    free = slice(0 if scale is None else 1, None)
+    if scale is not None:
+        change[0] = scale - 1
+        chance = probabilities(logits + change[0] * inputs[0])
+    for _ in range(12):
+        slope = np.einsum("in,n", inputs, weights * (chance - labels)) + _PRECISIONS * change
+        curve = np.einsum("in,jn", inputs * weights * chance * (1 - chance), inputs)
+        curve += np.diag(_PRECISIONS)
+        step = np.linalg.solve(curve[free, free], slope[free]).clip(-0.3, 0.3)
+        change[free] -= step
+        change[0] = max(change[0], -0.9)
+        if np.abs(step).max() < 2e-3:
+            break
+        chance = probabilities(logits + change[0] * inputs[0] + change[1])
+    return float(1 + change[0]), float(change[1] - change[0] * pivot)
+
+
+def calibrated_loss(labels: np.ndarray, logits: np.ndarray, weights: np.ndarray | None) -> float:
+    """The log loss that the model will have once it is calibrated. Infinite if it has diverged."""
+    if not np.isfinite(logits).all():
+        return np.inf
+    scale, shift = calibrate(labels, logits, weights)
+    return log_loss(labels, scale * logits + shift, weights)

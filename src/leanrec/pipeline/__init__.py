@@ -1,0 +1,1 @@
+"""`train` and `update`: read the log, search, calibrate, and write the file."""

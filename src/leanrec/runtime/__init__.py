@@ -1,0 +1,1 @@
+"""Predicting, evaluating and recommending, over any engine. It needs no PyTorch."""

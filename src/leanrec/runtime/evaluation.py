@@ -1,0 +1,125 @@
+"""Scoring labelled rows, and saying how good the scores are, in bounded memory."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from leanrec.errors import DataError
+from leanrec.features import cells as reading
+from leanrec.features import ids
+from leanrec.features.cells import in_column
+from leanrec.features.labels import Label
+from leanrec.features.schema import Inputs, Schema
+from leanrec.io.sources import Source
+from leanrec.io.spill import Shelf, Shelved
+from leanrec.kernels.ids.hashing import mixed
+from leanrec.objectives import metrics
+from leanrec.progress import progress
+from leanrec.runtime.novelty import warn_of_new_columns
+
+EXACT_ROWS = 2_000_000
+_GRID = 2.0**-14  # of logits
+_PART_BITS = 10
+_ROW = np.dtype([("label", "f4"), ("logit", "f4"), ("weight", "f8"), ("group", "i8")])
+
+
+class _Scores:
+    """Past `EXACT_ROWS`, rows of one label and nearly one logit become one weighted row.
+
+    Groups need their own rows, so those go to a shelf, in parts that each hold whole groups.
+    """
+
+    def __init__(self, grouped: bool) -> None:
+        self._grouped, self._shelf, self.count = grouped, Shelf(), 0
+        self._merged, self._fresh = np.empty(0, _ROW), [np.empty(0, _ROW)]
+        self._blocks: list[tuple[Shelved | np.ndarray, np.ndarray]] = []
+
+    def add(self, rows: np.ndarray) -> None:
+        if sum(map(len, self._fresh)) >= EXACT_ROWS:
+            self._merge()
+        self._fresh.append(rows)
+        self.count += len(rows)
+
+    def _merge(self) -> None:
+        rows, self._fresh = np.concatenate(self._fresh), [self._merged[:0]]
+        if self._grouped:
+            parts = (mixed(rows["group"].copy()) >> np.uint64(64 - _PART_BITS)).astype(np.uint16)
+            bounds = np.r_[0, np.bincount(parts, minlength=2**_PART_BITS).cumsum()]
+            self._blocks.append((self._shelf.put(rows[parts.argsort(kind="stable")]), bounds))
+        rows = np.concatenate([self._merged, rows])
+        cells, places = np.unique(
+            2 * np.rint(rows["logit"] / _GRID).astype(np.int64) + (rows["label"] > 0),
+            return_inverse=True,
+        )
+        self._merged = np.zeros(len(cells), _ROW)
+        self._merged["label"], self._merged["logit"] = cells % 2, cells // 2 * _GRID
+        self._merged["weight"] = np.bincount(places, rows["weight"])
+
+    def rows(self) -> np.ndarray:
+        """Once all have been added."""
+        if len(self._merged):
+            self._merge()
+        return np.concatenate([self._merged, *self._fresh])
+
+    def grouped_auc(self) -> float | None:
+        """After `rows`."""
+        cuts = np.linspace(0, 2**_PART_BITS, len(self._blocks) + 1).astype(int).tolist()
+        parts = (
+            np.concatenate([rows[bounds[first] : bounds[last]] for rows, bounds in self._blocks])
+            for first, last in zip(cuts, cuts[1:], strict=False)  # noqa: RUF007
+        )
+        found = [
+            metrics.group_aucs(rows["label"], rows["logit"], rows["weight"], rows["group"])
+            for rows in (parts if self._blocks else [np.concatenate(self._fresh)])
+            if len(rows)
+        ]
+        values, sizes = map(np.concatenate, zip(*found, strict=True))
+        return float(np.average(values, weights=sizes)) if len(values) else None
+
+
+def _groups(cells: pa.Array, decimal: reading.Decimal | None) -> np.ndarray:
+    return ids.keys(cells, "number", whole=False, decimal=decimal)
+
+
+def evaluate(
+    logits: Callable[[Inputs, np.ndarray], np.ndarray],
+    schema: Schema,
+    source: Source,
+    label: Label,
+    group: str | None,
+    weight: str | None,
+) -> dict[str, Any]:
+    """The metrics of `metrics.summary`, GAUC by `group`, and each field's share of unseen IDs."""
+    readers: dict[str, Any] = {"label": (label.name, label.read)}
+    if group:
+        readers["group"] = group, partial(_groups, decimal=schema.decimal)
+    if weight:
+        readers["weight"] = weight, partial(reading.weights, decimal=schema.decimal)
+    names = [*schema.names, *(name for name, _ in readers.values())]
+    scores, unseen = _Scores(bool(group)), np.zeros((2, len(schema.fields)), np.int64)
+    with progress("Scoring") as advance:
+        for cells in source.filled_batches(names, [label.name]):
+            rows = np.ones(len(cells[label.name]), _ROW)
+            for part, (name, read) in readers.items():
+                with in_column(name):
+                    rows[part] = read(cells[name])
+            rows["logit"] = logits(schema.read(cells), unseen)
+            scores.add(rows)
+            advance(len(rows))
+    if not scores.count:
+        raise DataError(f"There are no rows in {source.where}.")
+    warn_of_new_columns(schema, unseen)
+    rows = scores.rows()
+    with in_column(str(weight)):
+        reading.mean_weight(rows["weight"])
+    shares = (unseen[0] / np.maximum(unseen[1], 1)).tolist()
+    fields = schema.fields[: (len(shares) - len(schema.counters)) * bool(unseen.any())]
+    return {
+        **metrics.summary(rows["label"], rows["logit"], rows["weight"]),
+        "rows": scores.count,
+        "gauc": scores.grouped_auc() if group else None,
+        "unseen": {field.name: share for field, share in zip(fields, shares, strict=False)},
+    }

@@ -1,0 +1,1 @@
+"""What `--checkpoint` keeps: unfinished stages, and then what an update needs."""

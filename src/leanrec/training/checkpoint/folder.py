@@ -1,0 +1,184 @@
+"""The folder of `--checkpoint`: an unfinished run's stages, and then what an update needs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import FileLock, Timeout
+
+from leanrec.dataset.vocab.vocabulary import Dictionary
+from leanrec.distributed.group import Team
+from leanrec.errors import ModelFileError, OptionError
+from leanrec.features.schema import Schema
+from leanrec.modelfile.config import settings
+from leanrec.options import TrainOptions
+from leanrec.training.checkpoint.stages import (
+    Journal,
+    State,
+    read_state,
+    under,
+    within,
+    write_state,
+)
+from leanrec.training.warm_start import Carried
+
+VERSION = 2
+_RUN, _LOCK = "run.npz", ".leanrec-lock"
+_FADE = 0.7  # of old counts and evidence, over a horizon, because the world drifts
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """What a finished run hands to an update."""
+
+    options: TrainOptions
+    """They leave nothing open."""
+    schema: Schema
+    """Without counters, as is the dictionary."""
+    dictionary: Dictionary
+    counts: list[np.ndarray]
+    """Behind each counter."""
+    rows: int
+    """Those of the last run, to which the options' L2 refers."""
+    horizon: int
+    """The most rows that any one run has learned."""
+    carried: Carried
+
+    def fade(self, rows: int) -> float:
+        """What is left of old counts and evidence after this many new rows, however they come."""
+        return _FADE ** min(rows / self.horizon, 1)
+
+    def state(self) -> State:
+        """These names are stored, so they stay as they are whatever the code calls things."""
+        notes = {
+            "options": settings(self.options),
+            "schema": self.schema.model_dump(mode="json"),
+            "hashed": list(self.dictionary.hashed),
+            "rows": self.rows,
+            "horizon": self.horizon,
+            "remembered_rows": self.carried.rows,
+        }
+        return {
+            "keys": self.dictionary.keys,
+            "counts": self.dictionary.counts,
+            "starts": self.dictionary.starts,
+            **{f"counter/{at}": counts for at, counts in enumerate(self.counts)},
+            **under("head", self.carried.head),
+            **under("layer", self.carried.layer),
+            **under("later", self.carried.later),
+            "table/vectors": self.carried.vectors,
+            "table/evidence": self.carried.evidence,
+            "table/keys": self.carried.keys,
+            "table/starts": self.carried.starts,
+            "notes": {"lesson": notes},
+        }
+
+    @classmethod
+    def from_state(cls, state: State) -> "Lesson":
+        notes = state["notes"]["lesson"]
+        if state["notes"]["version"] == 1:  # it knows the rows of its last run only
+            notes = notes | dict.fromkeys(("horizon", "remembered_rows"), notes["rows"])
+        vectors, evidence = (torch.from_numpy(state[f"table/{n}"]) for n in ("vectors", "evidence"))
+        return cls(
+            TrainOptions.parse(**notes["options"]),
+            Schema(**notes["schema"]),
+            Dictionary(state["keys"], state["counts"], state["starts"], notes["hashed"]),
+            [counts.numpy() for counts in within("counter", state).values()],
+            notes["rows"],
+            notes["horizon"],
+            Carried(
+                within("head", state),
+                within("layer", state),
+                vectors,
+                evidence,
+                state["table/keys"],
+                state["table/starts"],
+                notes["remembered_rows"],
+                within("later", state),
+            ),
+        )
+
+
+class Checkpoint:
+    """Only rank 0 touches the folder. With no folder, nothing is kept."""
+
+    def __init__(self, folder: Path | None, team: Team) -> None:
+        self._name, self._folder = folder, folder if team.rank == 0 else None
+        self._state: State = team.first((self._folder and read_state(self._folder / _RUN)) or {})
+        self._notes: dict[str, Any] = self._state.get("notes", {})
+        if self._notes.get("version", VERSION) > VERSION:
+            raise ModelFileError(
+                f"The checkpoint {folder} is from a newer leanrec. Upgrade leanrec."
+            )
+
+    def _refuse(self, cause: str) -> OptionError:
+        return OptionError(
+            f"The checkpoint {self._name} is of a run with {cause}. Run that command again, give "
+            "--checkpoint another folder, or to learn from new rows use `leanrec update`."
+        )
+
+    def check_options(self, options: TrainOptions) -> None:
+        """Refuse options other than those that it began with."""
+        given = {name: value for name, value in settings(options).items() if name != "threads"}
+        before = self._notes.setdefault("given", given)
+        if changed := [name for name in given | before if given.get(name) != before.get(name)]:
+            raise self._refuse(f"other options (--{changed[0].replace('_', '-')})")
+
+    def begin(self, data: str) -> None:
+        """Refuse rows other than those that it began with."""
+        if self._notes.setdefault("data", data) != data:
+            raise self._refuse("other rows, or another number of ranks")
+        if self._folder and not self._state:
+            write_state(self._folder / _RUN, {"notes": self._notes | {"version": VERSION}})
+
+    def journal(self, data: str) -> Journal:
+        """For training on the rows that `data` names, from where the checkpoint stands."""
+        return Journal(self._folder, f"{self._notes.get('data')} {data}")
+
+    def result(self, data: str) -> tuple[bytes, TrainOptions] | None:
+        """The model and its options, if a run on these rows has finished."""
+        if "model" not in self._state or self._notes["data"] != data:
+            return None
+        return self._state["model"].tobytes(), TrainOptions.parse(**self._notes["chosen"])
+
+    def lesson(self) -> Lesson:
+        """Raises OptionError if there is nothing to update."""
+        if "lesson" not in self._notes:
+            why = "its run has not finished. Run the same `leanrec train` again"
+            why = self._notes.get("why_not", why)
+            why = why if self._state else "it is not a folder that `train --checkpoint` wrote"
+            raise OptionError(f"{self._name} cannot be updated: {why}.")
+        return Lesson.from_state(self._state)
+
+    def finish(self, data: str, model: bytes, options: TrainOptions, lesson: Lesson | str) -> None:
+        """Replace the stages by the result. Text for a `lesson` says why there is none."""
+        if not self._folder:
+            return
+        state: State = {"notes": {"why_not": lesson}} if isinstance(lesson, str) else lesson.state()
+        state["notes"] |= {"version": VERSION, "given": self._notes["given"], "data": data}
+        state["notes"] |= {"chosen": settings(options)}
+        write_state(self._folder / _RUN, state | {"model": np.frombuffer(model, np.uint8)})
+        for pattern in (f"stage-{'[0-9a-f]' * 20}.npz", ".stage-*.npz.*.tmp", f".{_RUN}.*.tmp"):
+            for path in self._folder.glob(pattern):
+                path.unlink()
+
+
+@contextmanager
+def opened(folder: Path | None, team: Team, create: bool = True) -> Iterator[Checkpoint]:
+    """The checkpoint in `folder`, which no other run can open meanwhile."""
+    if folder is None or team.rank or not (create or (folder / _RUN).exists()):
+        yield Checkpoint(folder, team)
+        return
+    if folder.exists() and not folder.is_dir():
+        raise OptionError(f"--checkpoint names a folder, and {folder} is a file.")
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(folder / _LOCK).acquire(timeout=0)
+    except Timeout:
+        raise OptionError(f"Another run is using the checkpoint {folder}. Wait for it.") from None
+    with held:
+        yield Checkpoint(folder, team)

@@ -1,0 +1,1 @@
+"""Training steps that run in kernels, outside autograd."""

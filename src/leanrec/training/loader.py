@@ -1,0 +1,117 @@
+"""A corpus in the terms of one embedder, as endless shuffled batches."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from leanrec.backbones import Network
+from leanrec.dataset.dataset import Corpus
+from leanrec.dataset.vocab.vocabulary import RARE
+from leanrec.features.examples import Batch, Codes, Examples
+from leanrec.kernels.data.batches import shuffled
+from leanrec.kernels.data.noise import hide, scatter
+
+_UNSEEN_EXAMPLES = 200  # per pass, for an unseen row to count as trained
+_IDS_AT_ONCE = 2_000_000  # whose batches are laid out by one call
+_SHUFFLES = 4  # rounds, the fewest whose order passes for a random one
+
+
+class Feed:
+    """Where too few IDs are rare to train the unseen row, a few others are made to read it.
+
+    The order of the rows follows from `seed` alone, so batches can start at any step. `noise`
+    picks the IDs to hide. `targets`, an array for each shard, stand in for the training labels.
+    """
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        network: Network,
+        seed: Sequence[int],
+        noise: np.random.Generator,
+        targets: Sequence[np.ndarray] | None = None,
+    ) -> None:
+        self.corpus, self._seed, self._noise, self._targets = corpus, seed, noise, targets
+        dictionary, owners = corpus.dictionary, np.array(corpus.schema.layout.owners)
+        index, starts, keys = network.index, dictionary.starts, dictionary.keys
+        self._ids, self._codes, self._rare = network.ids_of(dictionary), None, None
+        if index:
+            rows = dictionary.rows(index) if network.keyed else self._ids
+            unseen = index.starts[:-1]
+            own = rows != np.repeat(unseen, dictionary.sizes)
+        else:
+            own = network.embedder.has_row(keys, starts)
+        if network.keyed:  # codes are half the size of keys, and quicker to tell apart
+            found = rows if index and own.any() else starts[:0]
+            self._codes, unseen = Codes(starts, keys, found.astype(np.int32)), starts[1:]
+            firsts = starts[owners]
+            if (rare := (keys[firsts] == RARE) & (dictionary.counts[firsts] > 0)).any():
+                self._rare = np.where(rare, firsts, -1)
+        self._same = network.keyed or np.array_equal(self._ids, np.arange(len(self._ids)))
+        pairs = zip(dictionary.split(dictionary.counts), dictionary.split(own), strict=True)
+        untrained = np.array(
+            [has.any() and counts[~has].sum() < _UNSEEN_EXAMPLES for counts, has in pairs]
+        )
+        self._unseen = np.where(untrained, unseen, -1)[owners]
+        self._share = untrained.any() * np.clip(_UNSEEN_EXAMPLES / corpus.rows, 0.0005, 0.02)
+        self._shards = max(corpus.team.gather(len(corpus.train.sizes)))
+        self._train, self.valid = corpus.train.map(self._translated), self.to_score(corpus.valid)
+
+    def to_score(self, examples: Examples) -> Examples:
+        """Examples of the corpus, as the network scores them."""
+        return examples.translate(self._ids)
+
+    def _translated(self, examples: Examples) -> Examples:
+        return examples if self._same else examples.translate(self._ids)
+
+    def _noisy(self, batch: Batch) -> Batch:
+        if not batch.size:  # every rank must take every step
+            return self.valid.batch(np.arange(1))._replace(weights=np.zeros(1, np.float32))
+        if self._rare is not None:  # IDs whose keys were not kept hash anywhere, as those would
+            scatter(batch.ids, batch.starts, self._rare, self._noise.integers(2**62))
+        if self._share and (count := self._noise.poisson(self._share * len(batch.ids))):
+            places = self._noise.integers(len(batch.ids), size=count)
+            hide(batch.ids, batch.starts, self._unseen, places)
+        return batch._replace(codes=self._codes) if self._codes else batch
+
+    def steps_per_pass(self, size: int) -> int:
+        """With `size` rows in a step, of all the ranks together."""
+        return max(-(-self.corpus.rows // size), self._shards)
+
+    def _shard(self, shard: int, random: np.random.Generator) -> Examples:
+        if self._targets is not None:
+            return replace(self._train.load(shard), labels=self._targets[shard])
+        if self.corpus.catalogue:
+            events = self.corpus.train.load(shard)
+            return self._translated(self.corpus.with_new_negatives(events, random))
+        return self._train.load(shard)
+
+    def batches(self, size: int, steps: int, start: int = 0) -> Iterator[Batch]:
+        """The batches from step `start` up to `steps`. A rank with fewer rows has smaller ones."""
+        per_pass, count = self.steps_per_pass(size), len(self._train.sizes)
+        for turn in itertools.count(start // per_pass):
+            seed = [*self._seed, self.corpus.team.rank, turn]
+            for place, shard in enumerate(np.random.default_rng(seed).permutation(count).tolist()):
+                first, last = (per_pass * (turn * count + at) // count for at in (place, place + 1))
+                if max(first, start) >= steps:
+                    return
+                if last > start:
+                    random = np.random.default_rng([*seed, shard + 1])
+                    wanted = range(max(start, first) - first, min(steps, last) - first)
+                    yield from self._shuffled(
+                        self._shard(shard, random), random, last - first, wanted
+                    )
+
+    def _shuffled(
+        self, examples: Examples, random: np.random.Generator, steps: int, wanted: range
+    ) -> Iterator[Batch]:
+        """The `wanted` ones of `steps` batches that hold each of the examples once."""
+        keys, rows = random.bit_generator.random_raw(_SHUFFLES), len(examples)
+        ids = examples.singles.size + sum(len(ragged.items) for ragged in examples.lists)
+        together = max(_IDS_AT_ONCE * steps // max(ids, 1), 1)
+        for first in wanted[::together]:
+            ends = -(-rows * np.arange(first, min(first + together, wanted.stop) + 1) // steps)
+            picks = shuffled(rows, keys, ends[0], ends[-1])
+            yield from map(self._noisy, examples.batches_of(picks, ends - ends[0]))

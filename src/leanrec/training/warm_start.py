@@ -1,0 +1,145 @@
+"""Carrying what one fit has learned into the next, on new rows.
+
+Each row of the new table is `old + scale * change`, and L2 decay pulls only the change to zero.
+With `scale = sqrt(prior / (prior + evidence))` that is Bayesian updating in a Laplace
+approximation: a row that was well known moves little, and one that is absent keeps its value.
+"""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from leanrec.nn import Embedder, Ids, Rows, Site
+from leanrec.nn.methods.gained import GainedTable
+from leanrec.storage.keyindex import KeyIndex
+
+PULLS = 3, 10
+"""How much more strongly than the L2 alone a vector is held to its old value.
+
+A first fit relies on stopping early as much as on its L2, which must be weak for interactions to
+get started. The first suits a log in which they matter, and the second one in which they do not.
+"""
+
+
+class Anchored(Rows):
+    """Its weight is the change from `old`.
+
+    `evidence` is a mean over a row's floats. If the last is a `linear` weight, most of the sum is
+    about that one, because every example moves it fully.
+    """
+
+    old: Tensor
+    scale: Tensor
+
+    def __init__(
+        self,
+        old: Tensor,
+        evidence: Tensor,
+        prior: float,
+        distinct: bool,
+        linear: bool = False,
+        pull: float = 1,
+    ) -> None:
+        super().__init__(*old.shape, spread=0, distinct=distinct)
+        self.evidence = evidence
+        known = evidence / max(prior, 1)
+        of_vector = pull * (1 + known)
+        of_last = 1 + old.shape[1] * known if linear else of_vector
+        self.register_buffer("old", old, persistent=False)
+        self.register_buffer(
+            "scale", torch.stack([of_vector, of_last], 1).rsqrt(), persistent=False
+        )
+
+    @property
+    def anchor(self) -> tuple[Tensor, Tensor]:
+        return self.old, self.scale
+
+    @staticmethod
+    def _moved(old: Tensor, scale: Tensor, change: Tensor) -> Tensor:
+        values = torch.addcmul(old, scale[:, :1], change)
+        values[:, -1] += (scale[:, 1] - scale[:, 0]) * change[:, -1]
+        return values
+
+    def forward(self, rows: Tensor) -> Tensor:
+        old, scale = self.old.index_select(0, rows), self.scale.index_select(0, rows)
+        return self._moved(old, scale, super().forward(rows))
+
+    def folded(self, gained: Tensor) -> tuple[Rows, Tensor]:
+        """A plain table, and the evidence about its rows, given that `gained` about the changes."""
+        values = self._moved(self.old, self.scale, self.weight.detach())
+        evidence = self.evidence + gained / self.scale[:, 1].cpu() ** 2
+        return Rows.of(values, distinct=self.distinct), evidence
+
+
+@dataclass(frozen=True)
+class Carried:
+    """A network after its first whole fit, before anything was pruned or rounded."""
+
+    head: dict[str, Tensor]
+    layer: dict[str, Tensor]
+    """The layer's weights that are to be kept beside its table."""
+    vectors: Tensor
+    evidence: Tensor
+    """For each row, the curvature of the summed loss there."""
+    keys: np.ndarray
+    """Each row's key, if the table has a row for each ID."""
+    starts: np.ndarray
+    rows: float
+    """How many training rows the evidence is worth."""
+    later: dict[str, Tensor] = field(default_factory=dict)
+    """What a later stage of the method asked to keep."""
+
+    @classmethod
+    @torch.no_grad()
+    def of(
+        cls,
+        head: torch.nn.Module,
+        embedder: Embedder,
+        site: Site,
+        evidence: Tensor,
+        examples: float,
+    ) -> "Carried":
+        layer = {}
+        if isinstance(embedder.layer, GainedTable):
+            layer = {"log_gains": embedder.layer.log_gains.cpu().clone()}
+        if embedder.keyed or layer:
+            vectors = embedder.layer.get_parameter("table.weight").clone()
+        else:
+            rows = torch.arange(embedder.index.rows, device=next(embedder.parameters()).device)
+            vectors = torch.cat([embedder.layer.lookup(Ids(p, p)) for p in rows.split(65_536)])
+        weights = {name: value.cpu().clone() for name, value in head.state_dict().items()}
+        keys = site.keys_by_row(embedder.index)
+        return cls(weights, layer, vectors.cpu(), evidence, keys, embedder.index.starts, examples)
+
+    def faded(self, share: float) -> "Carried":
+        """The same with only a `share` of its evidence, so that new rows move it further."""
+        return replace(self, evidence=share * self.evidence, rows=share * self.rows)
+
+    def _sources(self, keys: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        """The old row of each new one, which for a new ID is its vocabulary's unseen row."""
+        rows = np.setdiff1d(np.arange(len(self.keys)), self.starts)
+        bounds = np.searchsorted(rows, self.starts)
+        index = KeyIndex.build(np.split(self.keys[rows], bounds[1:-1]), [False] * (len(bounds) - 1))
+        by_row = np.repeat(self.starts[:-1], np.diff(index.starts))
+        by_row[index.find(self.keys[rows], np.asarray(bounds))] = rows
+        sources = by_row[index.find(keys, starts)]
+        sources[starts[:-1]] = self.starts[:-1]
+        return sources
+
+    def anchor(
+        self, embedder: Embedder, site: Site, prior: float, linear: bool, pull: float
+    ) -> None:
+        """Give the embedder a table that starts from this one."""
+        vectors, evidence, starts = self.vectors, self.evidence, embedder.index.starts
+        if not embedder.keyed:
+            sources = self._sources(site.keys_by_row(embedder.index), starts)
+            new = np.isin(sources, self.starts)
+            new[starts[:-1]] = False
+            vectors, evidence = vectors[sources], evidence[sources] * torch.from_numpy(~new)
+        embedder.layer.load_state_dict(self.layer, strict=False)
+        table = embedder.layer.get_submodule("table")
+        embedder.layer.table = Anchored(
+            vectors, evidence, prior, bool(table.distinct), linear, pull
+        )

@@ -16,7 +16,7 @@ from command import Targets, table
 from papers import LOCAL_MODELS
 from study import labelled
 from torch import nn
-from training_step import corpus, start_fit, step_speed
+from training_step import dataset, start_fit, step_speed
 from workload import BATCH, THREADS
 
 from leanrec.budget.plan import plan
@@ -26,7 +26,7 @@ from leanrec.ops.threads import threads
 from leanrec.options import TrainOptions
 from leanrec.pipeline.build import read
 from leanrec.training.fit import Fit, Run
-from leanrec.training.loader import Feed
+from leanrec.training.loader import Loader
 from leanrec.training.trainer import Trainer
 
 CPU, ROUNDS = torch.device("cpu"), 5
@@ -68,11 +68,11 @@ def pass_timer(task, options):
     data = read(task.rows, options)
     recipe, random = plan(data, options).recipe, np.random.default_rng(0)
     network, size = Fit(data, recipe, None, Run(CPU)).network, recipe.batch_size
-    feed, trainer = Feed(data, network, [0], random), Trainer(network, recipe.lr, 0.01)
+    loader, trainer = Loader(data, network, [0], random), Trainer(network, recipe.lr, 0.01)
 
     def seconds():
         start = time.perf_counter()
-        for batch in feed.batches(size, feed.steps_per_pass(size)):
+        for batch in loader.batches(size, loader.steps_per_epoch(size)):
             trainer.step(batch, 1)
         return time.perf_counter() - start
 
@@ -88,7 +88,7 @@ def comparisons(folder):
         lambda: dhe_seconds(plain, False),
         lambda: dhe_seconds(ours, has_bfloat16(CPU)),
     )
-    data = corpus(40 * BATCH)
+    data = dataset(40 * BATCH)
 
     def steps(model, name):
         return lambda: BATCH / step_speed(start_fit(data, model, name), 80)

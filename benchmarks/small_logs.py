@@ -57,8 +57,8 @@ def wabbit(parts, folder):
         ).finish()
         return roc_auc_score(parts[at]["label"], np.loadtxt(scores))
 
-    for rate, l1, passes, cross in GRID:
-        options = f"--ftrl --ftrl_alpha {rate} --l1 {l1 * passes} --passes {passes} {cross}"
+    for rate, l1, epochs, cross in GRID:
+        options = f"--ftrl --ftrl_alpha {rate} --l1 {l1 * epochs} --passes {epochs} {cross}"
         options += " --quiet --holdout_off --loss_function logistic --predict_only_model -b 18 -c"
         vowpalwabbit.Workspace(f"{options} -d {folder / '0.vw'} -f {model}").finish()
         if model.stat().st_size <= BUDGET:

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from leanrec import Model
 from leanrec.budget.plan import short
 from leanrec.options import TrainOptions
-from leanrec.pipeline.build import fit_corpus, read
+from leanrec.pipeline.build import fit_dataset, read
 
 SEEDS = (0, 1, 2)
 TEST_USERS = 2000
@@ -105,9 +105,9 @@ class Study:
             task, start = self.task(name), time.perf_counter()
             items = {"items": self.data / "events" / "beauty_items.parquet"} if side else {}
             settings = TrainOptions.parse(**task.options, **items, **options)
-            corpus = read(task.rows, settings)
-            l2 = short(prior / corpus.rows)
-            model = Model(fit_corpus(corpus, settings.model_copy(update={"l2": l2})).data)
+            dataset = read(task.rows, settings)
+            l2 = short(prior / dataset.rows)
+            model = Model(fit_dataset(dataset, settings.model_copy(update={"l2": l2})).data)
             model.save(path)
             result = {
                 "valid": model.metrics,

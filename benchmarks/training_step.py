@@ -18,16 +18,16 @@ import torch
 from command import Targets, table
 from workload import BATCH, DIM, MODELS, SIZES, THREADS, WARM_UP, generate
 
-from leanrec.dataset.dataset import Corpus
+from leanrec.dataset.dataset import Dataset
 from leanrec.dataset.shards import Shards
-from leanrec.dataset.vocab.vocabulary import RARE, Dictionary
+from leanrec.dataset.vocab.vocabulary import RARE, Vocabulary
 from leanrec.features.examples import Examples
 from leanrec.features.schema import Column, Schema
 from leanrec.kernels.data.batches import count_ids
 from leanrec.ops.hardware import has_bfloat16
 from leanrec.ops.threads import threads
 from leanrec.training.fit import Fit, Run
-from leanrec.training.loader import Feed
+from leanrec.training.loader import Loader
 from leanrec.training.recipe import Recipe
 from leanrec.training.trainer import Trainer
 
@@ -36,7 +36,7 @@ TARGETS = {"FM": 8, "DeepFM 256-128": 2, "DeepFM 400-400-400": 1.3}
 STEPS = {"FM": 1000, "DeepFM 256-128": 500, "DeepFM 400-400-400": 400}
 
 
-def corpus(rows):
+def dataset(rows):
     """The workload as `train` would have read it, with a row for each of its 3M IDs."""
     schema = Schema(columns=tuple(Column(name=f"C{field}") for field in range(len(SIZES))))
     starts = np.r_[0, np.cumsum(SIZES + 1)]
@@ -48,8 +48,8 @@ def corpus(rows):
 
     train, counts = examples(rows, 0), np.ones(len(keys))
     count_ids(train.singles.ravel(), counts)
-    dictionary = Dictionary(keys, counts, starts, [False] * len(SIZES))
-    return Corpus(schema, dictionary, Shards.of(train), examples(BATCH, 1), rows, 0.25)
+    vocabulary = Vocabulary(keys, counts, starts, [False] * len(SIZES))
+    return Dataset(schema, vocabulary, Shards.of(train), examples(BATCH, 1), rows, 0.25)
 
 
 def start_fit(data, model, embedding="table"):
@@ -68,12 +68,12 @@ def start_fit(data, model, embedding="table"):
 
 
 def step_speed(fit, steps):
-    feed = Feed(fit.corpus, fit.network, [0], np.random.default_rng(0))
+    loader = Loader(fit.dataset, fit.network, [0], np.random.default_rng(0))
     trainer = Trainer(fit.network, fit.recipe.lr, fit.recipe.l2 * BATCH)
-    for batch in feed.batches(BATCH, WARM_UP):
+    for batch in loader.batches(BATCH, WARM_UP):
         trainer.step(batch, 1)
     start = time.perf_counter()
-    for batch in feed.batches(BATCH, steps):
+    for batch in loader.batches(BATCH, steps):
         trainer.step(batch, 1)
     seconds = time.perf_counter() - start
     trainer.release()
@@ -83,7 +83,7 @@ def step_speed(fit, steps):
 def epoch_speed(fit):
     start = time.perf_counter()
     fit.advance()
-    return fit.corpus.rows / (time.perf_counter() - start)
+    return fit.dataset.rows / (time.perf_counter() - start)
 
 
 def product_limit(hidden):
@@ -101,7 +101,7 @@ def product_limit(hidden):
 def measure(peer, models, rounds, targets):
     for model in models:
         steps = STEPS[model]
-        data, runs = corpus(steps * BATCH), []
+        data, runs = dataset(steps * BATCH), []
         for _ in range(rounds):
             print(json.dumps([model, min(steps // 5, 50)]), file=peer.stdin, flush=True)
             speeds = json.loads(peer.stdout.readline())

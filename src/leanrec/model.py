@@ -171,8 +171,8 @@ class Model(Scorer):
         with in_column(feature.name):
             keys = feature.keys(frames.values(ids))[0]
         layout = self._schema.layout
-        owner = layout.owners[self._schema.field_of(feature.name)]
-        starts = np.where(np.arange(layout.vocabularies + 1) > owner, len(keys), 0)
+        vocab = layout.vocabs[self._schema.field_of(feature.name)]
+        starts = np.where(np.arange(layout.vocabularies + 1) > vocab, len(keys), 0)
         with torch.no_grad():
             vectors = self._network.embed(torch.from_numpy(keys).to(self._network.device), starts)
         return vectors[:, : self._network.dim or 1].contiguous().cpu().numpy()

@@ -6,7 +6,7 @@ import torch
 
 from leanrec.backbones import Network
 from leanrec.budget.plan import plan
-from leanrec.dataset.dataset import Corpus
+from leanrec.dataset.dataset import Dataset
 from leanrec.errors import BudgetError
 from leanrec.model import Model
 from leanrec.nn import Embedder
@@ -15,7 +15,7 @@ from leanrec.nn.method import parse_method
 from leanrec.nn.mixed import parts
 from leanrec.objectives import metrics
 from leanrec.options import TrainOptions
-from leanrec.pipeline.build import fit_corpus, read
+from leanrec.pipeline.build import fit_dataset, read
 from leanrec.storage import section
 from leanrec.training.fit import Fit, Run
 
@@ -41,9 +41,9 @@ def planted_log(rows: int, seed: int) -> pa.Table:
     )
 
 
-def _fit(corpus: Corpus, options: TrainOptions) -> Network:
-    found = plan(corpus, options)
-    network = Fit(corpus, found.recipe, found.budgets, Run(torch.device("cpu"))).finish()
+def _fit(dataset: Dataset, options: TrainOptions) -> Network:
+    found = plan(dataset, options)
+    network = Fit(dataset, found.recipe, found.budgets, Run(torch.device("cpu"))).finish()
     size = len(section.encode(parts(network.embedder)[0].state()))
     require(size <= sum(found.budgets or ()), "it took more bytes than it was given")
     return network.eval()
@@ -59,10 +59,10 @@ def check_method(embedding: str, model: str | None = None, budget: int = 12_000)
     settings = {"label": "label", "embedding": embedding, "model": model, "history": "history:item"}
     options = TrainOptions.parse(**settings, dim=dim, hidden=[16], l2=3e-4, epochs=6, budget=budget)
     test = planted_log(2000, seed=2)
-    corpus = read(planted_log(12_000, seed=1), options.model_copy(update={"valid": test}))
-    valid = corpus.valid.translate(corpus.dictionary.keys)
+    dataset = read(planted_log(12_000, seed=1), options.model_copy(update={"valid": test}))
+    valid = dataset.valid.translate(dataset.vocabulary.keys)
 
-    network = _fit(corpus, options)
+    network = _fit(dataset, options)
     before, stored = network.logits(valid), section.encode(parts(network.embedder)[0].state())
     network.embedder = Embedder.from_state(section.decode(memoryview(stored)))
     change = np.abs(metrics.probabilities(network.logits(valid)) - metrics.probabilities(before))
@@ -71,7 +71,7 @@ def check_method(embedding: str, model: str | None = None, budget: int = 12_000)
         section.encode(parts(network.embedder)[0].state()) == stored, "it does not reload as saved"
     )
 
-    trained = Model(fit_corpus(corpus, options).data)
+    trained = Model(fit_dataset(dataset, options).data)
     require(trained.nbytes <= budget, "the file is over its budget")
     scores = trained.predict(test)
     require((metrics.auc(valid.labels, scores) or 0) > 0.75, "it did not learn a planted pattern")
@@ -84,9 +84,9 @@ def check_method(embedding: str, model: str | None = None, budget: int = 12_000)
     require(np.isfinite(trained.predict(odd)).all(), "unseen or missing IDs have no score")
 
     try:
-        plan(corpus, options.model_copy(update={"budget": 1}))
+        plan(dataset, options.model_copy(update={"budget": 1}))
     except BudgetError as refusal:
         least = options.model_copy(update={"budget": refusal.smallest})
     else:
         raise AssertionError("it accepted a budget of one byte")
-    _fit(corpus, least)
+    _fit(dataset, least)

@@ -52,18 +52,21 @@ def test_a_training_row_is_counted_as_a_new_one_would_be():
         TrainOptions(label="label", counter="user:item", valid=habits(500, 2)),
     )
     base = read(rows, options)
-    corpus = variant(base, options, counts(base, options))
+    dataset = variant(base, options, counts(base, options))
     pairs, labels = rows["user"] * 1000 + rows["item"], rows["label"]
     same = (pairs[:, None] == pairs) & ~np.eye(2000, dtype=bool)
-    found = corpus.dictionary.keys[corpus.train.load(0).singles[:, -1]]
+    found = dataset.vocabulary.keys[dataset.train.load(0).singles[:, -1]]
     wanted = levels(same.sum(1), same @ labels.astype(int))
     assert np.all((found == wanted) | (found == 0)) and np.mean(found[wanted >= 6] > 0) > 0.95
 
 
 def test_a_column_that_another_gives_is_proposed_and_can_be_dropped(quick):
     rows = habits(6000, 1)
-    corpus = read(rows, TrainOptions(label="label"))
-    assert (Proposals(corpus).redundant([]), Proposals(corpus).redundant(["zip"])) == (("zip",), ())
+    dataset = read(rows, TrainOptions(label="label"))
+    assert (Proposals(dataset).redundant([]), Proposals(dataset).redundant(["zip"])) == (
+        ("zip",),
+        (),
+    )
     valid = habits(1000, 2)
     dropped, ignored = quick(rows, valid=valid, drop="zip"), quick(rows, valid=valid, ignore="zip")
     assert np.array_equal(dropped.predict(rows), ignored.predict(rows))

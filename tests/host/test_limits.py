@@ -8,7 +8,7 @@ import torch
 
 import leanrec
 from leanrec.dataset.memory import Allowance
-from leanrec.distributed.group import Team, launched
+from leanrec.distributed.group import ProcessGroup, launched
 from leanrec.host import limits
 from leanrec.host.threads import usable_threads
 from leanrec.ops.threads import threads
@@ -97,10 +97,10 @@ def test_without_pytorch_the_count_is_the_variable_or_the_limit(contain, monkeyp
 @pytest.mark.parametrize(
     ("variables", "wanted"),
     [
-        ({"RANK": "1"}, Team()),
-        ({"RANK": "sergeant"}, Team()),
-        ({"RANK": "3", "WORLD_SIZE": "1"}, Team()),
-        ({"RANK": "1", "WORLD_SIZE": "2"}, Team(1, 2)),
+        ({"RANK": "1"}, ProcessGroup()),
+        ({"RANK": "sergeant"}, ProcessGroup()),
+        ({"RANK": "3", "WORLD_SIZE": "1"}, ProcessGroup()),
+        ({"RANK": "1", "WORLD_SIZE": "2"}, ProcessGroup(1, 2)),
         ({"WORLD_SIZE": "2"}, "RANK must be a whole number"),
         ({"RANK": "0", "WORLD_SIZE": "two"}, "WORLD_SIZE must be a whole number"),
         ({"RANK": "2", "WORLD_SIZE": "2"}, "must be below WORLD_SIZE"),
@@ -108,7 +108,7 @@ def test_without_pytorch_the_count_is_the_variable_or_the_limit(contain, monkeyp
 )
 def test_a_team_needs_both_variables(monkeypatch, variables, wanted):
     monkeypatch.setattr(os, "environ", variables)
-    if isinstance(wanted, Team):
+    if isinstance(wanted, ProcessGroup):
         assert launched() == wanted
     else:
         with pytest.raises(leanrec.OptionError, match=wanted):

@@ -17,8 +17,8 @@ OWN_LAYER = "from leanrec.nn import Layer\nclass Mine(Layer): version = {}\n"
 
 @pytest.fixture(autouse=True)
 def forget_new_classes(monkeypatch):
-    for owner, name in ((nn.Layer, "kinds"), (nn.Method, "registry"), (Backbone, "registry")):
-        monkeypatch.setattr(owner, name, dict(getattr(owner, name)))
+    for parent, name in ((nn.Layer, "kinds"), (nn.Method, "registry"), (Backbone, "registry")):
+        monkeypatch.setattr(parent, name, dict(getattr(parent, name)))
 
 
 def test_a_layer_may_share_a_name_with_ours_and_files_tell_them_apart(quick, log, fresh, tmp_path):

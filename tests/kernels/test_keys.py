@@ -15,7 +15,7 @@ from leanrec.kernels.data.batches import shuffled
 from leanrec.kernels.ids.hashing import MISSING, PADDING, unreserved
 from leanrec.kernels.ids.tally import Tally
 from leanrec.ops import codes
-from leanrec.ops.distinct import distinct, distinct_plain
+from leanrec.ops.distinct import distinct, distinct_torch
 
 INT64 = st.integers(MISSING, 2**63 - 1)
 
@@ -63,7 +63,7 @@ def test_a_hash_is_moved_off_the_reserved_keys():
 def test_distinct(segments):
     ids = torch.tensor([key for segment in segments for key in segment], dtype=torch.int64)
     bounds = np.cumsum([0, *map(len, segments)])
-    for function in (distinct, distinct_plain):
+    for function in (distinct, distinct_torch):
         values, starts, inverse = function(ids, bounds)
         assert torch.equal(values[inverse], ids)
         found = [sorted(part.tolist()) for part in np.split(values, starts[1:-1])]
@@ -84,7 +84,7 @@ def test_tally_numbers_keys_by_first_appearance():
 def test_buckets(values, size):
     values, family = torch.tensor(values, dtype=torch.int64), codes.family(3, seed=1)
     found = codes.buckets(values, family, size)
-    assert torch.equal(found, codes.buckets_plain(values, family, size))
+    assert torch.equal(found, codes.buckets_torch(values, family, size))
     assert ((found >= 0) & (found < size)).all()
 
 
@@ -105,7 +105,7 @@ def test_kernels_work_after_fork():
 @given(st.lists(INT64, max_size=30), st.integers(1, 70))
 def test_uniform_codes(values, hashes):
     values, family = torch.tensor(values, dtype=torch.int64), codes.family(hashes, seed=1)
-    plain = codes.uniform_plain(values, family)
+    plain = codes.uniform_torch(values, family)
     assert torch.equal(codes.uniform(values, family), plain)
     assert torch.equal(codes.uniform(values, family, torch.bfloat16), plain.bfloat16())
 

@@ -21,7 +21,7 @@ import leanrec
 from leanrec.backbones import Backbone
 from leanrec.nn import Method
 from leanrec.testing import planted_log
-from leanrec.training.checkpoint.stages import Journal
+from leanrec.training.checkpoint.stages import StageCache
 from leanrec.training.trainer import Trainer
 
 OPTIONS = {"model": "deepfm", "dim": 4, "hidden": "8", "l2": 3e-4, "epochs": 3, "batch_size": 50}
@@ -77,7 +77,7 @@ def save_checkpoints(folder):
     steps = iter([Trainer.step] * STOP + [mock.Mock(side_effect=KeyboardInterrupt)])
     with (
         mock.patch.object(Trainer, "step", lambda *given: next(steps)(*given)),
-        mock.patch.object(Journal, "due", True),
+        mock.patch.object(StageCache, "due", True),
         suppress(KeyboardInterrupt),
     ):
         leanrec.train(log, "label", **options, checkpoint=folder / "stopped")

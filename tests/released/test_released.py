@@ -44,7 +44,7 @@ def test_its_stopped_run_goes_on_to_the_same_validation_figures(saved, caplog):
     options = json.loads((saved / "options.json").read_text())
     with caplog.at_level(logging.INFO, "leanrec"):
         resumed = leanrec.train(rows, "label", **options, checkpoint=saved / "stopped")
-    assert "Resuming after 1.33 passes" in caplog.text
+    assert "Resuming after 1.33 epochs" in caplog.text
     finished = leanrec.train(rows, "label", **options, checkpoint=saved / "finished")
     assert resumed.metrics == pytest.approx(finished.metrics, abs=0.005)
 

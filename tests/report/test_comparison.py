@@ -20,7 +20,7 @@ class Tags(HTMLParser):
     def __init__(self, text):
         super().__init__()
         self.found = []
-        self.feed(text)
+        self.loader(text)
 
     def handle_starttag(self, tag, attributes):
         self.found.append((tag, dict(attributes)))
@@ -64,7 +64,7 @@ def test_one_teacher_serves_every_budget(log, monkeypatch):
     monkeypatch.setattr(Loop, "run", lambda loop: stages.append(loop._stage.kind) or run(loop))
     options = {"model": "fm", "dim": 4, "l2": 3e-4, "epochs": 2, "quiet": True}
     result = leanrec.compare(log, "label", budgets=[1200, "3KB"], embeddings=["auto"], **options)
-    assert stages == ["fit", "polish", "polish"] and result["measured_rows"] == 800
+    assert stages == ["fit", "finetune", "finetune"] and result["measured_rows"] == 800
     assert result["models"][0]["auc"] < result["models"][1]["auc"]
 
 

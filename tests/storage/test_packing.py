@@ -12,7 +12,7 @@ from leanrec.storage import section
 from leanrec.storage.keyindex import KeyIndex
 from leanrec.storage.packed import UniformRows
 from leanrec.storage.tiered import Group, TieredRows, step_codes, step_sizes
-from leanrec.storage.weights import load_weights, outline_weights, pack_weights
+from leanrec.storage.weights import load_weights, pack_weights, weights_template
 
 KEYS = st.integers(MISSING, 2**63 - 1) | st.integers(-50, 50) | st.just(MISSING)
 
@@ -36,9 +36,9 @@ def test_each_key_has_a_row_of_its_own(vocabularies, other):
     bounds = np.cumsum([0, *map(len, keys)])
     rows = np.split(index.find(np.concatenate(keys), bounds), bounds[1:-1])
     strangers = index.find(np.full(len(keys), other), np.arange(len(keys) + 1))
-    for owner, (known, lossy) in enumerate(vocabularies):
-        assert sorted(rows[owner]) == list(range(index.starts[owner] + 1, index.starts[owner + 1]))
-        assert lossy or (strangers[owner] == index.starts[owner]) == (other not in known)
+    for vocab, (known, lossy) in enumerate(vocabularies):
+        assert sorted(rows[vocab]) == list(range(index.starts[vocab] + 1, index.starts[vocab + 1]))
+        assert lossy or (strangers[vocab] == index.starts[vocab]) == (other not in known)
 
 
 def test_fingerprints_are_short_and_rarely_match_a_stranger():
@@ -78,13 +78,13 @@ def test_tiered_rows_decode_to_the_nearest_levels():
         random = np.random.default_rng(width)
         groups = [random_group(random, rows, width, rows > 20) for rows in (1, 37, 16)]
         state = TieredRows.pack(groups).state()
-        assert len(section.encode(state)) <= section.size(TieredRows.outline(groups))
+        assert len(section.encode(state)) <= section.size(TieredRows.size_template(groups))
         packed, rows = TieredRows(**reread(state)), torch.from_numpy(random.permutation(54))
         wanted = torch.from_numpy(np.concatenate([nearest(group) for group in groups])).float()[
             rows
         ]
         assert_close(packed(rows), wanted, atol=1e-4, rtol=1e-4)
-        assert_close(tiers.decode_plain(packed.tiered, rows), wanted, atol=1e-4, rtol=1e-4)
+        assert_close(tiers.decode_torch(packed.tiered, rows), wanted, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("size", "error"), [(32, 0), (16, 2e-3), (8, 2e-2)])
@@ -92,10 +92,10 @@ def test_uniform_rows_and_dense_weights(size, error):
     torch.manual_seed(0)
     table, layer = torch.randn(40, 6), torch.nn.Linear(30, 5)
     state = UniformRows.pack(table, size).state()
-    assert len(section.encode(state)) <= section.size(UniformRows.outline(40, 6, size))
+    assert len(section.encode(state)) <= section.size(UniformRows.size_template(40, 6, size))
     assert_close(UniformRows(**reread(state))(torch.arange(40)), table, atol=error, rtol=0)
 
     copy, state = torch.nn.Linear(30, 5, device="meta"), pack_weights(layer, size)
-    assert len(section.encode(state)) <= section.size(outline_weights(copy, size))
+    assert len(section.encode(state)) <= section.size(weights_template(copy, size))
     load_weights(copy, reread(state))
     assert_close(copy.state_dict(), layer.state_dict(), atol=error / 10, rtol=0)

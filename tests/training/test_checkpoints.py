@@ -6,10 +6,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import leanrec
-from leanrec.distributed.group import ALONE
+from leanrec.distributed.group import SINGLE
 from leanrec.objectives import metrics
 from leanrec.training.checkpoint.folder import opened
-from leanrec.training.checkpoint.stages import Journal
+from leanrec.training.checkpoint.stages import StageCache
 from leanrec.training.trainer import Trainer
 
 
@@ -20,14 +20,14 @@ def steps(monkeypatch):
     class Steps:
         taken, left = 0, np.inf
 
-    def step(self, batch, pace, step=Trainer.step):
+    def step(self, batch, lr_scale, step=Trainer.step):
         if Steps.left <= 0:
             raise KeyboardInterrupt
         Steps.taken, Steps.left = Steps.taken + 1, Steps.left - 1
-        step(self, batch, pace)
+        step(self, batch, lr_scale)
 
     monkeypatch.setattr(Trainer, "step", step)
-    monkeypatch.setattr(Journal, "due", property(lambda self: self._folder is not None))
+    monkeypatch.setattr(StageCache, "due", property(lambda self: self._folder is not None))
     return Steps
 
 
@@ -71,7 +71,7 @@ def test_other_rows_other_options_and_a_second_run_are_refused(quick, log, tmp_p
         quick(log[1:501], checkpoint=tmp_path)
     with pytest.raises(leanrec.OptionError, match=r"other options \(--dim\)"):
         quick(log[:500], checkpoint=tmp_path, dim=3)
-    with opened(tmp_path, ALONE), pytest.raises(leanrec.OptionError, match="Another run"):
+    with opened(tmp_path, SINGLE), pytest.raises(leanrec.OptionError, match="Another run"):
         quick(log[:500], checkpoint=tmp_path)
     data = bytearray((tmp_path / "run.npz").read_bytes())
     data[len(data) // 2] ^= 1

@@ -41,20 +41,20 @@ def dense_steps(layer):
     """Row-wise Adagrad and decay on every row, from autograd's gradient of ordinary parameters."""
     weights = [table.weight for table in tables_of(layer)]
     squares = [torch.full((len(weight), 1), FIRST_SQUARES) for weight in weights]
-    for ids, slope, pace in batches(layer.embedding_dim):
-        found = torch.autograd.grad(layer(ids), weights, slope)
+    for ids, grad, lr_scale in batches(layer.embedding_dim):
+        found = torch.autograd.grad(layer(ids), weights, grad)
         for weight, own, gradient in zip(weights, squares, found, strict=True):
-            rate = 0.2 * pace / own.add_(gradient.square().mean(1, keepdim=True)).sqrt()
+            rate = 0.2 * lr_scale / own.add_(gradient.square().mean(1, keepdim=True)).sqrt()
             weight.data = (weight.data - rate * gradient) * torch.exp(-0.1 * rate)
     return layer.state_dict()
 
 
 def sparse_steps(layer, eager):
     optimisers = [RowAdagrad(table, rate=0.2, l2=0.1, eager=eager) for table in tables_of(layer)]
-    for ids, slope, pace in batches(layer.embedding_dim):
+    for ids, grad, lr_scale in batches(layer.embedding_dim):
         for optimiser in optimisers:
-            optimiser.pace = pace
-        layer(ids).backward(slope)
+            optimiser.lr_scale = lr_scale
+        layer(ids).backward(grad)
         for optimiser in optimisers:
             optimiser.step()
     for optimiser in optimisers:
@@ -81,7 +81,7 @@ def test_a_hashed_table_in_an_update_goes_on_from_its_old_rows(hashes, eager):
     assert_close(sparse_steps(copy.deepcopy(layer), eager), dense_steps(layer), atol=2e-4, rtol=0)
 
 
-def test_a_learned_weight_of_zero_gets_its_slope():
+def test_a_learned_weight_of_zero_gets_its_gradient():
     table, weights = Rows(5, 3), torch.tensor([[0.0, 1.0]], requires_grad=True)
     wanted = table.weight.detach()[[2, 4]].sum(1)
     RowAdagrad(table, rate=1, l2=0, eager=True)

@@ -12,15 +12,15 @@ from leanrec.backbones.fused import trace
 from leanrec.backbones.network import Head
 from leanrec.features.examples import Examples, Layout, Ragged
 from leanrec.kernels.compiler.lowering import BFLOAT16
-from leanrec.kernels.compiler.workspace import Room
+from leanrec.kernels.compiler.workspace import Workspace
 from leanrec.kernels.train import recurring
 from leanrec.nn import Embedder, PrunedEmbedding, TableEmbedding
 from leanrec.nn.methods.gained import GainedTable
 from leanrec.ops import bags, hardware, project, sums
 from leanrec.storage.keyindex import KeyIndex
 from leanrec.training.fused import head
-from leanrec.training.fused.head import Summed
-from leanrec.training.fused.table import Direct
+from leanrec.training.fused.head import FusedHeadStep
+from leanrec.training.fused.table import FusedTableStep
 from leanrec.training.trainer import Trainer
 from leanrec.training.warm_start import Anchored
 
@@ -46,9 +46,9 @@ def network_of(model, dim, gained=False, anchored=False, hidden=(12, 6), lists=(
 def examples_of(network):
     random, starts = np.random.default_rng(0), network.embedder.index.starts
     fields = []
-    for owner, is_list in zip(OWNERS, network.layout.is_list, strict=True):
+    for vocab, is_list in zip(OWNERS, network.layout.is_list, strict=True):
         lengths = random.integers(4, size=1000) if is_list else np.ones(1000, int)
-        ids = random.integers(*starts[owner : owner + 2], lengths.sum()).astype(np.int32)
+        ids = random.integers(*starts[vocab : vocab + 2], lengths.sum()).astype(np.int32)
         fields.append(Ragged.of(ids, lengths) if is_list else ids)
     labels, weights = random.random((2, 1000), np.float32)
     return replace(Examples.of(network.layout, fields), labels=labels, weights=weights)
@@ -66,7 +66,7 @@ def trained(network):
 def both(monkeypatch, network):
     """The weights after the kernels' steps, and after those of autograd."""
     monkeypatch.setattr(hardware, "has_bfloat16", lambda device: False)
-    assert Trainer(copy.deepcopy(network), 1, 1)._summed
+    assert Trainer(copy.deepcopy(network), 1, 1)._head_step
     fast = trained(copy.deepcopy(network))
     for module in (bags, head, sums, project):
         monkeypatch.setattr(module, "use_kernels", lambda tensor: False)
@@ -83,7 +83,7 @@ def test_the_direct_step_is_the_one_that_autograd_takes(
     monkeypatch, model, dim, gained, anchored, lists
 ):
     network = network_of(model, dim, gained, anchored, lists=lists)
-    assert Trainer(copy.deepcopy(network), 1, 1)._direct
+    assert Trainer(copy.deepcopy(network), 1, 1)._table_step
     assert_close(*both(monkeypatch, network), atol=1e-4, rtol=1e-4)
 
 
@@ -95,7 +95,7 @@ def test_so_is_that_of_a_pruned_table(monkeypatch, model, dim, searching):
     layer.steer(0.6)
     if not searching:
         layer.rewind()
-    assert Trainer(copy.deepcopy(network), 1, 1)._direct
+    assert Trainer(copy.deepcopy(network), 1, 1)._table_step
     assert_close(*both(monkeypatch, network), atol=1e-4, rtol=1e-4)
 
 
@@ -104,18 +104,18 @@ def test_a_subclass_keeps_its_own_look_up():
         def lookup(self, ids):
             return 2 * super().lookup(ids)
 
-    assert Doubled(3, 2).tabled() is None
+    assert Doubled(3, 2).fused_lookup() is None
 
 
 @pytest.mark.parametrize(("model", "dim"), MODELS)
 def test_so_is_the_step_of_the_head_alone(monkeypatch, model, dim):
-    monkeypatch.setattr(Direct, "of", lambda *_: None)
+    monkeypatch.setattr(FusedTableStep, "of", lambda *_: None)
     assert_close(*both(monkeypatch, network_of(model, dim)), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("half", [False, True] if BFLOAT16 else [False])
 @pytest.mark.parametrize("few", [0, 0.2, 1])
-def test_the_towers_slopes_at_every_shape(monkeypatch, few, half):
+def test_the_towers_gradients_at_every_shape(monkeypatch, few, half):
     monkeypatch.setattr(recurring, "_LEAST_WORK", 0)
     monkeypatch.setattr(recurring, "_FEW", (few, few))
     for module in (sums, project):
@@ -131,10 +131,10 @@ def test_the_towers_slopes_at_every_shape(monkeypatch, few, half):
         wanted = torch.autograd.grad(
             loss * batch.size, [fields.matrix, network.head.bias, *weights]
         )
-        ids = fields.index, fields.owners, fields.starts, dim
-        summary = sums.summarise(fields.matrix, *ids, True, Room())
-        head = Summed(network.head, dim, trace(network.head.backbone), half)
-        found = sums.summary_slope(summary, head.step(summary, batch))
+        ids = fields.index, fields.vocabs, fields.starts, dim
+        summary = sums.summarise(fields.matrix, *ids, True, Workspace())
+        head = FusedHeadStep(network.head, dim, trace(network.head.backbone), half)
+        found = sums.summary_grad(summary, head.step(summary, batch))
         found = [found, network.head.bias.grad, *(weight.grad for weight in weights)]
         for one, other in zip(found, wanted, strict=True):
             # Rounding to bfloat16 puts a few units on the other side of their ReLU.

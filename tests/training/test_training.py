@@ -21,14 +21,14 @@ def test_lazy_decay_equals_decaying_every_row_at_every_step(eager):
     dense, squares = table.weight.detach().clone(), torch.full((30, 1), FIRST_SQUARES)
     optimiser = RowAdagrad(table, rate=0.2, l2=0.1, eager=eager)
     for step in range(40):
-        rows, targets, pace = torch.randint(25, (6,)), torch.randn(6, 5), 1 - step / 50
-        optimiser.pace = pace
+        rows, targets, lr_scale = torch.randint(25, (6,)), torch.randn(6, 5), 1 - step / 50
+        optimiser.lr_scale = lr_scale
         (table(rows) - targets).square().sum().backward()
         optimiser.step()
-        slope = torch.zeros(30, 5).index_add(0, rows, 2 * (dense[rows] - targets))
-        squares += slope.square().mean(1, keepdim=True)
-        rate = 0.2 * pace / squares.sqrt()
-        dense = (dense - rate * slope) * torch.exp(-0.1 * rate)
+        grad = torch.zeros(30, 5).index_add(0, rows, 2 * (dense[rows] - targets))
+        squares += grad.square().mean(1, keepdim=True)
+        rate = 0.2 * lr_scale / squares.sqrt()
+        dense = (dense - rate * grad) * torch.exp(-0.1 * rate)
     optimiser.release()
     assert_close(table.weight.detach(), dense)
 
@@ -63,7 +63,7 @@ def test_epochs_are_exact(monkeypatch, quick, log, fresh):
     monkeypatch.setattr(
         Trainer,
         "step",
-        lambda self, batch, pace: sizes.append(batch.size) or step(self, batch, pace),
+        lambda self, batch, lr_scale: sizes.append(batch.size) or step(self, batch, lr_scale),
     )
     quick(log, valid=fresh, embedding="table", epochs=3, batch_size=300)
     assert (sum(sizes), max(sizes) <= 300) == (3 * len(log), True)

@@ -21,7 +21,7 @@ class Shape:
 
     @property
     def fields(self) -> int:
-        return len(self.layout.owners)
+        return len(self.layout.vocabs)
 
 
 class Backbone(nn.Module):

@@ -47,7 +47,7 @@ class Fields:
 
     matrix: Tensor
     index: Tensor
-    owners: np.ndarray
+    vocabs: np.ndarray
     """For each field, which run of the matrix's rows it reads."""
     starts: np.ndarray
     """Where each run starts."""
@@ -60,7 +60,7 @@ class Fields:
 
     @cached_property
     def _sums(self) -> tuple[Tensor, Tensor]:
-        return sums(self.matrix, self.index, self.owners, self.starts, self.dim)
+        return sums(self.matrix, self.index, self.vocabs, self.starts, self.dim)
 
     def linear(self) -> Tensor:
         """`[batch]`: the sum of the linear weights."""
@@ -72,7 +72,7 @@ class Fields:
 
     def stacked(self) -> Tensor:
         """`[batch, fields, dim]`"""
-        return stack(self.matrix, self.index, self.owners, self.dim)
+        return stack(self.matrix, self.index, self.vocabs, self.dim)
 
     def flat(self) -> Tensor:
         """`[batch, fields * dim]`"""
@@ -88,22 +88,22 @@ class Fields:
 
     def through(self, layer: nn.Linear) -> Tensor:
         """`layer(flat())`, with less arithmetic."""
-        return project(self.matrix, self.index, self.owners, self.starts, layer.weight, layer.bias)
+        return project(self.matrix, self.index, self.vocabs, self.starts, layer.weight, layer.bias)
 
 
 def arrange(
     layout: Layout, batch: Batch, starts: np.ndarray, inverse: Tensor
 ) -> tuple[Tensor, np.ndarray, np.ndarray, Lists]:
-    """`index`, `owners`, `starts` and `lists`, from the place of each ID among the distinct ones.
+    """`index`, `vocabs`, `starts` and `lists`, from the place of each ID among the distinct ones.
 
-    The mean of each list is to be one more row of the matrix, and each list field is their owner.
+    The mean of each list is to be one more row of the matrix, in a vocabulary of its field's own.
     """
-    owners = np.array(layout.owners)
+    vocabs = np.array(layout.vocabs)
     if not batch.offsets:
-        return inverse.view(len(owners), batch.size), owners, starts, {}
+        return inverse.view(len(vocabs), batch.size), vocabs, starts, {}
     rows, lists = list(inverse.split(np.diff(batch.starts).tolist())), {}
     for field, bounds in zip(layout.lists.tolist(), batch.offsets, strict=True):
         lists[field] = rows[field], torch.from_numpy(bounds).to(inverse.device)
-        owners[field], starts = len(starts) - 1, np.append(starts, starts[-1] + batch.size)
+        vocabs[field], starts = len(starts) - 1, np.append(starts, starts[-1] + batch.size)
         rows[field] = torch.arange(*starts[-2:].tolist(), dtype=torch.int32, device=inverse.device)
-    return torch.stack(rows), owners, starts, lists
+    return torch.stack(rows), vocabs, starts, lists

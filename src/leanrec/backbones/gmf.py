@@ -21,10 +21,10 @@ class GeneralisedFactorisation(Backbone, name="gmf"):
 
     @classmethod
     def objection(cls, layout: Layout) -> str | None:
-        if len(layout.owners) == 2 or (len(layout.owners) == 3 and len(layout.histories) == 1):
+        if len(layout.vocabs) == 2 or (len(layout.vocabs) == 3 and len(layout.histories) == 1):
             return None
         return (
-            f"it multiplies a user by an item, and there are {len(layout.owners)} fields: "
+            f"it multiplies a user by an item, and there are {len(layout.vocabs)} fields: "
             "use fm, or --ignore the others"
         )
 

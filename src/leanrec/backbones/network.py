@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from leanrec.backbones.backbone import Backbone
 from leanrec.backbones.fields import Fields, arrange
 from leanrec.backbones.fused import Fused, fuse
-from leanrec.dataset.vocab.vocabulary import Dictionary
+from leanrec.dataset.vocab.vocabulary import Vocabulary
 from leanrec.features.examples import Batch, Examples
 from leanrec.host.torch_defaults import usual_defaults
 from leanrec.kernels.data.batches import decode
@@ -69,11 +69,11 @@ class Network(nn.Module):
         embedder = self.embedder
         return embedder.index if isinstance(embedder, Embedder) and not self.side else None
 
-    def ids_of(self, dictionary: Dictionary) -> np.ndarray:
+    def ids_of(self, vocabulary: Vocabulary) -> np.ndarray:
         """What it takes for each of the dictionary's codes: rows if it can, and otherwise keys."""
         if self.index and not self.keyed:
-            return dictionary.rows(self.index).astype(np.int32)
-        return dictionary.keys
+            return vocabulary.rows(self.index).astype(np.int32)
+        return vocabulary.keys
 
     def embed(self, keys: Tensor, starts: np.ndarray, counts: Tensor | None = None) -> Tensor:
         """The vectors of keys whose vocabularies begin at `starts`."""
@@ -105,10 +105,10 @@ class Network(nn.Module):
         else:
             matrix = self.embed(values, starts, counts)
         numbers = None if batch.numbers is None else torch.from_numpy(batch.numbers).to(device)
-        index, owners, starts, lists = arrange(self.layout, batch, starts, inverse)
+        index, vocabs, starts, lists = arrange(self.layout, batch, starts, inverse)
         if lists:
             matrix = torch.cat([matrix, *(bags.pool(matrix, *own) for own in lists.values())])
-        return Fields(matrix, index, owners, starts, self.dim, lists, numbers)
+        return Fields(matrix, index, vocabs, starts, self.dim, lists, numbers)
 
     def forward(self, batch: Batch) -> Tensor:
         fields = self.fields(batch)

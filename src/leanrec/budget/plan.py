@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from leanrec.dataset.dataset import Corpus
+from leanrec.dataset.dataset import Dataset
 from leanrec.errors import BudgetError, OptionError
 from leanrec.features.names import locate
 from leanrec.modelfile.contents import fixed_bytes
@@ -65,9 +65,9 @@ def short(value: float) -> float:
     return float(f"{value:.2g}")
 
 
-def _columns(corpus: Corpus, options: TrainOptions) -> dict[str, str]:
+def _columns(dataset: Dataset, options: TrainOptions) -> dict[str, str]:
     """The methods of single columns and crosses, under the model's own names for them."""
-    names = [*corpus.schema.names, *map(":".join, corpus.schema.crosses)]
+    names = [*dataset.schema.names, *map(":".join, dataset.schema.crosses)]
     given = options.columns.items()
     return {names[locate(name, names, "the features")]: _concrete(text) for name, text in given}
 
@@ -88,59 +88,61 @@ def shapes(options: TrainOptions, model: str, first: int = 0) -> list[tuple[int,
     return list(dict.fromkeys(allowed))
 
 
-def _recipes(corpus: Corpus, options: TrainOptions, model: str) -> list[Recipe]:
+def _recipes(dataset: Dataset, options: TrainOptions, model: str) -> list[Recipe]:
     """The backbone's recipes that the options allow, from the largest to the smallest."""
-    rows, fields, backbone = corpus.rows, len(corpus.schema.fields), backbone_named(model)
+    rows, fields, backbone = dataset.rows, len(dataset.schema.fields), backbone_named(model)
     batch_size = 2 ** round(math.log2(np.clip(4 * math.sqrt(rows), 32, 4096)))
-    prior = np.clip(_PRIOR_PER_FIELD * fields, *_PRIORS) if backbone.has_vectors else _LINEAR_PRIOR
+    penalty = (
+        np.clip(_PRIOR_PER_FIELD * fields, *_PRIORS) if backbone.has_vectors else _LINEAR_PRIOR
+    )
     return [
         Recipe(
             model=model,
             embedding=_concrete(options.embedding),
-            columns=_columns(corpus, options),
+            columns=_columns(dataset, options),
             dim=dim,
             hidden=hidden,
             batch_size=options.batch_size or batch_size,
             min_count=options.min_count or 2,
             lr=options.lr or short(_RATE * min(_RATE_FIELDS / fields, 1) ** 0.5),
-            l2=short(prior / rows) if options.l2 is None else options.l2,
+            l2=short(penalty / rows) if options.l2 is None else options.l2,
             epochs=options.epochs,
         )
-        for dim, hidden in shapes(options, model, 1 if corpus.catalogue else 2)
+        for dim, hidden in shapes(options, model, 1 if dataset.catalogue else 2)
     ]
 
 
-def _check_fit(corpus: Corpus, recipe: Recipe) -> None:
+def _check_fit(dataset: Dataset, recipe: Recipe) -> None:
     """Refuse a backbone or a method that makes no sense here."""
-    if why := backbone_named(recipe.model).objection(corpus.schema.layout):
+    if why := backbone_named(recipe.model).objection(dataset.schema.layout):
         raise OptionError(f"--model {recipe.model} does not suit this data: {why}.")
-    for method, site in recipe.sites(corpus, None):
+    for method, site in recipe.sites(dataset, None):
         if why := method.objection(recipe.model, site):
             raise OptionError(f"--embedding {method.name} cannot be used here: {why}.")
 
 
-def _share(sites: list[tuple[Method, Site]], room: int) -> tuple[int, ...]:
+def _share(sites: list[tuple[Method, Site]], capacity: int) -> tuple[int, ...]:
     """Each method's least, and of the rest a share that grows with its number of IDs."""
     least = np.array([method.smallest(site) for method, site in sites])
     ids = np.array([site.ids + 1 for _, site in sites])
-    return tuple((least + max(room - least.sum(), 0) * ids // ids.sum()).tolist())
+    return tuple((least + max(capacity - least.sum(), 0) * ids // ids.sum()).tolist())
 
 
-def plan(corpus: Corpus, options: TrainOptions) -> Plan:
+def plan(dataset: Dataset, options: TrainOptions) -> Plan:
     """The largest of the backbone's recipes that leaves the embedding most of the budget."""
-    recipes, budget = _recipes(corpus, options, options.model), options.budget
-    _check_fit(corpus, recipes[0])
+    recipes, budget = _recipes(dataset, options, options.model), options.budget
+    _check_fit(dataset, recipes[0])
     bits = methods(options)[0].precision(budget is not None)
     if budget is None:
         return Plan(recipes[0], bits, None)
     plans, smallest = [], math.inf
-    fixed = [fixed_bytes(corpus, recipe, bits) for recipe in recipes]
+    fixed = [fixed_bytes(dataset, recipe, bits) for recipe in recipes]
     for recipe, cost in zip(recipes, fixed, strict=True):
-        budgets = _share(recipe.sites(corpus, [budget] * (len(recipe.columns) + 1)), budget - cost)
+        budgets = _share(recipe.sites(dataset, [budget] * (len(recipe.columns) + 1)), budget - cost)
         smallest = min(smallest, cost + sum(budgets))
         if cost + sum(budgets) <= budget:
             plans.append(Plan(recipe, bits, budgets))
-            suits = (method.suits(site) for method, site in recipe.sites(corpus, budgets))
+            suits = (method.suits(site) for method, site in recipe.sites(dataset, budgets))
             if cost - fixed[-1] <= _DENSE_SHARE * (budget - fixed[-1]) and all(suits):
                 break
     if not plans:
@@ -158,19 +160,19 @@ def models(options: TrainOptions) -> list[str]:
     return list(names[: 1 if options.dim or options.hidden else None])
 
 
-def starters(corpus: Corpus, options: TrainOptions) -> list[TrainOptions]:
+def starters(dataset: Dataset, options: TrainOptions) -> list[TrainOptions]:
     """The options with each backbone and method that is worth trying and can fit.
 
     They come in the order of their promise. Raises BudgetError if there is none.
     """
     changes = [{"model": model} for model in models(options)]
-    if corpus.schema.histories and (options.embedding, options.model) == ("auto", "auto"):
+    if dataset.schema.histories and (options.embedding, options.model) == ("auto", "auto"):
         packed = "residual" if options.budget else "residual:bits=8,tolerance=0.001"
         changes.insert(0, {"model": "pnn", "embedding": packed})
     found, refusals = [], []
     for change in changes:
         try:
-            plan(corpus, candidate := options.model_copy(update=change))
+            plan(dataset, candidate := options.model_copy(update=change))
             found.append(candidate)
         except BudgetError as refusal:
             refusals.append(refusal)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from leanrec.dataset.counter_features import combined
-from leanrec.dataset.dataset import Corpus
+from leanrec.dataset.dataset import Dataset
 from leanrec.dataset.vocab.counts import Counts
 from leanrec.features.counters import LEVELS, levels
 from leanrec.objectives import metrics
@@ -21,10 +21,10 @@ _MANY_IDS = 200
 class Proposals:
     """It looks at one shard of rank 0, and gives every rank the same answers."""
 
-    def __init__(self, corpus: Corpus) -> None:
-        self._corpus, examples = corpus, corpus.train.load(0)
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset, examples = dataset, dataset.train.load(0)
         self._rows = examples.take(np.arange(0, len(examples), len(examples) // _ROWS + 1))
-        schema = corpus.schema
+        schema = dataset.schema
         names = [column.name for column in schema.columns if column.role != "list"]
         self._codes = {name: np.asarray(self._rows.field(schema.field_of(name))) for name in names}
         self._sizes = {name: np.count_nonzero(np.bincount(self._codes[name])) for name in names}
@@ -42,7 +42,7 @@ class Proposals:
 
     def redundant(self, kept: Sequence[str]) -> tuple[str, ...]:
         """The columns of many IDs that say nothing that a larger one does not, `kept` aside."""
-        roles = {column.name: column.role for column in self._corpus.schema.columns}
+        roles = {column.name: column.role for column in self._dataset.schema.columns}
         large = [
             n for n in self._ranked if self._sizes[n] > _MANY_IDS and roles[n] == "categorical"
         ]
@@ -51,7 +51,7 @@ class Proposals:
             for at, name in enumerate(large)
             if name not in kept and any(self._follows(name, leader) for leader in large[:at][:8])
         )
-        return self._corpus.team.first(tuple(found))
+        return self._dataset.world.broadcast(tuple(found))
 
     def _combinations(self) -> list[tuple[str, ...]]:
         """Pairs of the largest columns and, for each of the top two, its whole context."""
@@ -63,27 +63,27 @@ class Proposals:
         return list(dict.fromkeys(tuple(sorted(one, key=order)) for one in found if len(one) > 1))
 
     def _levels(self, columns: tuple[str, ...]) -> np.ndarray:
-        counts, keys = Counts(2), combined(self._corpus, self._rows, columns)
+        counts, keys = Counts(2), combined(self._dataset, self._rows, columns)
         counts.add(keys, np.ones(len(keys)), self._rows.labels)
-        return levels(*counts.of(combined(self._corpus, self._corpus.valid, columns)))
+        return levels(*counts.of(combined(self._dataset, self._dataset.valid, columns)))
 
     def counters(self, logits: np.ndarray) -> tuple[tuple[str, ...], ...]:
         """The counters whose levels explain the most of what the validation `logits` miss."""
-        valid = self._corpus.valid
+        valid = self._dataset.valid
         scale, shift = calibrate(valid.labels, logits, valid.weights)
         weights = np.ones(len(valid)) if valid.weights is None else valid.weights
         found = {columns: self._levels(columns) for columns in self._combinations()}
         logits, chosen = scale * logits + shift, list[tuple[str, ...]]()
         least = _LEAST_GAIN * (weights @ metrics.losses(valid.labels, logits)) + LEVELS / 2
         while found and len(chosen) < _MOST_COUNTERS:
-            chance, steps = metrics.probabilities(logits), {}
+            probability, steps = metrics.probabilities(logits), {}
             for columns, level in found.items():
-                slope = np.bincount(level, weights * (valid.labels - chance), LEVELS)
-                curve = np.bincount(level, weights * chance * (1 - chance), LEVELS) + 5
-                steps[columns] = slope @ (slope / curve) / 2, slope / curve
+                grad = np.bincount(level, weights * (valid.labels - probability), LEVELS)
+                curve = np.bincount(level, weights * probability * (1 - probability), LEVELS) + 5
+                steps[columns] = grad @ (grad / curve) / 2, grad / curve
             best = max(steps, key=lambda columns: steps[columns][0])
             if steps[best][0] < least:
                 break
             chosen.append(best)
             logits = logits + steps[best][1].clip(-2, 2)[found.pop(best)]
-        return self._corpus.team.first(tuple(chosen))
+        return self._dataset.world.broadcast(tuple(chosen))

@@ -16,7 +16,7 @@ from leanrec.budget import variants
 from leanrec.budget.optimism import optimism, row_losses
 from leanrec.budget.plan import Plan, plan, shapes, short, starters
 from leanrec.budget.proposals import Proposals
-from leanrec.dataset.dataset import Corpus
+from leanrec.dataset.dataset import Dataset
 from leanrec.dataset.memory import Allowance
 from leanrec.errors import BudgetError
 from leanrec.options import TrainOptions
@@ -65,19 +65,19 @@ class Trial:
 
 
 class Search:
-    """Trials on one corpus. What `given` fixes is never changed."""
+    """Trials on one dataset. What `given` fixes is never changed."""
 
-    def __init__(self, corpus: Corpus, given: TrainOptions, run: Run) -> None:
-        self._corpus, self._given, self._run = corpus, given, run
+    def __init__(self, dataset: Dataset, given: TrainOptions, run: Run) -> None:
+        self._dataset, self._given, self._run = dataset, given, run
         self._effort = _EFFORTS[given.effort]
         self.logits: list[np.ndarray] = []
         """Each trial's, on the validation rows."""
 
     def trial(self, options: TrainOptions, bar: float = math.inf) -> Trial:
         """Fit the options, unless and until that shows no hope of a loss below `bar`."""
-        corpus = variants.variant(self._corpus, options, variants.counts(self._corpus, options))
-        found = plan(corpus, options)
-        fit = Fit(corpus, found.recipe, found.budgets, self._run)
+        dataset = variants.variant(self._dataset, options, variants.counts(self._dataset, options))
+        found = plan(dataset, options)
+        fit = Fit(dataset, found.recipe, found.budgets, self._run)
         fit.advance(bar)
         unpacked = fit.loss
         while unpacked < bar and fit.advance():
@@ -118,17 +118,17 @@ class Search:
             if not 0 <= at < len(ladder):
                 break
             dim, hidden = ladder[at]
-            if len(self._corpus.dictionary.keys) <= Allowance.of(self._given.memory).ids(dim + 1):
+            if len(self._dataset.vocabulary.keys) <= Allowance.of(self._given.memory).ids(dim + 1):
                 best = self._better(best, step > 0, dim=dim or None, hidden=hidden or None)
             if best.number == before:
                 break
         return best
 
     def _change_features(self, best: Trial) -> Trial:
-        given, schema = self._given, self._corpus.schema
-        if (given.embedding, given.model) != ("auto", "auto") or self._corpus.catalogue:
+        given, schema = self._given, self._dataset.schema
+        if (given.embedding, given.model) != ("auto", "auto") or self._dataset.catalogue:
             return best
-        proposals = Proposals(self._corpus)
+        proposals = Proposals(self._dataset)
         if given.counter is None and (counters := proposals.counters(self.logits[best.number])):
             _log.info("Trying counters of %s.", ", ".join(map(":".join, counters)))
             best = self._better(best, counter=counters)
@@ -153,11 +153,11 @@ class Search:
 
     def finalists(self) -> list[Trial]:
         """The best trial of each backbone that came near the best, the fastest last."""
-        first, *others = starters(variants.variant(self._corpus, self._given, {}), self._given)
+        first, *others = starters(variants.variant(self._dataset, self._given, {}), self._given)
         found = [self._tune(self._change_features(self.trial(first)))]
         features = {name: getattr(found[0].options, name) for name in ("counter", "drop")}
         for options in others:
-            reach = _WITHIN_REACH + 2 / len(self._corpus.valid) ** 0.5  # and what chance may
+            reach = _WITHIN_REACH + 2 / len(self._dataset.valid) ** 0.5  # and what chance may
             bar = min(trial.loss for trial in found) * (1 + reach)
             with suppress(BudgetError):
                 if (trial := self.trial(options.model_copy(update=features), bar)).unpacked < bar:
@@ -165,35 +165,35 @@ class Search:
         return found
 
 
-def search(corpus: Corpus, options: TrainOptions, run: Run) -> Trial:
+def search(dataset: Dataset, options: TrainOptions, run: Run) -> Trial:
     """The best trial, with its optimism among its options. A tie goes to the faster backbone."""
     rows = _EFFORTS[options.effort].rows
     open_ended = options.model == "auto" or options.l2 is None
-    sample = corpus.sample(rows) if open_ended and corpus.rows > 2 * rows else corpus
+    sample = dataset.sample(rows) if open_ended and dataset.rows > 2 * rows else dataset
     searching = Search(sample, options, run)
     finalists = searching.finalists()
-    if sample.rows < corpus.rows:
+    if sample.rows < dataset.rows:
         _log.info("That was on %s rows. Now training on all of them.", f"{sample.rows:,}")
         # The penalty on the summed loss stays as it was.
-        factor = 1 if options.l2 is not None else sample.rows / corpus.rows
+        factor = 1 if options.l2 is not None else sample.rows / dataset.rows
         chosen = [trial.options for trial in finalists]
-        searching, finalists = Search(corpus, options, run), []
+        searching, finalists = Search(dataset, options, run), []
         for one in chosen:
             bar = min((trial.loss for trial in finalists), default=math.inf) * (1 + _TIE)
             l2 = short((one.l2 or 0) * factor) if factor < 1 else one.l2
             finalists.append(searching.trial(one.model_copy(update={"l2": l2}), bar))
     leader = min(finalists, key=lambda trial: trial.loss)
-    rows_lost = [row_losses(corpus.valid, logits) for logits in searching.logits]
+    rows_lost = [row_losses(dataset.valid, logits) for logits in searching.logits]
 
     def ties(trial: Trial) -> bool:
         """Whether the validation rows cannot tell it from the leader, by one standard error."""
         noise = (
-            np.std(rows_lost[trial.number] - rows_lost[leader.number]) / len(corpus.valid) ** 0.5
+            np.std(rows_lost[trial.number] - rows_lost[leader.number]) / len(dataset.valid) ** 0.5
         )
         return bool(trial.loss <= leader.loss + max(noise, _TIE * leader.loss))
 
     best = [trial for trial in finalists if ties(trial)][-1]
     if len(searching.logits) > 1:
-        found = optimism(corpus.valid, searching.logits, rows_lost, best.number)
+        found = optimism(dataset.valid, searching.logits, rows_lost, best.number)
         best.options = best.options.model_copy(update={"optimism": found})
     return best

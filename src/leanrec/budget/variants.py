@@ -1,4 +1,4 @@
-"""A corpus with counters added and columns dropped, as the options ask."""
+"""A dataset with counters added and columns dropped, as the options ask."""
 
 import functools
 import math
@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from leanrec.dataset.counter_features import count, with_counters
-from leanrec.dataset.dataset import Corpus
+from leanrec.dataset.dataset import Dataset
 from leanrec.dataset.memory import Allowance
 from leanrec.dataset.vocab.counts import Counts
 from leanrec.errors import OptionError
@@ -22,40 +22,40 @@ _COUNT_BYTES = 400  # of memory for each combination, so that the counts take a 
 
 
 def counts(
-    corpus: Corpus, options: TrainOptions, earlier: list[np.ndarray] | None = None
+    dataset: Dataset, options: TrainOptions, earlier: list[np.ndarray] | None = None
 ) -> dict[tuple[str, ...], Counts]:
     """The counts behind each of the options' counters, on top of `earlier` ones."""
-    singles = [column.name for column in corpus.schema.columns if column.role != "list"]
+    singles = [column.name for column in dataset.schema.columns if column.role != "list"]
     found = {}
     for at, group in enumerate(options.counter or ()):
-        if corpus.catalogue:
+        if dataset.catalogue:
             raise OptionError("--counter is for labelled rows, and --user and --item for events.")
         names = tuple(
             singles[locate(name, singles, "the single-valued features")] for name in group
         )
         most = Allowance.of(options.memory).table // _COUNT_BYTES // len(options.counter or ())
-        found[names] = count(corpus, names, most, earlier[at] if earlier else None)
+        found[names] = count(dataset, names, most, earlier[at] if earlier else None)
     return found
 
 
 def variant(
-    corpus: Corpus,
+    dataset: Dataset,
     options: TrainOptions,
     counted: dict[tuple[str, ...], Counts],
     within: Counters | None = None,
-) -> Corpus:
-    """The corpus that the options' model trains on. `counted` is as `counts` gives it.
+) -> Dataset:
+    """The dataset that the options' model trains on. `counted` is as `counts` gives it.
 
     With `within`, the counters are clearly smaller than those.
     """
-    schema = corpus.schema
+    schema = dataset.schema
     dropped = {schema.names[locate(name, schema.names, "the features")] for name in options.drop}
     needed = {name for group in (*schema.crosses, *schema.histories, *counted) for name in group}
-    if dropped & needed or len(dropped) == len(schema.names) or (dropped and corpus.catalogue):
+    if dropped & needed or len(dropped) == len(schema.names) or (dropped and dataset.catalogue):
         raise OptionError(f"The model cannot do without {', '.join(sorted(dropped))}.")
-    room = _COUNTER_SHARE * (options.budget or math.inf)
-    room = 0.8 * len(within.encoded) if within else room
-    return with_counters(corpus.without(dropped), counted, room)
+    capacity = _COUNTER_SHARE * (options.budget or math.inf)
+    capacity = 0.8 * len(within.encoded) if within else capacity
+    return with_counters(dataset.without(dropped), counted, capacity)
 
 
 def seen_by(schema: Schema, counters: Counters | None, base: Schema, keys: Examples) -> Examples:

@@ -105,9 +105,9 @@ class PackedTable(CustomState):
         return container.seal(section.encode(tree))
 
     @staticmethod
-    def size(outline: section.Tree, exact: dict[int, np.ndarray]) -> int:
+    def size(size_template: section.Tree, exact: dict[int, np.ndarray]) -> int:
         """The most bytes that `encode` gives for a state of this outline."""
-        tree = {"table": outline, "rows": list(exact), "vectors": list(exact.values())}
+        tree = {"table": size_template, "rows": list(exact), "vectors": list(exact.values())}
         return section.size(tree) + len(container.seal(b""))
 
     def _read(self, data: bytes) -> None:

@@ -134,7 +134,7 @@ def _trying(net: nn.Module, modules: Mapping[str, nn.Module]) -> Iterator[None]:
 
 
 class _Probe:
-    """Gives a table's rows, and sums the squares of the loss's slopes at them."""
+    """Gives a table's rows, and sums the squares of the loss's gradients at them."""
 
     def __init__(self, group: dict[str, Table]) -> None:
         table = next(iter(group.values()))
@@ -152,8 +152,8 @@ class _Probe:
         self.read.append((rows, self.values[rows].requires_grad_()))
         return self.read[-1][1]
 
-    def add(self, rows: Tensor, slopes: Tensor) -> None:
-        places, wide = rows.cpu().numpy(), slopes.double().cpu().numpy()
+    def add(self, rows: Tensor, grads: Tensor) -> None:
+        places, wide = rows.cpu().numpy(), grads.double().cpu().numpy()
         self._squares[places] += np.square(wide).mean(1)
         self._counts[places] += 1
         self._products += wide.T @ wide
@@ -205,10 +205,10 @@ def _measure(net: nn.Module, probes: list[_Probe], batches: Iterable[Any], loss:
             value = _scalar(loss(net, batch))
         read = [(probe, *one) for probe in probes for one in probe.read]
         if read and value.requires_grad:
-            slopes = torch.autograd.grad(value, [one[2] for one in read], allow_unused=True)
-            for (probe, rows, _), slope in zip(read, slopes, strict=True):
-                if slope is not None:
-                    probe.add(rows, slope.nan_to_num(0, 0, 0))
+            grads = torch.autograd.grad(value, [one[2] for one in read], allow_unused=True)
+            for (probe, rows, _), grad in zip(read, grads, strict=True):
+                if grad is not None:
+                    probe.add(rows, grad.nan_to_num(0, 0, 0))
         for probe in probes:
             probe.read.clear()
     if all(probe.least == np.inf for probe in probes):
@@ -220,7 +220,7 @@ def _packed(probes: list[_Probe], budget: int) -> list[bytes]:
     """Each table's stored form, with the least damage that the budget allows."""
     usual = min(probe.least for probe in probes)
     tables = [probe.table(usual) for probe in probes]
-    # Only ratios matter, and a mean loss has tiny slopes.
+    # Only ratios matter, and a mean loss has tiny gradients.
     scale = len(tables) / sum(table.weights.mean() for table in tables)
     for table in tables:
         table.weights = table.weights * np.float32(scale)
@@ -230,7 +230,9 @@ def _packed(probes: list[_Probe], budget: int) -> list[bytes]:
 
     def size(parts: list[tuple[KeyIndex, list[Group]]]) -> int:
         pairs = zip(parts, probes, strict=True)
-        return sum(PackedTable.size(adaptive.outline(*part), probe.exact) for part, probe in pairs)
+        return sum(
+            PackedTable.size(adaptive.size_template(*part), probe.exact) for part, probe in pairs
+        )
 
     nothing = KeyIndex.build([np.empty(0, np.int64)], [False])
     parts = [(nothing, [allocation.empty_group(table.values.shape[1])]) for table in tables]

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from leanrec.dataset.scan import Chunk, Scanned
-from leanrec.distributed.group import Team
+from leanrec.distributed.group import ProcessGroup
 from leanrec.kernels.ids.fingerprints import fold_cells, fold_lists
 
 _STUDIED_ROWS = 300_000
@@ -69,16 +69,16 @@ def _common_factor(counts: np.ndarray) -> int:
     return next(factor for factor in factors if np.mean(counts % factor == 0) >= _MULTIPLES)
 
 
-def _chance_of_equality(columns: Iterable[Scanned]) -> float:
+def _probability_of_equality(columns: Iterable[Scanned]) -> float:
     """That of two rows, if the columns were independent. A list counts as one cell."""
-    chance = 1.0
+    probability = 1.0
     for column in columns:
         codes = column.codes
         if column.offsets is not None:
             fold(prints := np.zeros(len(column.offsets) - 1, np.int64), column)
             codes = np.unique(prints, return_inverse=True)[1]
-        chance *= float(np.square(np.bincount(codes) / len(codes)).sum())
-    return chance
+        probability *= float(np.square(np.bincount(codes) / len(codes)).sum())
+    return probability
 
 
 def _seldom_disagree(counts: np.ndarray) -> bool:
@@ -106,7 +106,10 @@ def _are_habits(counts: np.ndarray) -> bool:
 
 
 def find(
-    chunks: Iterable[tuple[Chunk, np.ndarray]], sample: Sequence[Scanned], rows: int, team: Team
+    chunks: Iterable[tuple[Chunk, np.ndarray]],
+    sample: Sequence[Scanned],
+    rows: int,
+    world: ProcessGroup,
 ) -> Copies | None:
     """The copies in a log of about `rows` rows, if it has any.
 
@@ -119,7 +122,7 @@ def find(
         prints = fingerprints(chunk, names)
         studied = prints % every == 0  # equal rows are studied together, wherever they are
         parts.append((prints[studied], labels[studied]))
-    everyone = (part for own in team.gather(parts) for part in own)
+    everyone = (part for own in world.gather(parts) for part in own)
     prints, labels = map(np.concatenate, zip(*everyone, strict=True))
     distinct, groups = np.unique(prints, return_inverse=True)
     counts = np.array([np.bincount(groups[labels == at], None, len(distinct)) for at in (0, 1)])
@@ -128,7 +131,7 @@ def find(
     sizes = counts.sum(0)
     if most.max() == 1 and np.count_nonzero(sizes > 1) >= _LEAST_GROUPS:
         pairs = every * (sizes @ (sizes - 1.0))
-        expected = rows**2 * _chance_of_equality(sample)
+        expected = rows**2 * _probability_of_equality(sample)
         suspect = pairs > _BEYOND_CHANCE * expected and _seldom_disagree(counts)
         if suspect and not _are_habits(counts):
             usual = [np.median(own[own > 1]) if own.max() > 1 else 1 for own in counts]

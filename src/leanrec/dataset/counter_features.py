@@ -1,4 +1,4 @@
-"""Adding counter features to a corpus."""
+"""Adding counter features to a dataset."""
 
 import functools
 import math
@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from leanrec.dataset.dataset import Corpus
+from leanrec.dataset.dataset import Dataset
 from leanrec.dataset.vocab.counts import Counts, trim
-from leanrec.dataset.vocab.vocabulary import RARE, Dictionary
+from leanrec.dataset.vocab.vocabulary import RARE, Vocabulary
 from leanrec.features.counters import LEVELS, Counters, levels
 from leanrec.features.examples import Examples
 from leanrec.kernels.ids.hashing import crossed
@@ -18,37 +18,37 @@ _KEY_BYTES = 2.75  # a fingerprint and a level
 _LEAST_GAIN = 0.001  # nats of training loss, for a combination to be worth storing
 
 
-def combined(corpus: Corpus, examples: Examples, columns: Sequence[str]) -> np.ndarray:
+def combined(dataset: Dataset, examples: Examples, columns: Sequence[str]) -> np.ndarray:
     """The key of each example's combination of the columns, or RARE if a part has no key."""
-    fields = (corpus.schema.field_of(name) for name in columns)
-    parts = [corpus.dictionary.keys[examples.field(field)] for field in fields]
+    fields = (dataset.schema.field_of(name) for name in columns)
+    parts = [dataset.vocabulary.keys[examples.field(field)] for field in fields]
     rare = np.logical_or.reduce([part == RARE for part in parts])
     return np.where(rare, RARE, functools.reduce(crossed, parts))
 
 
-def count(corpus: Corpus, columns: Sequence[str], most: int, start: np.ndarray | None) -> Counts:
+def count(dataset: Dataset, columns: Sequence[str], most: int, start: np.ndarray | None) -> Counts:
     """The rows and positives of the `most` most frequent combinations, on all ranks.
 
     `start` is what `Counts.array` gave for earlier rows.
     """
     counts = Counts(2)
-    if start is not None and corpus.team.rank == 0:
+    if start is not None and dataset.world.rank == 0:
         counts.add(start[0], *start[1:])
-    for examples in corpus.train:
-        keys = combined(corpus, examples, columns)
+    for examples in dataset.train:
+        keys = combined(dataset, examples, columns)
         counts.add(keys, np.ones(len(keys)), examples.labels)
         trim([counts], most, most // 2)
-    counts.merge(corpus.team)
+    counts.merge(dataset.world)
     counts.keep(counts.keys != RARE)
     trim([counts], most)
     return counts
 
 
 def _others(
-    corpus: Corpus, examples: Examples, columns: Sequence[str], counts: Counts
+    dataset: Dataset, examples: Examples, columns: Sequence[str], counts: Counts
 ) -> np.ndarray:
     """Each training example's level among the other rows, as a new row would find it."""
-    rows, positives = counts.of(combined(corpus, examples, columns))
+    rows, positives = counts.of(combined(dataset, examples, columns))
     return np.where(rows > 0, levels(rows - 1, positives - examples.labels), 0)
 
 
@@ -62,58 +62,63 @@ def _gains(rows: np.ndarray, positives: np.ndarray) -> np.ndarray:
     )
 
 
-def _worth_storing(seen: np.ndarray, stored: np.ndarray, room: float) -> np.ndarray:
-    """A mask of the `[counter, level]`s that save the most for each key, within `room` bytes."""
+def _worth_storing(seen: np.ndarray, stored: np.ndarray, capacity: float) -> np.ndarray:
+    """A mask of the `[counter, level]`s that save most for each key, within `capacity` bytes."""
     worth = np.array([_gains(*one) for one in seen]) / np.maximum(stored, 1)
     kept = np.zeros(worth.shape, bool)
     for at in np.argsort(-worth, None, kind="stable"):
-        if worth.flat[at] > _LEAST_GAIN and stored.flat[at] * _KEY_BYTES <= room:
-            kept.flat[at], room = True, room - stored.flat[at] * _KEY_BYTES
+        if worth.flat[at] > _LEAST_GAIN and stored.flat[at] * _KEY_BYTES <= capacity:
+            kept.flat[at], capacity = True, capacity - stored.flat[at] * _KEY_BYTES
     return kept
 
 
 def with_counters(
-    corpus: Corpus, counted: dict[tuple[str, ...], Counts], room: float = math.inf
-) -> Corpus:
-    """The corpus with a field for each counter. Their keys take about `room` bytes at most."""
+    dataset: Dataset, counted: dict[tuple[str, ...], Counts], capacity: float = math.inf
+) -> Dataset:
+    """The dataset with a field for each counter. Their keys take about `capacity` bytes at most."""
     if not counted:
-        return corpus
+        return dataset
     seen = np.zeros((len(counted), 2, LEVELS))
-    for examples in corpus.train:
+    for examples in dataset.train:
         for own, (columns, counts) in zip(seen, counted.items(), strict=True):
-            found = _others(corpus, examples, columns, counts)
+            found = _others(dataset, examples, columns, counts)
             own += np.bincount(found, None, LEVELS), np.bincount(found, examples.labels, LEVELS)
-    seen, whole = corpus.team.total(seen), [levels(*counts.sums) for counts in counted.values()]
-    kept = _worth_storing(seen, np.array([np.bincount(one, None, LEVELS) for one in whole]), room)
+    seen, whole = (
+        dataset.world.all_reduce(seen),
+        [levels(*counts.sums) for counts in counted.values()],
+    )
+    kept = _worth_storing(
+        seen, np.array([np.bincount(one, None, LEVELS) for one in whole]), capacity
+    )
     masks = [own[level] for own, level in zip(kept, whole, strict=True)]
     counters = Counters.build(
         [counts.keys[mask] for counts, mask in zip(counted.values(), masks, strict=True)],
         [level[mask] for level, mask in zip(whole, masks, strict=True)],
     )
-    schema, old = corpus.schema.changed(counters=tuple(counted)), corpus.dictionary
+    schema, old = dataset.schema.changed(counters=tuple(counted)), dataset.vocabulary
     starts = len(old.keys) + LEVELS * np.arange(len(counted) + 1)
     merged = kept * np.arange(LEVELS)
     rows = [np.bincount(into, own[0], LEVELS) for into, own in zip(merged, seen, strict=True)]
 
     def widened(examples: Examples, training: bool) -> Examples:
         found = [
-            merged[at][_others(corpus, examples, columns, counts)]
+            merged[at][_others(dataset, examples, columns, counts)]
             if training
-            else counters.of(at, combined(corpus, examples, columns))
+            else counters.of(at, combined(dataset, examples, columns))
             for at, (columns, counts) in enumerate(counted.items())
         ]
         singles = np.hstack([examples.singles, np.int32(np.transpose(found) + starts[:-1])])
         return replace(examples, layout=schema.layout, singles=singles)
 
     return replace(
-        corpus.mapped(functools.partial(widened, training=True)),
+        dataset.mapped(functools.partial(widened, training=True)),
         schema=schema,
-        dictionary=Dictionary(
+        vocabulary=Vocabulary(
             np.concatenate([old.keys, np.tile(np.arange(LEVELS), len(counted))]),
             np.concatenate([old.counts, *rows]),
             np.r_[old.starts, starts[1:]],
             [*old.hashed, *[False] * len(counted)],
         ),
-        valid=widened(corpus.valid, training=False),
+        valid=widened(dataset.valid, training=False),
         counters=counters,
     )

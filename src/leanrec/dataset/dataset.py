@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from leanrec.dataset.shards import Shards
-from leanrec.dataset.vocab.vocabulary import Dictionary
-from leanrec.distributed.group import ALONE, Team
+from leanrec.dataset.vocab.vocabulary import Vocabulary
+from leanrec.distributed.group import SINGLE, ProcessGroup
 from leanrec.features.catalogue import ITEM, Catalogue
 from leanrec.features.counters import Counters
 from leanrec.features.examples import Examples
@@ -34,11 +34,11 @@ class HeldOut(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Corpus:
+class Dataset:
     """The examples' IDs are codes of the dictionary. All but `train` is the same on every rank."""
 
     schema: Schema
-    dictionary: Dictionary
+    vocabulary: Vocabulary
     train: Shards
     """This rank's training examples."""
     valid: Examples
@@ -46,7 +46,7 @@ class Corpus:
     """The training examples of all the ranks."""
     rate: float
     """The share of them that are positive."""
-    team: Team = ALONE
+    world: ProcessGroup = SINGLE
     source: str = ""
     """Text that changes with any cell that was read, on any rank."""
     counters: Counters | None = None
@@ -60,24 +60,24 @@ class Corpus:
         """Whether the validation rows are trained on, so that their loss measures nothing."""
         return self.held_out is not None and not len(self.held_out.counts)
 
-    def whole(self) -> "Corpus":
+    def whole(self) -> "Dataset":
         """The same with the held-out rows among the training rows."""
         held = self.held_out
         assert held
         return replace(
             self,
-            dictionary=replace(self.dictionary, counts=self.dictionary.counts + held.counts),
+            vocabulary=replace(self.vocabulary, counts=self.vocabulary.counts + held.counts),
             train=self.train.joined(held.examples),
             rows=self.rows + held.rows,
             held_out=held._replace(counts=held.counts[:0]),
         )
 
-    def only_held_out(self) -> "Corpus":
+    def only_held_out(self) -> "Dataset":
         """The same with the held-out rows as the only training rows."""
         assert self.held_out
         return replace(self, train=self.held_out.examples, rows=self.held_out.rows)
 
-    def mapped(self, change: Callable[[Examples], Examples]) -> "Corpus":
+    def mapped(self, change: Callable[[Examples], Examples]) -> "Dataset":
         """The same with every example that is or will be trained on changed."""
         held = self.held_out
         held = held and held._replace(examples=held.examples.map(change))
@@ -85,25 +85,25 @@ class Corpus:
 
     def with_new_negatives(self, examples: Examples, random: np.random.Generator) -> Examples:
         """Examples of events, with negatives drawn from the items that have any."""
-        first, last = self.dictionary.starts[ITEM : ITEM + 2]
-        pool = first + np.flatnonzero(self.dictionary.counts[first:last])
+        first, last = self.vocabulary.starts[ITEM : ITEM + 2]
+        pool = first + np.flatnonzero(self.vocabulary.counts[first:last])
         return draw_negatives(examples, pool, random)
 
-    def sample(self, rows: int) -> "Corpus":
+    def sample(self, rows: int) -> "Dataset":
         """The same with about `rows` training examples, in whole shards, if it has more."""
-        train = self.train.first(rows // self.team.size)
-        return replace(self, train=train, rows=sum(self.team.gather(len(train))))
+        train = self.train.first(rows // self.world.size)
+        return replace(self, train=train, rows=sum(self.world.gather(len(train))))
 
-    def without(self, names: Collection[str]) -> "Corpus":
+    def without(self, names: Collection[str]) -> "Dataset":
         """The same without some columns, which no cross, counter or history may use."""
         if not names:
             return self
         columns = [column for column in self.schema.columns if column.name not in names]
         schema = self.schema.changed(columns=columns)
         fields = [self.schema.fields.index(field) for field in schema.fields]
-        owners = list(dict.fromkeys(self.schema.layout.owners[field] for field in fields))
+        vocabs = list(dict.fromkeys(self.schema.layout.vocabs[field] for field in fields))
         numbers = [self.schema.continuous_columns.index(c) for c in schema.continuous_columns]
-        kept = np.repeat(np.isin(range(len(self.dictionary.hashed)), owners), self.dictionary.sizes)
+        kept = np.repeat(np.isin(range(len(self.vocabulary.hashed)), vocabs), self.vocabulary.sizes)
         codes = np.cumsum(kept, dtype=np.int32) - np.int32(1)
 
         def narrowed(examples: Examples) -> Examples:
@@ -114,11 +114,11 @@ class Corpus:
         return replace(
             self.mapped(narrowed),
             schema=schema,
-            dictionary=self.dictionary.select(owners),
+            vocabulary=self.vocabulary.select(vocabs),
             valid=narrowed(self.valid),
         )
 
-    def without_numbers(self) -> "Corpus":
+    def without_numbers(self) -> "Dataset":
         """The same without its continuous features."""
         schema = self.schema.changed(continuous=False)
 

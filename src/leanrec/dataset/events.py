@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from leanrec.dataset.dataset import Corpus, HeldOut, draw_negatives
+from leanrec.dataset.dataset import Dataset, HeldOut, draw_negatives
 from leanrec.dataset.infer import roles
 from leanrec.dataset.items import Items, read_items
 from leanrec.dataset.labelled import Reading
 from leanrec.dataset.scan import Chunk, Scanned, scan_whole
 from leanrec.dataset.shards import Shards
-from leanrec.dataset.vocab.vocabulary import Dictionary
+from leanrec.dataset.vocab.vocabulary import Vocabulary
 from leanrec.errors import DataError, OptionError
 from leanrec.features import times
 from leanrec.features.catalogue import HISTORY_LENGTH, Catalogue
@@ -121,14 +121,14 @@ def read_events(
     how: Reading,
     advance: Callable[[int], None],
     with_history: bool,
-) -> Corpus:
+) -> Dataset:
     """Read a log of events. Without `options.valid`, users' last events are held out."""
     source = Source(data, options.named(), options, without=all_files(options.valid))
     user, item, time = _names(source, options)
     names = [user, item, *filter(None, [time])]
     # An event becomes an example for each negative too, and each has its own copy of the history.
     copies = (1 + options.negatives) * (HISTORY_LENGTH // 3 if with_history else 1)
-    most = (how.allowance.table + how.allowance.chunk + how.allowance.shelf) / copies
+    most = (how.allowance.table + how.allowance.chunk + how.allowance.buffer) / copies
     columns = scan_whole(source, dict.fromkeys(names), names[:2], advance, most)
     parts, size = [columns], columns.rows
     if options.valid is not None:
@@ -173,7 +173,7 @@ def read_events(
         return draw_negatives(copied, pool, random)
 
     def own_examples(events: np.ndarray) -> Shards:
-        mine = events[how.team.rank :: how.team.size]
+        mine = events[how.world.rank :: how.world.size]
         return Shards.of(examples(users[mine], items[mine], mine, options.negatives))
 
     def occurrences(events: np.ndarray) -> np.ndarray:
@@ -213,19 +213,19 @@ def read_events(
         table.count if table else 0,
     )
     hashed = [not user_column.whole, not item_column.whole]
-    dictionary = Dictionary(
+    vocabulary = Vocabulary(
         keys, occurrences(events), np.array([0, len(user_keys), len(keys)]), hashed
     )
     valid = replace(valid, weights=weights.astype(np.float32))
-    return Corpus(
+    return Dataset(
         schema,
-        dictionary,
+        vocabulary,
         train,
         valid,
         len(events) * (1 + options.negatives),
         1 / (1 + options.negatives),
-        how.team,
-        repr([*(part.checksum() for part in parts), zlib.crc32(catalogue.encoded), how.team.size]),
+        how.world,
+        repr([*(part.checksum() for part in parts), zlib.crc32(catalogue.encoded), how.world.size]),
         catalogue=catalogue,
         held_out=held_out,
     )

@@ -9,7 +9,7 @@ from leanrec.dataset import copies
 from leanrec.dataset.infer.clock import event_time
 from leanrec.dataset.sample import Sample
 from leanrec.dataset.scan import Chunk, Scanned
-from leanrec.distributed.group import Team
+from leanrec.distributed.group import ProcessGroup
 from leanrec.errors import DataError, OptionError
 from leanrec.features import cells as reading
 from leanrec.features import times
@@ -36,7 +36,7 @@ class Unsplit(NamedTuple):
     """A mask of the sample's rows that weigh anything."""
     chunks: Iterable[tuple[Chunk, np.ndarray]]
     """This rank's, each with its labels."""
-    team: Team
+    world: ProcessGroup
     updating: bool
     """Whether these are an update's rows, which may well be of one day or group."""
 
@@ -133,7 +133,7 @@ def choose(log: Unsplit, features: Sequence[Column], options: DataOptions) -> Ho
             "Give --valid, --group (such as the user) or --time."
         )
     compared = [columns[feature.name] for feature in features]
-    if copied := copies.find(log.chunks, compared, rows, log.team):
-        alone = log.team.size == 1 and sample.share == 1
+    if copied := copies.find(log.chunks, compared, rows, log.world):
+        alone = log.world.size == 1 and sample.share == 1
         return _whole_originals(copied, share, options.seed, alone)
     return _at_random(share)

@@ -50,18 +50,20 @@ def read_items(data: Any, item: str, options: DataOptions) -> Items:
     rows, features, count, used = [], [], 0, []
     for name, column in columns.items():
         counts = np.bincount(column.codes, minlength=len(column.keys))
-        evidence = roles.Evidence(counts, np.zeros(len(counts)))
+        label_counts = roles.LabelCounts(counts, np.zeros(len(counts)))
         with in_column(name):
-            feature = roles.describe(column, evidence, given.get(plain(name)), options)
+            feature = roles.describe(column, label_counts, given.get(plain(name)), options)
             keys = feature.keys(column.cells)[0][column.codes]
         _, numbers, counts = np.unique(keys, return_inverse=True, return_counts=True)
         kept = (counts[numbers] > 1) & (keys != MISSING)
         if not kept.any():
             _log.info("Left out %r of the items: no two share a value.", name)
             continue
-        owners = np.arange(size)
+        item_rows = np.arange(size)
         rows.append(
-            (owners if column.offsets is None else owners.repeat(np.diff(column.offsets)))[kept]
+            (item_rows if column.offsets is None else item_rows.repeat(np.diff(column.offsets)))[
+                kept
+            ]
         )
         features.append(count + np.unique(numbers[kept], return_inverse=True)[1])
         count = int(features[-1].max()) + 1

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from leanrec.dataset import holdout
-from leanrec.dataset.dataset import Corpus, HeldOut
+from leanrec.dataset.dataset import Dataset, HeldOut
 from leanrec.dataset.infer.schema import (
     check_classes,
     declared_roles,
@@ -21,15 +21,15 @@ from leanrec.dataset.sample import draw
 from leanrec.dataset.scan import Chunk, scan, separators
 from leanrec.dataset.shards import Shards
 from leanrec.dataset.vocab import numbering
-from leanrec.dataset.vocab.vocabulary import Dictionary
-from leanrec.distributed.group import ALONE, Team
+from leanrec.dataset.vocab.vocabulary import Vocabulary
+from leanrec.distributed.group import SINGLE, ProcessGroup
 from leanrec.errors import DataError
 from leanrec.features import cells as reading
 from leanrec.features.cells import in_column
 from leanrec.features.examples import Examples
 from leanrec.features.schema import MAX_COLUMNS, Schema
 from leanrec.io.sources import Source, all_files
-from leanrec.io.spill import Shelf, spill_examples
+from leanrec.io.spill import SpillFile, spill_examples
 from leanrec.options import DataOptions
 
 _GONE = 0.1  # of an occurrence
@@ -41,13 +41,13 @@ class Earlier(NamedTuple):
     """For an update: the schema to keep, and the IDs to start from."""
 
     schema: Schema
-    dictionary: Dictionary
+    vocabulary: Vocabulary
     fade: Callable[[int], float]
     """From the number of new rows to the share of the old counts that is left."""
 
     def entries(self, rows: int) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each vocabulary's keys and faded counts, without those that have faded away."""
-        faded = ((keys, self.fade(rows) * counts) for keys, counts in self.dictionary.entries())
+        faded = ((keys, self.fade(rows) * counts) for keys, counts in self.vocabulary.entries())
         return [(keys[counts > _GONE], counts[counts > _GONE]) for keys, counts in faded]
 
 
@@ -60,9 +60,9 @@ class Reading:
     """Floats per ID."""
     min_count: int = 2
     continuous: bool = False
-    team: Team = ALONE
+    world: ProcessGroup = SINGLE
     checksums: bool = False
-    """Whether to fill in `Corpus.source`."""
+    """Whether to fill in `Dataset.source`."""
     earlier: Earlier | None = None
 
 
@@ -85,32 +85,32 @@ def _columns(source: Source, options: DataOptions, kept: Schema | None) -> dict[
 
 
 class _Log:
-    """This rank's rows as chunks. Those that memory cannot hold are on a shelf."""
+    """This rank's rows as chunks. Those that memory cannot hold are in a spill file."""
 
     def __init__(self, options: DataOptions, how: Reading, advance: Callable[[int], None]) -> None:
         self.options, self.how, self._advance = options, how, advance
         self.train: list[Chunk] = []
         self.valid: list[Chunk] = []
         self.checksums: list[int] = []
-        self._shelf, self._cost = Shelf(how.allowance.shelf // 2), 0
+        self._spill_file, self._cost = SpillFile(how.allowance.buffer // 2), 0
 
     @property
-    def shelved(self) -> bool:
+    def spilled(self) -> bool:
         return self._cost > self.how.allowance.chunk
 
     def read(self, source: Source, columns: dict[str, str | None], into: list[Chunk]) -> None:
-        team, most = self.how.team, self.how.allowance.chunk
+        world, most = self.how.world, self.how.allowance.chunk
         batches = source.filled_batches(
-            list(columns), [str(self.options.label)], rank=team.rank, world_size=team.size
+            list(columns), [str(self.options.label)], rank=world.rank, world_size=world.size
         )
         for chunk in scan(batches, columns, self._advance, most):
-            waiting = [chunk] if self.shelved else [*self.train, *self.valid, chunk]
+            waiting = [chunk] if self.spilled else [*self.train, *self.valid, chunk]
             into.append(chunk)
             self.checksums += [chunk.checksum()] if self.how.checksums else []
             self._cost += chunk.cost
-            for part in waiting if self.shelved else ():
-                part.shelve(self._shelf)
-        if not any(team.gather(len(into))):
+            for part in waiting if self.spilled else ():
+                part.spill(self._spill_file)
+        if not any(world.gather(len(into))):
             raise DataError(f"There are no rows in {source.where}.")
 
     def weights(self, columns: Any, decimal: reading.Decimal | None) -> np.ndarray:
@@ -128,7 +128,7 @@ class _Log:
     def settle(self, source: Source) -> "_Settled":
         """Decide all that a sample of the rows can."""
         options, how, earlier = self.options, self.how, self.how.earlier
-        sample = draw(self.train, self.valid, str(options.label), how.allowance.chunk, how.team)
+        sample = draw(self.train, self.valid, str(options.label), how.allowance.chunk, how.world)
         schema = (
             earlier.schema.written_as(options)
             if earlier
@@ -145,7 +145,7 @@ class _Log:
         rule = None
         if options.valid is None:
             chunks = ((chunk, self.labels(chunk, schema)) for chunk in self.train)
-            unsplit = holdout.Unsplit(sample, weights > 0, chunks, how.team, earlier is not None)
+            unsplit = holdout.Unsplit(sample, weights > 0, chunks, how.world, earlier is not None)
             rule = holdout.choose(unsplit, schema.columns, options)
         # While the whole log is in memory, a method that hashes can have even the rarest keys. A
         # checkpoint counts them too, since they may come again.
@@ -153,10 +153,10 @@ class _Log:
         return _Settled(
             schema,
             rule,
-            earlier.dictionary.hashed if earlier else numbering.hashed(schema, sample),
+            earlier.vocabulary.hashed if earlier else numbering.hashed(schema, sample),
             mean_weight,
             decimal,
-            min(sample.room, holdout.MOST_ROWS) if sample.share < 1 else np.inf,
+            min(sample.capacity, holdout.MOST_ROWS) if sample.share < 1 else np.inf,
             0 if counts_rarest else how.min_count,
         )
 
@@ -169,7 +169,7 @@ class _Log:
         """Each chunk, its labels, and a mask of its training rows."""
         for at, (chunk, learned) in enumerate(self.chunks()):
             labels = self.labels(chunk, settled.schema)
-            random = np.random.default_rng([self.options.seed, self.how.team.rank, at])
+            random = np.random.default_rng([self.options.seed, self.how.world.rank, at])
             training = ~settled.rule.mask(chunk, labels, random) if settled.rule else learned
             yield chunk, labels, training
 
@@ -192,10 +192,10 @@ def _thinned(labels: np.ndarray, share: float, random: np.random.Generator) -> n
 
 
 class _Pile:
-    """Examples, chunk after chunk, and their totals. With a `shelf`, they are kept there."""
+    """Examples, chunk after chunk, and their totals. With a `spill_file`, they are kept there."""
 
-    def __init__(self, shelf: Shelf | None) -> None:
-        self._shelf, self._chunks = shelf, list[Examples]()
+    def __init__(self, spill_file: SpillFile | None) -> None:
+        self._spill_file, self._chunks = spill_file, list[Examples]()
         self.totals = np.zeros(4)
         """The rows, the positives, and the weight of each of those."""
 
@@ -203,29 +203,31 @@ class _Pile:
         labels = examples.labels
         weights = np.ones(len(labels)) if examples.weights is None else examples.weights
         self.totals += len(labels), labels.sum(), weights.sum(), (weights * labels).sum()
-        self._chunks.append(spill_examples(examples, self._shelf) if self._shelf else examples)
+        self._chunks.append(
+            spill_examples(examples, self._spill_file) if self._spill_file else examples
+        )
 
     def shards(self, count: int, empty: Examples) -> Shards:
-        if self._shelf and self._chunks:
+        if self._spill_file and self._chunks:
             return Shards.across(self._chunks, count)
         return Shards.of(Examples.join(self._chunks) if self._chunks else empty)
 
 
-def _encode(log: _Log, settled: _Settled, numbers: numbering.Numbering) -> Corpus:
-    """The chunks as examples. Those of a shelved log are shuffled, and shelved in their turn."""
-    options, team = log.options, log.how.team
-    spared = sum(team.gather(sum(int(np.sum(~mask)) for *_, mask in log.split(settled))))
-    random = np.random.default_rng([options.seed, team.rank])
-    shelf = Shelf(log.how.allowance.shelf // 2) if log.shelved else None
-    train, held, valids = _Pile(shelf), _Pile(shelf), []
-    counts, held_counts = np.zeros((2, len(numbers.dictionary.keys)))
+def _encode(log: _Log, settled: _Settled, numbers: numbering.Numbering) -> Dataset:
+    """The chunks as examples. Those of a spilled log are shuffled, and spilled in their turn."""
+    options, world = log.options, log.how.world
+    spared = sum(world.gather(sum(int(np.sum(~mask)) for *_, mask in log.split(settled))))
+    random = np.random.default_rng([options.seed, world.rank])
+    spill_file = SpillFile(log.how.allowance.buffer // 2) if log.spilled else None
+    train, held, valids = _Pile(spill_file), _Pile(spill_file), []
+    counts, held_counts = np.zeros((2, len(numbers.vocabulary.keys)))
     for chunk, labels, training in log.split(settled):
         weights = None
         if options.weight:
             weights = log.weights(chunk, settled.weight_decimal) / settled.mean_weight
             weights = weights.astype(np.float32)
         parts = np.flatnonzero(training), np.flatnonzero(~training)
-        if shelf:
+        if spill_file:
             parts = random.permutation(parts[0]), random.permutation(parts[1])
         examples, others = (
             replace(part, labels=labels[own], weights=None if weights is None else weights[own])
@@ -241,8 +243,8 @@ def _encode(log: _Log, settled: _Settled, numbers: numbering.Numbering) -> Corpu
         valids.append(others)
         del examples
 
-    valid = Examples.join([part for own in team.gather(valids) for part in own])
-    rows, positives, weight, positive_weight = team.total(train.totals).tolist()
+    valid = Examples.join([part for own in world.gather(valids) for part in own])
+    rows, positives, weight, positive_weight = world.all_reduce(train.totals).tolist()
     check_classes(positives, rows, "training", "Give more rows, or --valid.")
     check_classes(positive_weight, weight, "weighted training", "Check --weight.")
     mend = "Give more rows, or other rows as --valid."
@@ -255,23 +257,23 @@ def _encode(log: _Log, settled: _Settled, numbers: numbering.Numbering) -> Corpu
     if settled.rule:
         figures = f"{spared:,} of {rows + spared:,.0f}"
         _log.info("Held out %s rows for validation: %s.", figures, settled.rule.rule)
-        held_out = HeldOut(held.shards(*shape), spared, team.total(held_counts))
-    return Corpus(
+        held_out = HeldOut(held.shards(*shape), spared, world.all_reduce(held_counts))
+    return Dataset(
         settled.schema,
-        replace(numbers.dictionary, counts=team.total(counts)),
+        replace(numbers.vocabulary, counts=world.all_reduce(counts)),
         train.shards(*shape),
         valid,
         int(rows),
         positive_weight / weight,
-        team,
-        repr(team.gather(log.checksums)),
+        world,
+        repr(world.gather(log.checksums)),
         held_out=held_out,
     )
 
 
-def read_corpus(
+def read_dataset(
     data: Any, options: DataOptions, how: Reading, advance: Callable[[int], None]
-) -> Corpus:
+) -> Dataset:
     """Read a labelled log. `advance` is told of each batch of rows."""
     kept = how.earlier.schema if how.earlier else None
     hints = [*kept.names, str(options.label)] if kept else options.named()
@@ -289,15 +291,15 @@ def read_corpus(
             options.valid, hints, options, options.label, source.supplied_header, (), commas
         )
         log.read(valid, columns, log.valid)
-    settled, rows = log.settle(source), sum(how.team.gather(sum(one.rows for one in log.train)))
+    settled, rows = log.settle(source), sum(how.world.gather(sum(one.rows for one in log.train)))
     earlier = how.earlier.entries(rows) if how.earlier else []
     pa.default_memory_pool().release_unused()
 
     limits = settled.least_count, how.allowance.ids(how.width)
-    admitted = numbering.admit(settled.schema, log.chunks(), earlier, *limits, how.team)
+    admitted = numbering.admit(settled.schema, log.chunks(), earlier, *limits, how.world)
     numbers = numbering.Numbering(settled.schema, admitted, settled.hashed)
-    corpus = _encode(log, settled, numbers)
-    for owner, (keys, counts) in enumerate(earlier):
-        np.add.at(corpus.dictionary.counts, numbers.codes(owner, keys), counts)
+    dataset = _encode(log, settled, numbers)
+    for vocab, (keys, counts) in enumerate(earlier):
+        np.add.at(dataset.vocabulary.counts, numbers.codes(vocab, keys), counts)
     pa.default_memory_pool().release_unused()
-    return replace(corpus, schema=kept) if kept else corpus
+    return replace(dataset, schema=kept) if kept else dataset

@@ -24,7 +24,7 @@ class Allowance:
 
     chunk: int
     table: int
-    shelf: int = 0
+    buffer: int = 0
     """For rows that would otherwise go to a temporary file."""
 
     @classmethod
@@ -40,8 +40,8 @@ class Allowance:
             )
         spare = memory - _RUNTIME
         chunk = min(spare // 4, _LARGEST_CHUNK)
-        shelf = spare // 4 - chunk
-        return cls(chunk, spare - 2 * chunk - shelf, shelf)
+        buffer = spare // 4 - chunk
+        return cls(chunk, spare - 2 * chunk - buffer, buffer)
 
     def ids(self, width: int) -> int:
         """How many IDs can be trained with `width` floats each."""

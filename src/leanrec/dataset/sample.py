@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from leanrec.dataset.scan import Chunk, Scanned
-from leanrec.distributed.group import Team
+from leanrec.distributed.group import ProcessGroup
 from leanrec.features import cells as reading
 from leanrec.features import times
 from leanrec.kernels.compiler.jit import in_parallel
@@ -23,7 +23,7 @@ class Sample(NamedTuple):
     columns: dict[str, Scanned]
     given: np.ndarray
     share: float
-    room: int
+    capacity: int
     """How many of the log's rows could be in memory at once."""
 
 
@@ -46,11 +46,11 @@ def _part(chunk: Chunk, rows: np.ndarray | None, name: str) -> Scanned:
 
 
 def draw(
-    train: Sequence[Chunk], valid: Sequence[Chunk], label: str, most: int, team: Team
+    train: Sequence[Chunk], valid: Sequence[Chunk], label: str, most: int, world: ProcessGroup
 ) -> Sample:
     """The same sample on every rank, at a cost of at most `most`. A small log is taken whole."""
-    chunks, random = [*train, *valid], np.random.default_rng(team.rank)
-    cost = sum(team.gather(sum(chunk.cost for chunk in chunks)))
+    chunks, random = [*train, *valid], np.random.default_rng(world.rank)
+    cost = sum(world.gather(sum(chunk.cost for chunk in chunks)))
     share = 1 if cost <= most else min(most, _AMPLE) / cost
     parts = []
     for at, chunk in enumerate(chunks):
@@ -62,8 +62,8 @@ def draw(
             rows = np.flatnonzero(kept)
         taken = in_parallel(partial(_part, chunk, None if whole else rows), chunk.readers)
         parts.append((taken, np.full(len(rows), at >= len(train))))
-    everyone, given = zip(*(part for own in team.gather(parts) for part in own), strict=True)
+    everyone, given = zip(*(part for own in world.gather(parts) for part in own), strict=True)
     joined = in_parallel(Scanned.join, zip(*everyone, strict=True))
     mask = np.concatenate(given)
-    room = round(len(mask) / share * most / cost)
-    return Sample({column.name: column for column in joined}, mask, share, room)
+    capacity = round(len(mask) / share * most / cost)
+    return Sample({column.name: column for column in joined}, mask, share, capacity)

@@ -20,7 +20,7 @@ from leanrec.features.cells import Cells, in_column
 from leanrec.features.examples import Ragged
 from leanrec.features.schema import Column
 from leanrec.io.sources import Source
-from leanrec.io.spill import Shelf
+from leanrec.io.spill import SpillFile
 from leanrec.kernels.compiler.jit import in_parallel
 from leanrec.kernels.ids.tally import Tally
 
@@ -65,15 +65,15 @@ class Scanned:
                 scanner.lengths.append(np.diff(part.offsets))
         return scanner.result()
 
-    def shelve(self, shelf: Shelf) -> Callable[[], "Scanned"]:
-        """Move the column to the shelf. Gives the function that reads it back."""
+    def spill(self, spill_file: SpillFile) -> Callable[[], "Scanned"]:
+        """Move the column to the spill file. Gives the function that reads it back."""
         name, separator, text = self.name, self.separator, reading.buffers(self.cells)
         offsets = [] if self.offsets is None else [self.offsets]
         narrow = self.codes.astype(np.min_scalar_type(len(self.keys)), copy=False)
-        shelved = [shelf.put(part) for part in (*text, self.keys, narrow, *offsets)]
+        spilled = [spill_file.put(part) for part in (*text, self.keys, narrow, *offsets)]
 
         def read() -> Scanned:
-            data, bounds, keys, codes, *offsets = (part[:] for part in shelved)
+            data, bounds, keys, codes, *offsets = (part[:] for part in spilled)
             cells = pa.LargeStringArray.from_buffers(len(keys), *map(pa.py_buffer, (bounds, data)))
             return Scanned(name, cells, keys, codes, next(iter(offsets), None), separator)
 
@@ -162,8 +162,8 @@ class Chunk:
                 value = zlib.crc32(b"" if part is None else part.data, value)
         return value
 
-    def shelve(self, shelf: Shelf) -> None:
-        readers = in_parallel(lambda name: self[name].shelve(shelf), self.readers)
+    def spill(self, spill_file: SpillFile) -> None:
+        readers = in_parallel(lambda name: self[name].spill(spill_file), self.readers)
         self.readers = dict(zip(self.readers, readers, strict=True))
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed
 from torch import Tensor
 
-from leanrec.distributed.group import Team
+from leanrec.distributed.group import ProcessGroup
 from leanrec.ops.distinct import distinct
 
 Touched = tuple[Tensor, Tensor]
@@ -17,33 +17,33 @@ Touched = tuple[Tensor, Tensor]
 class Exchange:
     """Every rank ends with the same sums, so their weights never part."""
 
-    def __init__(self, team: Team) -> None:
-        self._team, self.sent, self.steps = team, 0, 0
+    def __init__(self, world: ProcessGroup) -> None:
+        self._world, self.sent, self.steps = world, 0, 0
 
     def _rows(self, touched: Touched, sizes: list[int]) -> Touched:
-        rows, slopes = touched
-        own = slopes.new_zeros(max(sizes), slopes.shape[1] + 1)
-        own[: len(rows), 0], own[: len(rows), 1:] = rows.int().view(torch.float32), slopes
+        rows, grads = touched
+        own = grads.new_zeros(max(sizes), grads.shape[1] + 1)
+        own[: len(rows), 0], own[: len(rows), 1:] = rows.int().view(torch.float32), grads
         every = [torch.empty_like(own) for _ in sizes]
         torch.distributed.all_gather(every, own)
         self.sent += own.nbytes
         both = torch.cat([part[:size] for part, size in zip(every, sizes, strict=True)])
         numbers = both[:, 0].contiguous().view(torch.int32)
         rows, _, places = distinct(numbers, np.array([0, len(both)]))
-        sums = slopes.new_zeros(len(rows), slopes.shape[1])
+        sums = grads.new_zeros(len(rows), grads.shape[1])
         for part, at in zip(both.split(sizes), places.split(sizes), strict=True):
             sums.index_add_(0, at, part[:, 1:])  # rank by rank, so that a GPU adds in one order
         return rows, sums
 
     def sum(self, weights: Sequence[Tensor], tables: Sequence[Touched]) -> list[Touched]:
         """Replace the dense `weights`' gradients by their sums, and give those of the `tables`."""
-        sizes = weights[0].new_zeros(len(tables), self._team.size)
-        sizes[:, self._team.rank] = sizes.new_tensor([len(rows) for rows, _ in tables])
-        slopes = [torch.zeros_like(w) if w.grad is None else w.grad for w in weights]
-        flat = torch.cat([part.flatten() for part in (*slopes, sizes)])
+        sizes = weights[0].new_zeros(len(tables), self._world.size)
+        sizes[:, self._world.rank] = sizes.new_tensor([len(rows) for rows, _ in tables])
+        grads = [torch.zeros_like(w) if w.grad is None else w.grad for w in weights]
+        flat = torch.cat([part.flatten() for part in (*grads, sizes)])
         torch.distributed.all_reduce(flat)
         self.sent, self.steps = self.sent + flat.nbytes, self.steps + 1
-        *sums, counts = flat.split([part.numel() for part in (*slopes, sizes)])
+        *sums, counts = flat.split([part.numel() for part in (*grads, sizes)])
         for weight, total in zip(weights, sums, strict=True):
             weight.grad = total.view_as(weight)
         pairs = zip(tables, counts.view_as(sizes).int().tolist(), strict=True)

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     """Every rank must make the same calls in the same order."""
 
     rank: int = 0
@@ -33,16 +33,16 @@ class Team:
         torch.distributed.all_gather_object(values, value)
         return values
 
-    def first(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         """Rank 0's `value`."""
         return self.gather(value if self.rank == 0 else None)[0]  # type: ignore[return-value]
 
-    def total(self, values: np.ndarray) -> np.ndarray:
+    def all_reduce(self, values: np.ndarray) -> np.ndarray:
         """The sum of every rank's `values`."""
         return np.sum(self.gather(values), 0) if self.size > 1 else values
 
 
-ALONE = Team()
+SINGLE = ProcessGroup()
 
 
 def _whole_number(variable: str) -> int:
@@ -54,26 +54,26 @@ def _whole_number(variable: str) -> int:
     return int(text)
 
 
-def launched() -> Team:
+def launched() -> ProcessGroup:
     """The team that `torchrun` started, or a team of one. `RANK` alone is some other program's."""
     if not os.environ.get("WORLD_SIZE") or (size := _whole_number("WORLD_SIZE")) < 2:
-        return ALONE
+        return SINGLE
     if (rank := _whole_number("RANK")) >= size:
         raise OptionError(f"RANK is {rank}, and must be below WORLD_SIZE, which is {size}.")
-    return Team(rank, size)
+    return ProcessGroup(rank, size)
 
 
 @contextmanager
-def joined(wanted: bool, device: "torch.device") -> Iterator[Team]:
+def joined(wanted: bool, device: "torch.device") -> Iterator[ProcessGroup]:
     """The launched team if it is `wanted`, connected by Gloo for the CPU and NCCL for GPUs."""
-    team = launched() if wanted else ALONE
-    if team.size == 1:
-        yield team
+    world = launched() if wanted else SINGLE
+    if world.size == 1:
+        yield world
         return
     import torch.distributed
 
     if torch.distributed.is_initialized():
-        yield team
+        yield world
         return
     for name in ("MASTER_ADDR", "MASTER_PORT"):
         if name not in os.environ:
@@ -82,6 +82,6 @@ def joined(wanted: bool, device: "torch.device") -> Iterator[Team]:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     torch.distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     try:
-        yield team
+        yield world
     finally:
         torch.distributed.destroy_process_group()

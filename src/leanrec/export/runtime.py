@@ -97,5 +97,5 @@ class ExportedModel(Scorer):
                 for name, one in inputs.items()
             }
             parts.append(self._session.run(None, feed)[0])
-        chances = np.concatenate(parts).astype(np.float64).clip(1e-12, 1 - 1e-12)
-        return np.log(chances / (1 - chances))
+        probs = np.concatenate(parts).astype(np.float64).clip(1e-12, 1 - 1e-12)
+        return np.log(probs / (1 - probs))

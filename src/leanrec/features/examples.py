@@ -22,7 +22,7 @@ from leanrec.kernels.data.batches import (
 class Layout:
     """A model's fields, ordered so that those that share a vocabulary are neighbours."""
 
-    owners: tuple[int, ...]
+    vocabs: tuple[int, ...]
     """Each field's vocabulary."""
     is_list: tuple[bool, ...]
     numbers: int = 0
@@ -30,7 +30,7 @@ class Layout:
 
     @property
     def vocabularies(self) -> int:
-        return self.owners[-1] + 1
+        return self.vocabs[-1] + 1
 
     @cached_property
     def singles(self) -> np.ndarray:
@@ -45,12 +45,12 @@ class Layout:
     @cached_property
     def first_fields(self) -> np.ndarray:
         """Each vocabulary's first field, and the number of fields."""
-        return np.searchsorted(self.owners, np.arange(self.vocabularies + 1))
+        return np.searchsorted(self.vocabs, np.arange(self.vocabularies + 1))
 
     @property
     def histories(self) -> list[tuple[int, int]]:
         """Each list field that shares its vocabulary with a single-ID target, and that target."""
-        pairs = [(int(field), self.owners.index(self.owners[field])) for field in self.lists]
+        pairs = [(int(field), self.vocabs.index(self.vocabs[field])) for field in self.lists]
         return [(history, target) for history, target in pairs if not self.is_list[target]]
 
 
@@ -215,7 +215,7 @@ class Examples:
         """A batch of each `picks[bounds[b]:bounds[b + 1]]`, which is quicker than one at a time."""
         layout, ranges = self.layout, list(starmap(slice, pairwise(bounds.tolist())))
         lists = [[ragged.take(picks[own]) for ragged in self.lists] for own in ranges]
-        sizes = np.zeros((len(ranges), len(layout.owners) + 1), np.int64)
+        sizes = np.zeros((len(ranges), len(layout.vocabs) + 1), np.int64)
         sizes[:, 1:] = (bounds[1:] - bounds[:-1])[:, None]
         if self.lists:
             sizes[:, layout.lists + 1] = [[len(one.items) for one in own] for own in lists]

@@ -220,9 +220,9 @@ class Schema(BaseModel):
 
     @cached_property
     def layout(self) -> Layout:
-        owners = tuple(owner for owner, group in enumerate(self.vocabularies) for _ in group)
+        vocabs = tuple(vocab for vocab, group in enumerate(self.vocabularies) for _ in group)
         return Layout(
-            owners, tuple(field.is_list for field in self.fields), len(self.continuous_columns)
+            vocabs, tuple(field.is_list for field in self.fields), len(self.continuous_columns)
         )
 
     def read(self, cells: Cells) -> Inputs:

@@ -121,11 +121,11 @@ def read(
     mark = header.separator.encode() if len(header.separator.encode()) == 1 else _STAND_IN
     line, fields, rest, ended = header.line + 1, len(header.names), 0, False
     bounds = np.empty((_BLOCK_CELLS // (fields + 8), fields + 1), np.int32)
-    room, first = np.empty(_BLOCK + 2 * MAX_LINE_BYTES + WINDOW + 1, np.uint8), header.line == 0
+    buffer, first = np.empty(_BLOCK + 2 * MAX_LINE_BYTES + WINDOW + 1, np.uint8), header.line == 0
     with _open_utf8(path, header, encoding) as stream:
         while not ended:
-            ended = not (size := _fill(stream, header, mark, room[rest:]))
-            text = room[: rest + size + ended + WINDOW]
+            ended = not (size := _fill(stream, header, mark, buffer[rest:]))
+            text = buffer[: rest + size + ended + WINDOW]
             text[rest + size :] = ord("\n")
             if first and text[:3].tobytes() == codecs.BOM_UTF8:
                 text = text[3:]
@@ -142,7 +142,7 @@ def read(
                     waiting += rows - filled
                 line, text = line + lines, text[done:]
             rest = len(text) - WINDOW
-            room[:rest] = text[:rest]
+            buffer[:rest] = text[:rest]
             if cause := _cause(fault, rest, ended, header):
                 raise DataError(f"{path}, line {line}: {cause}. Mend or remove the row.")
     if fields > 1 and not labelled:

@@ -135,8 +135,8 @@ def names(
     ranges, queries = [], False  # of the indices at each place
     for block in (block for path in paths for block in _blocks(path, encoding) if len(block.lines)):
         queries |= pc.any(pc.not_equal(block.queries, "")).as_py()
-        owners = block.indices if block.fields is None else block.fields
-        valued.update(np.unique(owners[block.values != 1]).tolist())
+        numbers = block.indices if block.fields is None else block.fields
+        valued.update(np.unique(numbers[block.values != 1]).tolist())
         if len(valued) > MOST_VALUES:
             raise DataError(
                 f"In {block.where}, over {MOST_VALUES} features have values other than 1, and each "
@@ -156,7 +156,7 @@ def names(
         # The places are fields if no index is ever at two of them.
         apart = 0 < count <= MOST_VALUES and (np.max(ranges, 0)[:-1] < np.min(ranges, 0)[1:]).all()
         ids = [f"field{at + 1}of{count}_id" for at in range(count)] if apart else ["feature_ids"]
-    return [label, *ids, *(f"value{owner}" for owner in sorted(valued)), *["qid"] * queries]
+    return [label, *ids, *(f"value{number}" for number in sorted(valued)), *["qid"] * queries]
 
 
 def read(path: Path, columns: Sequence[str], encoding: str | None) -> Iterator[pa.RecordBatch]:

@@ -17,26 +17,26 @@ from leanrec.features.examples import Examples, Ragged
 from leanrec.kernels.data.narrowing import column_ranges, narrow_columns, widen_columns
 
 
-class Shelf:
+class SpillFile:
     """Takes arrays, and gives back handles that read slices of them.
 
-    The first `room` bytes stay in memory.
+    The first `capacity` bytes stay in memory.
     """
 
-    def __init__(self, room: int = 0) -> None:
-        self._room, self._size, self.lock = room, 0, threading.Lock()
+    def __init__(self, capacity: int = 0) -> None:
+        self._capacity, self._size, self.lock = capacity, 0, threading.Lock()
 
     @cached_property
     def file(self) -> IO[bytes]:
-        file = tempfile.TemporaryFile(prefix="leanrec-")  # noqa: SIM115 (it lives as the shelf does)
+        file = tempfile.TemporaryFile(prefix="leanrec-")  # noqa: SIM115 (it lives as the spill file does)
         weakref.finalize(self, file.close)
         return file
 
-    def put(self, values: np.ndarray) -> "Shelved | np.ndarray":
+    def put(self, values: np.ndarray) -> "Spilled | np.ndarray":
         try:
             with self.lock:
-                if values.nbytes < self._room:
-                    self._room -= values.nbytes
+                if values.nbytes < self._capacity:
+                    self._capacity -= values.nbytes
                     return values
                 start, self._size = self._size, self._size + values.nbytes
                 self.file.seek(start)
@@ -47,14 +47,14 @@ class Shelf:
                 f"Cannot write a temporary cache in {tempfile.gettempdir()}: {error.strerror}. "
                 "Make room there, or set TMPDIR to another folder."
             ) from None
-        return Shelved(self, start, values.dtype, values.shape)
+        return Spilled(self, start, values.dtype, values.shape)
 
 
 @dataclass(frozen=True)
-class Shelved:
-    """An array on a shelf. `shelved[first:last]` reads those rows into memory."""
+class Spilled:
+    """An array in a spill file. `spilled[first:last]` reads those rows into memory."""
 
-    shelf: Shelf
+    spill_file: SpillFile
     start: int
     dtype: np.dtype
     shape: tuple[int, ...]
@@ -65,16 +65,16 @@ class Shelved:
     def __getitem__(self, rows: slice) -> np.ndarray:
         first, last, _ = rows.indices(len(self))
         out = np.empty((last - first, *self.shape[1:]), self.dtype)
-        with self.shelf.lock:
-            self.shelf.file.seek(self.start + first * out[:1].nbytes)
-            self.shelf.file.readinto(out.reshape(-1).view(np.uint8))  # type: ignore[attr-defined]
+        with self.spill_file.lock:
+            self.spill_file.file.seek(self.start + first * out[:1].nbytes)
+            self.spill_file.file.readinto(out.reshape(-1).view(np.uint8))  # type: ignore[attr-defined]
         return out
 
 
 class Narrow:
     """`narrow[first:last]` gives those rows as they were. Most columns take one byte or two."""
 
-    def __init__(self, codes: np.ndarray, shelf: Shelf) -> None:
+    def __init__(self, codes: np.ndarray, spill_file: SpillFile) -> None:
         self._shape, self._dtype, self._groups = codes.shape, codes.dtype, []
         least, most = column_ranges(codes)
         kinds = np.array([np.min_scalar_type(span).char for span in most - least])
@@ -82,7 +82,7 @@ class Narrow:
             columns = np.flatnonzero(kinds == kind)
             values = np.empty((len(codes), len(columns)), kind)
             narrow_columns(codes, columns, least[columns], values)
-            self._groups.append((columns, least[columns], shelf.put(values)))
+            self._groups.append((columns, least[columns], spill_file.put(values)))
 
     def __len__(self) -> int:
         return self._shape[0]
@@ -94,11 +94,11 @@ class Narrow:
         return out
 
 
-def spill_examples(examples: Examples, shelf: Shelf) -> Examples:
+def spill_examples(examples: Examples, spill_file: SpillFile) -> Examples:
     """The same examples in a spill file, where only `len` and `slice` work on them."""
 
     def put(values: np.ndarray) -> Any:
         narrow = values is examples.singles and values.size
-        return Narrow(values, shelf) if narrow else shelf.put(values)
+        return Narrow(values, spill_file) if narrow else spill_file.put(values)
 
     return examples.changed(put, lambda lists: Ragged._make(map(put, lists)))

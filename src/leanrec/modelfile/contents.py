@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from leanrec.backbones import Network
-from leanrec.dataset.dataset import Corpus
+from leanrec.dataset.dataset import Dataset
 from leanrec.features.catalogue import Catalogue
 from leanrec.features.counters import Counters
 from leanrec.features.schema import Schema
@@ -16,7 +16,7 @@ from leanrec.nn.mixed import Mixed, parts
 from leanrec.nn.side import Side
 from leanrec.storage import container, section
 from leanrec.storage.packed import Bits, UniformRows
-from leanrec.storage.weights import load_weights, outline_weights, pack_weights
+from leanrec.storage.weights import load_weights, pack_weights, weights_template
 from leanrec.training.recipe import Recipe
 
 SECTIONS = ("about", "dense", "embedding")
@@ -36,38 +36,38 @@ def _about(schema: Schema, recipe: Recipe, figures: dict[str, float]) -> section
     }
 
 
-def _ready(corpus: Corpus) -> dict[str, bytes]:
+def _ready(dataset: Dataset) -> dict[str, bytes]:
     """The sections that are known before training."""
-    parts = {"catalogue": corpus.catalogue, "counters": corpus.counters}
+    parts = {"catalogue": dataset.catalogue, "counters": dataset.counters}
     return {name: part.encoded for name, part in parts.items() if part}
 
 
-def _sections(corpus: Corpus) -> tuple[str, ...]:
-    return (*SECTIONS, *_ready(corpus))
+def _sections(dataset: Dataset) -> tuple[str, ...]:
+    return (*SECTIONS, *_ready(dataset))
 
 
-def fixed_bytes(corpus: Corpus, recipe: Recipe, bits: Bits) -> int:
+def fixed_bytes(dataset: Dataset, recipe: Recipe, bits: Bits) -> int:
     """The most that a file takes beside its embedders."""
-    schema, catalogue = corpus.schema, corpus.catalogue
+    schema, catalogue = dataset.schema, dataset.catalogue
     with torch.device("meta"):
-        dense = outline_weights(recipe.head(schema.layout), bits)
+        dense = weights_template(recipe.head(schema.layout), bits)
     if catalogue and catalogue.features:
-        dense["side"] = UniformRows.outline(catalogue.feature_count, recipe.width, bits)
+        dense["side"] = UniformRows.size_template(catalogue.feature_count, recipe.width, bits)
     trees = [_about(schema, recipe, dict.fromkeys(RECORDED, 0)), dense]
     return (
-        container.overhead(_sections(corpus))
+        container.overhead(_sections(dataset))
         + sum(map(section.size, trees))
-        + sum(map(len, _ready(corpus).values()))
+        + sum(map(len, _ready(dataset).values()))
     )
 
 
-def encode(corpus: Corpus, network: Network, bits: Bits) -> dict[str, bytes]:
+def encode(dataset: Dataset, network: Network, bits: Bits) -> dict[str, bytes]:
     """Every section but `about`."""
     dense = pack_weights(network.head, bits)
     if network.side is not None:
         dense["side"] = network.side.state(bits)
     embedding = b"".join(section.encode(part.state()) for part in parts(network.embedder))
-    return {"dense": section.encode(dense), "embedding": embedding, **_ready(corpus)}
+    return {"dense": section.encode(dense), "embedding": embedding, **_ready(dataset)}
 
 
 def write(
@@ -92,7 +92,7 @@ def _network(
     embedder = Mixed.of(embedders, recipe.methods(schema)[1])
     if catalogue and catalogue.features:
         side = Side.from_state(dense["side"], catalogue, recipe.width)
-    fields = len(layout.owners) - (catalogue is not None and catalogue.histories is not None)
+    fields = len(layout.vocabs) - (catalogue is not None and catalogue.histories is not None)
     if (
         embedder.shape != (layout.vocabularies, recipe.width)
         or head.backbone.objection(layout)

@@ -4,7 +4,7 @@ from leanrec.nn.bag import Bag
 from leanrec.nn.checks import check_embedding
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.layer import Ids, Layer
-from leanrec.nn.method import Coach, Method, Site, Stage
+from leanrec.nn.method import Method, Site, Stage, TrainerHooks
 from leanrec.nn.methods import adaptive  # noqa: F401 (importing a method adds it)
 from leanrec.nn.methods.dhe import DeepHashEmbedding
 from leanrec.nn.methods.hashed import HashedEmbedding
@@ -20,7 +20,6 @@ from leanrec.nn.rows import Rows
 
 __all__ = [
     "Bag",
-    "Coach",
     "DeepHashEmbedding",
     "Embedder",
     "HashedEmbedding",
@@ -37,6 +36,7 @@ __all__ = [
     "Site",
     "Stage",
     "TableEmbedding",
+    "TrainerHooks",
     "WeightedHashEmbedding",
     "check_embedding",
 ]

@@ -16,7 +16,7 @@ from leanrec.storage import section
 from leanrec.storage.keyindex import KeyIndex
 from leanrec.storage.packed import Bits, PackedRows, UniformRows
 from leanrec.storage.section import Tree
-from leanrec.storage.weights import load_weights, outline_weights, pack_weights
+from leanrec.storage.weights import load_weights, pack_weights, weights_template
 
 
 def _tables(layer: Layer) -> dict[str, Rows | PackedRows]:
@@ -95,19 +95,20 @@ class Embedder(nn.Module):
         layer = [self.layer.stored_name, self.layer.settings]
         return {"layer": layer, "keys": self.index.state(), "tables": tables, **dense}
 
-    def outline(self, **packed: tuple[str, Tree]) -> Tree:
+    def size_template(self, **packed: tuple[str, Tree]) -> Tree:
         """A state as large as this one can be. `packed` gives a table's kind and outline."""
         tables = {
-            name: packed.get(name) or ("uniform", UniformRows.outline(*table.shape, self.bits))
+            name: packed.get(name)
+            or ("uniform", UniformRows.size_template(*table.shape, self.bits))
             if isinstance(table, Rows)
             else (table.kind, table.state())
             for name, table in _tables(self.layer).items()
         }
-        return self._tree(tables, outline_weights(_without_tables(self.layer), self.bits))
+        return self._tree(tables, weights_template(_without_tables(self.layer), self.bits))
 
     def size(self, **packed: tuple[str, Tree]) -> int:
         """The most bytes that it will take in a file. The layer may be on the meta device."""
-        return section.size(self.outline(**packed))
+        return section.size(self.size_template(**packed))
 
     def state(self) -> Tree:
         """The stored form."""

@@ -25,7 +25,7 @@ class Ids(NamedTuple):
     """`[n]`: whether the vocabulary has the ID. None if `rows` are the IDs themselves."""
 
 
-class Tabled(NamedTuple):
+class FusedLookup(NamedTuple):
     """A look-up that is `exp(log_gains[vocabulary]) * mask[rows] * table(rows)`.
 
     With `s`, of the table's shape, the last factor is `shrink(table(rows), s(rows), offset)`.
@@ -98,12 +98,12 @@ class Layer(nn.Module):
         """A term for the loss, about the last look-up."""
         return None
 
-    def tabled(self) -> Tabled | None:
+    def fused_lookup(self) -> FusedLookup | None:
         """The look-up in a form that trains faster, if it has one."""
         return None
 
     def keeps(self, base: type["Layer"]) -> bool:
-        """Whether it looks up as `base` does, with no penalty, so that `base.tabled` holds."""
+        """Whether it looks up as `base` does, with no penalty, so that its fused form holds."""
         return type(self).lookup is base.lookup and type(self).penalty is Layer.penalty
 
     def extra_repr(self) -> str:

@@ -10,8 +10,8 @@ import torch
 from pydantic import BaseModel, ConfigDict, ValidationError
 from torch import Tensor
 
-from leanrec.dataset.vocab.vocabulary import Dictionary
-from leanrec.distributed.group import Team
+from leanrec.dataset.vocab.vocabulary import Vocabulary
+from leanrec.distributed.group import ProcessGroup
 from leanrec.errors import OptionError, choices
 from leanrec.features.examples import Ragged
 from leanrec.host.registry import register
@@ -25,7 +25,7 @@ from leanrec.storage.packed import Bits
 class Site:
     """What a method is asked to embed."""
 
-    dictionary: Dictionary
+    dictionary: Vocabulary
     width: int
     """Floats per ID: the embedding, then the linear weight if the backbone has one."""
     min_count: int
@@ -74,30 +74,30 @@ class Stage:
     """One stretch of training."""
 
     name: str
-    kind: Literal["fit", "linear", "search", "polish"] = "fit"
+    kind: Literal["fit", "linear", "search", "finetune"] = "fit"
     """`fit` is a whole run. `linear` is one of logistic regression on each row's last float.
-    `search` has a fixed length and keeps its last weights. `polish` is short and gentle, and is
+    `search` has a fixed length and keeps its last weights. `finetune` is short and gentle, and is
     undone unless validation gains."""
     steer: Callable[[float], None] | None = None
     """Called now and then during a `search`, with the share of it that is done."""
     steps: int = 600
-    """The most steps of a `polish`."""
+    """The most steps of a `finetune`."""
     enough: float = 0
-    """The validation loss below which there is no need for a `polish`."""
+    """The validation loss below which there is no need for a `finetune`."""
     notes: dict[str, float] = field(default_factory=dict)
     """What `steer` remembers between calls. A checkpoint keeps it."""
 
 
-class Coach(Protocol):
+class TrainerHooks(Protocol):
     """The trainer, as a method sees it between two stages."""
 
-    team: Team
+    world: ProcessGroup
     loss: float
     """The last validation loss."""
 
     @property
     def measured_share(self) -> float:
-        """The share of the training examples that `slopes` passes over, on all the ranks."""
+        """The share of the training examples that `grads` passes over, on all the ranks."""
 
     def own_counts(self) -> np.ndarray | None:
         """In an update, how often each code occurs in the new rows, without the old ones."""
@@ -118,13 +118,13 @@ class Coach(Protocol):
     def recall(self) -> dict[str, Tensor]:
         """In an update, the weights that were remembered."""
 
-    def hold_predictions(self) -> None:
+    def use_soft_labels(self) -> None:
         """From now on, train towards the network's present predictions and not the labels."""
 
-    def slopes(self, embedder: Embedder) -> Iterator[tuple[Ids, Tensor]]:
-        """One pass over this rank's examples, or a sample, as `(ids, slopes)` for each batch.
+    def grads(self, embedder: Embedder) -> Iterator[tuple[Ids, Tensor]]:
+        """One pass over this rank's examples, or a sample, as `(ids, grads)` for each batch.
 
-        The outer products of a row's slopes add up to an estimate of the loss's curvature there.
+        The outer products of a row's gradients add up to an estimate of the loss's curvature there.
         """
 
 
@@ -200,7 +200,7 @@ class Method(BaseModel):
             site, largest(lambda size: self.claim(site, size) <= budget, least, most)
         )
 
-    def stages(self, embedder: Embedder, site: Site, coach: Coach) -> Iterator[Stage]:
+    def stages(self, embedder: Embedder, site: Site, hooks: TrainerHooks) -> Iterator[Stage]:
         """The stages of training. The method may change the embedder between two of them."""
         yield Stage("Training")
 

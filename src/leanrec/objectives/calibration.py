@@ -17,23 +17,23 @@ def calibrate(
     every = len(labels) // _MOST_ROWS + 1
     labels, logits = labels[::every], logits[::every].astype(np.float64)
     weights = np.ones(len(labels)) if weights is None else weights[::every]
-    chance = probabilities(logits)
-    pivot = np.average(logits, weights=weights * chance * (1 - chance) + 1e-12)
+    probability = probabilities(logits)
+    pivot = np.average(logits, weights=weights * probability * (1 - probability) + 1e-12)
     inputs, change = np.array([logits - pivot, np.ones_like(logits)]), np.zeros(2)
     free = slice(0 if scale is None else 1, None)
     if scale is not None:
         change[0] = scale - 1
-        chance = probabilities(logits + change[0] * inputs[0])
+        probability = probabilities(logits + change[0] * inputs[0])
     for _ in range(12):
-        slope = np.einsum("in,n", inputs, weights * (chance - labels)) + _PRECISIONS * change
-        curve = np.einsum("in,jn", inputs * weights * chance * (1 - chance), inputs)
+        grad = np.einsum("in,n", inputs, weights * (probability - labels)) + _PRECISIONS * change
+        curve = np.einsum("in,jn", inputs * weights * probability * (1 - probability), inputs)
         curve += np.diag(_PRECISIONS)
-        step = np.linalg.solve(curve[free, free], slope[free]).clip(-0.3, 0.3)
+        step = np.linalg.solve(curve[free, free], grad[free]).clip(-0.3, 0.3)
         change[free] -= step
         change[0] = max(change[0], -0.9)
         if np.abs(step).max() < 2e-3:
             break
-        chance = probabilities(logits + change[0] * inputs[0] + change[1])
+        probability = probabilities(logits + change[0] * inputs[0] + change[1])
     return float(1 + change[0]), float(change[1] - change[0] * pivot)
 
 

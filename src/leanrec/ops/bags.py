@@ -26,15 +26,15 @@ class _Pool(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (matrix, *bags, weights), gradient = ctx.inputs, array(gradients[0])
-        d_matrix, d_weights = empty(*matrix.shape), None
-        kernels.spread(*bags, weights, gradient, d_matrix.numpy())
+        matrix_grad, weights_grad = empty(*matrix.shape), None
+        kernels.spread(*bags, weights, gradient, matrix_grad.numpy())
         if ctx.needs_input_grad[3]:
-            d_weights = empty(len(weights)).zero_()
-            kernels.dots(matrix, *bags, gradient, d_weights.numpy())
-        return d_matrix, None, None, d_weights
+            weights_grad = empty(len(weights)).zero_()
+            kernels.dots(matrix, *bags, gradient, weights_grad.numpy())
+        return matrix_grad, None, None, weights_grad
 
 
-def pool_plain(
+def pool_torch(
     matrix: Tensor, index: Tensor, offsets: Tensor, weights: Tensor | None = None
 ) -> Tensor:
     """`pool` in PyTorch alone."""
@@ -51,7 +51,7 @@ def pool_plain(
 def pool(matrix: Tensor, index: Tensor, offsets: Tensor, weights: Tensor | None = None) -> Tensor:
     """`[lists, width]`: each list's mean or, with a weight per item, its weighted sum."""
     if not use_kernels(matrix) or matrix.dtype != torch.float32:
-        return pool_plain(matrix, index, offsets, weights)
+        return pool_torch(matrix, index, offsets, weights)
     return _Pool.apply(matrix, index.int(), offsets, None if weights is None else weights.float())
 
 
@@ -82,13 +82,13 @@ class _Dots(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         weights = array(gradients[0]).ravel()
-        d_matrix, d_queries = empty(*ctx.bags[0].shape), empty(*ctx.queries.shape)
-        kernels.pool_into(*ctx.bags, weights, d_queries.numpy())
-        kernels.spread(*ctx.bags[1:], weights, ctx.queries, d_matrix.numpy())
-        return d_matrix, None, d_queries
+        matrix_grad, queries_grad = empty(*ctx.bags[0].shape), empty(*ctx.queries.shape)
+        kernels.pool_into(*ctx.bags, weights, queries_grad.numpy())
+        kernels.spread(*ctx.bags[1:], weights, ctx.queries, matrix_grad.numpy())
+        return matrix_grad, None, queries_grad
 
 
-def dots_plain(matrix: Tensor, index: Tensor, queries: Tensor) -> Tensor:
+def dots_torch(matrix: Tensor, index: Tensor, queries: Tensor) -> Tensor:
     """`dots` in PyTorch alone."""
     return (torch.nn.functional.embedding(index, matrix) * queries[:, None]).sum(2)
 
@@ -96,5 +96,5 @@ def dots_plain(matrix: Tensor, index: Tensor, queries: Tensor) -> Tensor:
 def dots(matrix: Tensor, index: Tensor, queries: Tensor) -> Tensor:
     """`[lists, length]`: the dot product of each list's rows with its query."""
     if not use_kernels(matrix) or matrix.dtype != torch.float32:
-        return dots_plain(matrix, index, queries)
+        return dots_torch(matrix, index, queries)
     return _Dots.apply(matrix, index.int(), queries)

@@ -21,42 +21,42 @@ def top(values: Tensor, bits: int) -> Tensor:
     return (values >> (64 - bits)) & (2**bits - 1)
 
 
-def mix_plain(keys: Tensor) -> Tensor:
+def mix_torch(keys: Tensor) -> Tensor:
     """`hashing.mix` in PyTorch alone."""
     keys = (keys ^ top(keys, 31)) * kernels.P2
     keys = (keys ^ top(keys, 35)) * kernels.P3
     return keys ^ top(keys, 32)
 
 
-def _hashes_plain(keys: Tensor, hashes: Tensor) -> Tensor:
-    return mix_plain(keys)[:, None] * hashes[0] + hashes[1]
+def _hashes_torch(keys: Tensor, hashes: Tensor) -> Tensor:
+    return mix_torch(keys)[:, None] * hashes[0] + hashes[1]
 
 
-def buckets_plain(keys: Tensor, hashes: Tensor, size: int) -> Tensor:
+def buckets_torch(keys: Tensor, hashes: Tensor, size: int) -> Tensor:
     """`buckets` in PyTorch alone."""
-    return (top(_hashes_plain(keys, hashes), 32) * size) >> 32
+    return (top(_hashes_torch(keys, hashes), 32) * size) >> 32
 
 
 def buckets(keys: Tensor, hashes: Tensor, size: int) -> Tensor:
     """int64 `[keys, hashes]`, each below `size`, which is below 2^31."""
     if not use_kernels(keys):
-        return buckets_plain(keys, hashes, size)
+        return buckets_torch(keys, hashes, size)
     out = empty(len(keys), hashes.shape[1], dtype=torch.int64)
     kernels.buckets(array(keys), array(hashes), size, out.numpy())
     return out
 
 
-def uniform_plain(keys: Tensor, hashes: Tensor) -> Tensor:
+def uniform_torch(keys: Tensor, hashes: Tensor) -> Tensor:
     """`uniform` in PyTorch alone."""
     return (
-        top(_hashes_plain(keys, hashes), kernels.CODE_BITS).float() + 0.5
+        top(_hashes_torch(keys, hashes), kernels.CODE_BITS).float() + 0.5
     ) * kernels.CODE_STEP - 1
 
 
 def uniform(keys: Tensor, hashes: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """`[keys, hashes]`: about a million evenly spaced levels, strictly inside (-1, 1)."""
     if not use_kernels(keys):
-        return uniform_plain(keys, hashes).to(dtype)
+        return uniform_torch(keys, hashes).to(dtype)
     out = empty(len(keys), hashes.shape[1], dtype=dtype)
     kernels.uniform(array(keys), array(hashes), array(out))
     return out

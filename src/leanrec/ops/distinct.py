@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leanrec.kernels.compiler.workspace import Room
+from leanrec.kernels.compiler.workspace import Workspace
 from leanrec.kernels.data.batches import translate
 from leanrec.kernels.ids import distinct as kernels
 from leanrec.ops.tensors import array, use_kernels
 
 
-def distinct_plain(ids: Tensor, bounds: np.ndarray) -> tuple[Tensor, np.ndarray, Tensor]:
+def distinct_torch(ids: Tensor, bounds: np.ndarray) -> tuple[Tensor, np.ndarray, Tensor]:
     """`distinct` in PyTorch alone."""
     parts = [ids[start:stop].unique(return_inverse=True) for start, stop in pairwise(bounds)]
     starts = np.cumsum([0, *(len(values) for values, _ in parts)])
@@ -27,8 +27,8 @@ def distinct(ids: Tensor, bounds: np.ndarray) -> tuple[Tensor, np.ndarray, Tenso
     int32 `inverse` for which `values[inverse] == ids`. No ID may be its type's least value.
     """
     if not use_kernels(ids):
-        return distinct_plain(ids, bounds)
-    values, starts, inverse = kernels.distinct_arrays(array(ids), bounds, Room())
+        return distinct_torch(ids, bounds)
+    values, starts, inverse = kernels.distinct_arrays(array(ids), bounds, Workspace())
     return torch.from_numpy(values), starts, torch.from_numpy(inverse)
 
 

@@ -32,14 +32,14 @@ class _NormMish(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         inputs, parts, affine, inverse = ctx.inputs
         out, (scale, _, mean) = gradients[0].new_empty(inputs.shape), affine
-        d_bias, spread = kernels.totals(
-            kernels.slopes, inputs, affine, array(gradients[0]), array(out)
+        bias_grad, spread = kernels.totals(
+            kernels.grads, inputs, affine, array(gradients[0]), array(out)
         )
         slant = scale * spread * inverse**2
         kernels.recentre(
-            inputs, parts, np.array([scale, scale * d_bias - slant * mean, slant]), array(out)
+            inputs, parts, np.array([scale, scale * bias_grad - slant * mean, slant]), array(out)
         )
-        return out, None, torch.from_numpy(spread * inverse), torch.from_numpy(d_bias)
+        return out, None, torch.from_numpy(spread * inverse), torch.from_numpy(bias_grad)
 
 
 def _fits(values: Tensor) -> bool:
@@ -48,7 +48,7 @@ def _fits(values: Tensor) -> bool:
     )
 
 
-def norm_mish_plain(
+def norm_mish_torch(
     values: Tensor, shares: Tensor, weight: Tensor, bias: Tensor
 ) -> tuple[Tensor, Tensor]:
     """`norm_mish` in PyTorch alone."""
@@ -66,7 +66,7 @@ def norm_mish(
 ) -> tuple[Tensor, Tensor]:
     """`mish(batch_norm(values))` for `[rows, width]`, and `[2, width]`: the mean and variance."""
     if not _fits(values) or weight.dtype != torch.float32:
-        return norm_mish_plain(values, shares, weight, bias)
+        return norm_mish_torch(values, shares, weight, bias)
     return _NormMish.apply(values, shares.float(), weight, bias)
 
 
@@ -81,7 +81,7 @@ class _Mish(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Tensor:
         out = gradients[0].new_empty(gradients[0].shape)
-        kernels.totals(kernels.slopes, *ctx.inputs, array(gradients[0]), array(out))
+        kernels.totals(kernels.grads, *ctx.inputs, array(gradients[0]), array(out))
         return out
 
 

@@ -32,10 +32,10 @@ def update(
     records[rows] = torch.cat([moved, summed, torch.full_like(summed, clock)], 1)
 
 
-def settle(records: Tensor, clock: float) -> None:
+def apply_decay(records: Tensor, clock: float) -> None:
     """Bring every row up to `clock`, and count from zero again."""
     if use_kernels(records):
-        kernels.settle(records.numpy(), clock)
+        kernels.apply_decay(records.numpy(), clock)
         return
     records[:, :-2] = _decayed(records, clock)
     records[:, -1] = 0

@@ -12,16 +12,16 @@ from leanrec.ops.tensors import array, empty, use_kernels
 class _Shrink(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, s: Tensor, offset: float) -> Tensor:
-        out, ctx.slopes = empty(*values.shape), empty(*values.shape)
-        kernels.forward(array(values), array(s), offset, out.numpy(), ctx.slopes.numpy())
+        out, ctx.grads = empty(*values.shape), empty(*values.shape)
+        kernels.forward(array(values), array(s), offset, out.numpy(), ctx.grads.numpy())
         return out
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return gradients[0], gradients[0] * ctx.slopes, None
+        return gradients[0], gradients[0] * ctx.grads, None
 
 
-def shrink_plain(values: Tensor, s: Tensor, offset: Tensor) -> Tensor:
+def shrink_torch(values: Tensor, s: Tensor, offset: Tensor) -> Tensor:
     """`shrink` in PyTorch alone."""
     fixed = values.detach()
     return fixed.sign() * (fixed.abs() - (s + offset).sigmoid()).relu() + (values - fixed)
@@ -30,5 +30,5 @@ def shrink_plain(values: Tensor, s: Tensor, offset: Tensor) -> Tensor:
 def shrink(values: Tensor, s: Tensor, offset: Tensor) -> Tensor:
     """`s` broadcasts to the shape of `values`."""
     if not use_kernels(values) or values.dtype != torch.float32:
-        return shrink_plain(values, s, offset)
+        return shrink_torch(values, s, offset)
     return _Shrink.apply(values, s.expand_as(values), offset.item())

@@ -17,33 +17,33 @@ def gather_fields(matrix: Tensor, index: Tensor, dim: int, dtype: torch.dtype) -
     return out
 
 
-def scatter_fields(gradient: Tensor, index: Tensor, owners: np.ndarray, out: Tensor) -> None:
+def scatter_fields(gradient: Tensor, index: Tensor, vocabs: np.ndarray, out: Tensor) -> None:
     """The backward kernel: add `[batch, fields, dim]` into the rows of `out`."""
-    kernels.backward(array(gradient), array(index), owners, array(out))
+    kernels.backward(array(gradient), array(index), vocabs, array(out))
 
 
 class _Stack(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, matrix: Tensor, index: Tensor, owners: np.ndarray, dim: int, dtype: torch.dtype
+        ctx: Any, matrix: Tensor, index: Tensor, vocabs: np.ndarray, dim: int, dtype: torch.dtype
     ) -> Tensor:
-        ctx.shape, ctx.index, ctx.owners = matrix.shape, index, owners
+        ctx.shape, ctx.index, ctx.vocabs = matrix.shape, index, vocabs
         return gather_fields(matrix, index, dim, dtype)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         out = empty(*ctx.shape).zero_()
-        scatter_fields(gradients[0], ctx.index, ctx.owners, out)
+        scatter_fields(gradients[0], ctx.index, ctx.vocabs, out)
         return out, None, None, None, None
 
 
-def stack_plain(matrix: Tensor, index: Tensor, dim: int) -> Tensor:
+def stack_torch(matrix: Tensor, index: Tensor, dim: int) -> Tensor:
     """`stack` in PyTorch alone."""
     return torch.nn.functional.embedding(index.T, matrix[:, :dim])
 
 
-def stack(matrix: Tensor, index: Tensor, owners: np.ndarray, dim: int) -> Tensor:
+def stack(matrix: Tensor, index: Tensor, vocabs: np.ndarray, dim: int) -> Tensor:
     """`[batch, fields, dim]`."""
     if not use_kernels(matrix):
-        return stack_plain(matrix, index, dim)
-    return _Stack.apply(matrix, index, owners, dim, compute_dtype(matrix))
+        return stack_torch(matrix, index, dim)
+    return _Stack.apply(matrix, index, vocabs, dim, compute_dtype(matrix))

@@ -7,41 +7,41 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leanrec.kernels.compiler.workspace import Room
+from leanrec.kernels.compiler.workspace import Workspace
 from leanrec.kernels.forward import sums as kernels
-from leanrec.kernels.train.grads import Sources, matrix_slopes
+from leanrec.kernels.train.grads import GradParts, matrix_grads
 from leanrec.ops.tensors import array, empty, use_kernels
 
 
 def summarise(
     matrix: Tensor,
     index: Tensor,
-    owners: np.ndarray,
+    vocabs: np.ndarray,
     starts: np.ndarray,
     dim: int,
     pairwise: bool,
-    room: Room,
+    workspace: Workspace,
 ) -> kernels.Summary:
     """The kernel's work, without autograd. The second term is zero unless it is `pairwise`."""
-    fields = array(matrix), array(index), owners
-    sums, terms = kernels.sum_room(room, len(starts) - 1, index.shape[1], dim * pairwise)
+    fields = array(matrix), array(index), vocabs
+    sums, terms = kernels.sum_buffers(workspace, len(starts) - 1, index.shape[1], dim * pairwise)
     kernels.add_up(*fields, dim, sums, terms)
     return kernels.Summary(*fields, starts, sums[0], terms[0])
 
 
-def summary_slope(summary: kernels.Summary, sources: Sources) -> Tensor:
-    """The slope of the matrix."""
+def summary_grad(summary: kernels.Summary, grad_parts: GradParts) -> Tensor:
+    """The gradient of the matrix."""
     out = empty(*summary.matrix.shape)
-    matrix_slopes(*summary[:4], sources, 0, out.numpy())
+    matrix_grads(*summary[:4], grad_parts, 0, out.numpy())
     return out
 
 
 class _Sums(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, matrix: Tensor, index: Tensor, owners: np.ndarray, starts: np.ndarray, dim: int
+        ctx: Any, matrix: Tensor, index: Tensor, vocabs: np.ndarray, starts: np.ndarray, dim: int
     ) -> tuple[Tensor, Tensor]:
-        ctx.summary, ctx.dim = summarise(matrix, index, owners, starts, dim, True, Room()), dim
+        ctx.summary, ctx.dim = summarise(matrix, index, vocabs, starts, dim, True, Workspace()), dim
         ctx.set_materialize_grads(False)
         return torch.from_numpy(ctx.summary.terms[0]), torch.from_numpy(ctx.summary.terms[1])
 
@@ -49,16 +49,16 @@ class _Sums(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         summary, times = ctx.summary, np.eye(2, dtype=np.float32)
         parts = [
-            summary_slope(summary, Sources(ctx.dim, sums, array(slopes), own))
-            for sums, slopes, own in zip(
+            summary_grad(summary, GradParts(ctx.dim, sums, array(grads), own))
+            for sums, grads, own in zip(
                 (summary.sums[:0], summary.sums), gradients, times, strict=True
             )
-            if slopes is not None
+            if grads is not None
         ]
         return functools.reduce(Tensor.add_, parts), None, None, None, None
 
 
-def sums_plain(matrix: Tensor, index: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+def sums_torch(matrix: Tensor, index: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     """`sums` in PyTorch alone."""
     rows = torch.nn.functional.embedding(index, matrix)
     vectors = rows[..., :dim]
@@ -67,9 +67,9 @@ def sums_plain(matrix: Tensor, index: Tensor, dim: int) -> tuple[Tensor, Tensor]
 
 
 def sums(
-    matrix: Tensor, index: Tensor, owners: np.ndarray, starts: np.ndarray, dim: int
+    matrix: Tensor, index: Tensor, vocabs: np.ndarray, starts: np.ndarray, dim: int
 ) -> tuple[Tensor, Tensor]:
     """Per example: the sum of the linear weights, and of the dot products of all field pairs."""
     if not use_kernels(matrix):
-        return sums_plain(matrix, index, dim)
-    return _Sums.apply(matrix, index, owners, starts, dim)
+        return sums_torch(matrix, index, dim)
+    return _Sums.apply(matrix, index, vocabs, starts, dim)

@@ -25,7 +25,7 @@ class Tiered(NamedTuple):
     centre: Tensor  # float32 [groups, width]
 
 
-def decode_plain(packed: Tiered, rows: Tensor) -> Tensor:
+def decode_torch(packed: Tiered, rows: Tensor) -> Tensor:
     """`decode` in PyTorch alone."""
     group = (rows[:, None] >= packed.groups[1:, 0]).sum(1)
     first_row, first_tier, first_block = packed.groups[group].unbind(1)
@@ -49,7 +49,7 @@ def decode_plain(packed: Tiered, rows: Tensor) -> Tensor:
 def decode(packed: Tiered, rows: Tensor) -> Tensor:
     """float32 `[len(rows), width]`, read straight from the packed bits."""
     if not use_kernels(rows):
-        return decode_plain(packed, rows)
+        return decode_torch(packed, rows)
     out = empty(len(rows), packed.centre.shape[1])
     kernels.decode(*(part.numpy() for part in packed), array(rows), out.numpy())
     return out

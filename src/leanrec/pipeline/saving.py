@@ -10,7 +10,7 @@ import numpy as np
 from leanrec.backbones import Network
 from leanrec.budget import variants
 from leanrec.budget.plan import Plan, plan
-from leanrec.dataset.dataset import Corpus
+from leanrec.dataset.dataset import Dataset
 from leanrec.dataset.vocab.counts import Counts
 from leanrec.errors import BudgetError
 from leanrec.modelfile import contents
@@ -22,7 +22,7 @@ from leanrec.objectives.calibration import calibrate
 from leanrec.options import TrainOptions
 from leanrec.training.fit import Fit, Run
 from leanrec.training.recipe import Recipe
-from leanrec.training.warm_start import Carried
+from leanrec.training.warm_start import Prior
 
 LONG_LOG = 1_000_000
 """From this many rows, the held-out ones are learned as an update is, and not by a second fit."""
@@ -39,33 +39,33 @@ class Saved:
     """A model file, and what is kept of its fit once the weights have been let go."""
 
     data: bytes
-    corpus: Corpus
+    dataset: Dataset
     recipe: Recipe
-    carried: Carried | None
-    passes: dict[str, float]
+    prior: Prior | None
+    epochs: dict[str, float]
     scale: float
     """Of the logits, as calibration set it."""
     quality: dict[str, float]
     """On the validation rows, before any of them was learned."""
 
 
-def _float32_bytes(corpus: Corpus, recipe: Recipe) -> int:
+def _float32_bytes(dataset: Dataset, recipe: Recipe) -> int:
     """The file of the same network with a plain table."""
-    site = Site(corpus.dictionary, recipe.width, recipe.min_count, None)
-    return contents.fixed_bytes(corpus, recipe, 32) + Table().claim(site, site.ids)
+    site = Site(dataset.vocabulary, recipe.width, recipe.min_count, None)
+    return contents.fixed_bytes(dataset, recipe, 32) + Table().claim(site, site.ids)
 
 
-def _valid_logits(network: Network, corpus: Corpus) -> np.ndarray:
-    ids, valid = network.ids_of(corpus.dictionary), corpus.valid
+def _valid_logits(network: Network, dataset: Dataset) -> np.ndarray:
+    ids, valid = network.ids_of(dataset.vocabulary), dataset.valid
     parts = (valid.slice(at, at + _SCORED_ROWS) for at in range(0, len(valid), _SCORED_ROWS))
     return np.concatenate([network.logits(part.translate(ids)) for part in parts])
 
 
-def _quality(data: bytes, corpus: Corpus, options: TrainOptions) -> dict[str, float]:
+def _quality(data: bytes, dataset: Dataset, options: TrainOptions) -> dict[str, float]:
     """The figures of a file, and not of the weights that went into it."""
     network = ModelFile.read(data, "The new model").network
-    logits = _valid_logits(network, corpus) - math.log(options.negative_rate)
-    found = metrics.summary(corpus.valid.labels, logits, corpus.valid.weights)
+    logits = _valid_logits(network, dataset) - math.log(options.negative_rate)
+    found = metrics.summary(dataset.valid.labels, logits, dataset.valid.weights)
     return {
         "rows": len(logits),
         "auc": (found["auc"] or 0) - options.optimism[0],
@@ -79,51 +79,51 @@ def save(fit: Fit, found: Plan, options: TrainOptions, before: Saved | None = No
     A fit that has learned the validation rows would flatter itself on them, so it takes its
     figures and its scale from the one `before` it.
     """
-    network, recipe, corpus = fit.finish(), fit.recipe, fit.corpus
-    valid, logits = corpus.valid, _valid_logits(network, corpus)
+    network, recipe, dataset = fit.finish(), fit.recipe, fit.dataset
+    valid, logits = dataset.valid, _valid_logits(network, dataset)
     scale, shift = calibrate(valid.labels, logits, valid.weights, before.scale if before else None)
     network.head.rescale(scale, shift + math.log(options.negative_rate))
-    sections = contents.encode(corpus, network, found.dense_bits)
+    sections = contents.encode(dataset, network, found.dense_bits)
 
     def written(figures: dict[str, float]) -> bytes:
         figures = dict.fromkeys(contents.RECORDED, 0.0) | figures
-        return contents.write(corpus.schema, recipe, figures, sections)
+        return contents.write(dataset.schema, recipe, figures, sections)
 
-    quality = before.quality if before else _quality(written({}), corpus, options)
+    quality = before.quality if before else _quality(written({}), dataset, options)
     sizes = {
-        "training_rows": corpus.rows,
-        "float32_bytes": _float32_bytes(corpus, recipe),
-        "held_out_rows": corpus.rows - before.corpus.rows if before else 0,
+        "training_rows": dataset.rows,
+        "float32_bytes": _float32_bytes(dataset, recipe),
+        "held_out_rows": dataset.rows - before.dataset.rows if before else 0,
     }
     data = written(quality | sizes)
     if options.budget is not None and len(data) > options.budget:
         raise RuntimeError(f"{recipe.embedding} took more bytes than it claimed")
-    return Saved(data, corpus, recipe, fit.carried, fit.passes, scale, quality)
+    return Saved(data, dataset, recipe, fit.prior, fit.epochs, scale, quality)
 
 
 def learn_held_out(
     before: Saved,
-    corpus: Corpus,
+    dataset: Dataset,
     options: TrainOptions,
     run: Run,
-    count: Callable[[Corpus], Counted],
+    count: Callable[[Dataset], Counted],
 ) -> Saved:
     """The same recipe, trained for as long as it took `before`, on the held-out rows too.
 
-    `corpus` is the log as it was read, and `count` gives the counts behind the counters.
+    `dataset` is the log as it was read, and `count` gives the counts behind the counters.
     """
-    if corpus.held_out is None:
+    if dataset.held_out is None:
         return before
     _log.info("Now learning from the held-out rows too. The validation figures are from before.")
-    whole = corpus.whole()
+    whole = dataset.whole()
     counted = count(whole)
     varied = variants.variant(whole, options, counted)
     try:
         found = plan(varied, options)
     except BudgetError:  # more rows have made more combinations worth a key
-        varied = variants.variant(whole, options, counted, before.corpus.counters)
+        varied = variants.variant(whole, options, counted, before.dataset.counters)
         found = plan(varied, options)
-    run = replace(run, passes=before.passes)
-    if before.carried and corpus.rows >= LONG_LOG:
-        run = replace(run, earlier=before.carried, resumes=True)
+    run = replace(run, epochs=before.epochs)
+    if before.prior and dataset.rows >= LONG_LOG:
+        run = replace(run, earlier=before.prior, resumes=True)
     return save(Fit(varied, found.recipe, found.budgets, run), found, options, before)

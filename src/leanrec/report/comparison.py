@@ -16,7 +16,7 @@ import numpy as np
 
 from leanrec.budget.plan import methods
 from leanrec.budget.variants import seen_by
-from leanrec.dataset.dataset import Corpus
+from leanrec.dataset.dataset import Dataset
 from leanrec.dataset.infer.schema import check_classes
 from leanrec.errors import BudgetError, DataError, OptionError, extra
 from leanrec.features.cells import in_column, weights
@@ -30,13 +30,13 @@ from leanrec.modelfile.contents import ModelFile
 from leanrec.ops.hardware import choose_device
 from leanrec.ops.threads import threads
 from leanrec.options import TrainOptions, comma_separated
-from leanrec.pipeline.build import fit_corpus, read
+from leanrec.pipeline.build import fit_dataset, read
 from leanrec.progress import notes
 from leanrec.report.measures import familiarity, measure
 from leanrec.sizes import format_size, parse_size
 from leanrec.storage import outputs
 from leanrec.storage.atomic import replacing
-from leanrec.training.checkpoint.stages import Journal
+from leanrec.training.checkpoint.stages import StageCache
 from leanrec.training.fit import Run
 
 _EMBEDDINGS = ("auto", "table", "hash")
@@ -51,15 +51,15 @@ def _names(embeddings: str | Sequence[str] | None) -> list[str]:
     return list(dict.fromkeys(name.strip() for name in embeddings or _EMBEDDINGS if name.strip()))
 
 
-def _halves(corpus: Corpus, seed: int) -> tuple[Corpus, Examples]:
-    """The corpus with half of its validation rows, and the other half as keys."""
-    labels, random = corpus.valid.labels, np.random.default_rng(seed)
+def _halves(dataset: Dataset, seed: int) -> tuple[Dataset, Examples]:
+    """The dataset with half of its validation rows, and the other half as keys."""
+    labels, random = dataset.valid.labels, np.random.default_rng(seed)
     if min(labels.sum(), (1 - labels).sum()) < 2:
         raise DataError("The validation rows need two of each class. Give more rows, or --test.")
     order = np.lexsort((random.random(len(labels)), labels))
-    choosing, measuring = (corpus.valid.take(np.sort(order[at::2])) for at in (0, 1))
-    return replace(corpus, valid=choosing, held_out=None), measuring.translate(
-        corpus.dictionary.keys
+    choosing, measuring = (dataset.valid.take(np.sort(order[at::2])) for at in (0, 1))
+    return replace(dataset, valid=choosing, held_out=None), measuring.translate(
+        dataset.vocabulary.keys
     )
 
 
@@ -96,12 +96,12 @@ def command(data: Any, options: TrainOptions) -> str:
 
 
 def _one(
-    corpus: Corpus, base: Schema, test: Examples, options: TrainOptions, run: Run, data: Any
+    dataset: Dataset, base: Schema, test: Examples, options: TrainOptions, run: Run, data: Any
 ) -> dict[str, Any]:
     _log.info("Training %s at %s.", options.embedding, format_size(options.budget or 0))
-    start, read_before = time.perf_counter(), run.journal.spared
-    built = fit_corpus(corpus, options, run)
-    seconds = time.perf_counter() - start + run.journal.spared - read_before
+    start, read_before = time.perf_counter(), run.stage_cache.spared
+    built = fit_dataset(dataset, options, run)
+    seconds = time.perf_counter() - start + run.stage_cache.spared - read_before
     model = ModelFile.read(built.data, "The new model")
     logits = model.network.logits(seen_by(model.schema, model.counters, base, test))
     return {
@@ -109,7 +109,7 @@ def _one(
         "budget": options.budget,
         "bytes": len(built.data),
         "seconds": seconds,
-        **measure(test, logits - np.log(options.negative_rate), familiarity(corpus, test)),
+        **measure(test, logits - np.log(options.negative_rate), familiarity(dataset, test)),
         **accounts(model, len(built.data)),
         "recipe": model.recipe.model_dump(mode="json"),
         "command": command(data, built.options),
@@ -150,22 +150,22 @@ def compare(
 
     models, skipped = [], []
     with notes(not given.quiet), threads(given.threads), tempfile.TemporaryDirectory() as folder:
-        corpus = read(data, given, continuous=any(continuous))
-        corpus, rows = (
-            _halves(corpus, given.seed)
+        dataset = read(data, given, continuous=any(continuous))
+        dataset, rows = (
+            _halves(dataset, given.seed)
             if test is None
-            else (corpus, _read(test, corpus.schema, given))
+            else (dataset, _read(test, dataset.schema, given))
         )
-        # The journal lets one teacher serve every budget.
-        run = Run(choose_device(given.device), given.seed, Journal(Path(folder), midway=False))
+        # The stage cache lets one teacher serve every budget.
+        run = Run(choose_device(given.device), given.seed, StageCache(Path(folder), midway=False))
         for one, numbers in zip(each, continuous, strict=True):
-            own = corpus if numbers else corpus.without_numbers()
+            own = dataset if numbers else dataset.without_numbers()
             for budget in sizes:
                 try:
                     models.append(
                         _one(
                             own,
-                            corpus.schema,
+                            dataset.schema,
                             rows,
                             one.model_copy(update={"budget": budget}),
                             run,
@@ -181,7 +181,7 @@ def compare(
     best = max(models, key=lambda model: (round(model["auc"], 4), -model["bytes"]))
     result = {
         "label": given.label,
-        "training_rows": corpus.rows,
+        "training_rows": dataset.rows,
         "measured_rows": len(rows),
         "measured_on": "half of the validation rows" if test is None else "the test rows",
         "models": models,

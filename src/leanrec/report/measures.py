@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from leanrec.dataset.dataset import Corpus
+from leanrec.dataset.dataset import Dataset
 from leanrec.features.examples import Examples
 from leanrec.objectives import metrics
 
@@ -29,17 +29,17 @@ def auc_interval(
     return max(auc - _Z * variance**0.5, 0), min(auc + _Z * variance**0.5, 1)
 
 
-def familiarity(corpus: Corpus, keys: Examples) -> dict[str, np.ndarray]:
+def familiarity(dataset: Dataset, keys: Examples) -> dict[str, np.ndarray]:
     """Masks of the rows whose rarest single ID was frequent, rare and unseen in training."""
-    schema, dictionary = corpus.schema, corpus.dictionary
-    index = dictionary.index(dictionary.frequent(1), fingerprints=False)
-    counts = np.bincount(dictionary.rows(index), dictionary.counts, index.rows)
+    schema, vocabulary = dataset.schema, dataset.vocabulary
+    index = vocabulary.index(vocabulary.frequent(1), fingerprints=False)
+    counts = np.bincount(vocabulary.rows(index), vocabulary.counts, index.rows)
     counts[index.starts[:-1]] = 0
     least = np.full(len(keys), np.inf)
     for column in schema.columns:
         if column.role == "categorical":
             field = schema.field_of(column.name)
-            rows = index.find_in(schema.layout.owners[field], np.asarray(keys.field(field)))
+            rows = index.find_in(schema.layout.vocabs[field], np.asarray(keys.field(field)))
             least = np.minimum(least, counts[rows])
     return {
         "frequent": least >= FREQUENT,
@@ -54,7 +54,7 @@ def measure(
     """Quality overall, with an interval; on each slice of the rows; and by tenths of the scores."""
     labels = examples.labels
     weights = np.ones(len(labels)) if examples.weights is None else examples.weights
-    chances = metrics.probabilities(logits)
+    probs = metrics.probabilities(logits)
     tenths = np.array_split(np.argsort(logits, kind="stable"), _BINS)
     return {
         **metrics.summary(labels, logits, weights),
@@ -66,7 +66,7 @@ def measure(
             for name, rows in slices.items()
         },
         "reliability": [
-            [float(np.average(values[rows], weights=weights[rows])) for values in (chances, labels)]
+            [float(np.average(values[rows], weights=weights[rows])) for values in (probs, labels)]
             for rows in tenths
             if weights[rows].any()
         ],

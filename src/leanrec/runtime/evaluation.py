@@ -14,7 +14,7 @@ from leanrec.features.cells import in_column
 from leanrec.features.labels import Label
 from leanrec.features.schema import Inputs, Schema
 from leanrec.io.sources import Source
-from leanrec.io.spill import Shelf, Shelved
+from leanrec.io.spill import Spilled, SpillFile
 from leanrec.kernels.ids.hashing import mixed
 from leanrec.objectives import metrics
 from leanrec.progress import progress
@@ -29,13 +29,13 @@ _ROW = np.dtype([("label", "f4"), ("logit", "f4"), ("weight", "f8"), ("group", "
 class _Scores:
     """Past `EXACT_ROWS`, rows of one label and nearly one logit become one weighted row.
 
-    Groups need their own rows, so those go to a shelf, in parts that each hold whole groups.
+    Groups need their own rows, so those go to a spill file, in parts that each hold whole groups.
     """
 
     def __init__(self, grouped: bool) -> None:
-        self._grouped, self._shelf, self.count = grouped, Shelf(), 0
+        self._grouped, self._spill_file, self.count = grouped, SpillFile(), 0
         self._merged, self._fresh = np.empty(0, _ROW), [np.empty(0, _ROW)]
-        self._blocks: list[tuple[Shelved | np.ndarray, np.ndarray]] = []
+        self._blocks: list[tuple[Spilled | np.ndarray, np.ndarray]] = []
 
     def add(self, rows: np.ndarray) -> None:
         if sum(map(len, self._fresh)) >= EXACT_ROWS:
@@ -48,7 +48,7 @@ class _Scores:
         if self._grouped:
             parts = (mixed(rows["group"].copy()) >> np.uint64(64 - _PART_BITS)).astype(np.uint16)
             bounds = np.r_[0, np.bincount(parts, minlength=2**_PART_BITS).cumsum()]
-            self._blocks.append((self._shelf.put(rows[parts.argsort(kind="stable")]), bounds))
+            self._blocks.append((self._spill_file.put(rows[parts.argsort(kind="stable")]), bounds))
         rows = np.concatenate([self._merged, rows])
         cells, places = np.unique(
             2 * np.rint(rows["logit"] / _GRID).astype(np.int64) + (rows["label"] > 0),

@@ -29,9 +29,9 @@ def _plan(schema: Schema, reader: RowReader) -> tuple[np.ndarray, np.ndarray, np
         )
         edges += column.edges
     fields, sources = [], list[tuple[int, ...]]()
-    for at, (field, owner) in enumerate(zip(schema.fields, schema.layout.owners, strict=True)):
+    for at, (field, vocab) in enumerate(zip(schema.fields, schema.layout.vocabs, strict=True)):
         counter = at - len(schema.fields) + len(schema.counters)
-        fields.append((owner, counter, len(sources), len(sources) + len(field.columns)))
+        fields.append((vocab, counter, len(sources), len(sources) + len(field.columns)))
         sources += [(*places[name], field.part, *ranges[name]) for name in field.columns]
     return np.array(fields), np.array(sources), np.array(edges, float)
 

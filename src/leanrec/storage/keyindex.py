@@ -104,9 +104,9 @@ class KeyIndex:
         find(np.require(keys, np.int64, ["C", "W"]), bounds, self.tables, rows)
         return rows
 
-    def find_in(self, owner: int, keys: np.ndarray) -> np.ndarray:
+    def find_in(self, vocab: int, keys: np.ndarray) -> np.ndarray:
         """The rows of keys that all belong to one vocabulary."""
-        return self.find(keys, np.where(np.arange(len(self.starts)) > owner, len(keys), 0))
+        return self.find(keys, np.where(np.arange(len(self.starts)) > vocab, len(keys), 0))
 
     def values(self) -> list[np.ndarray]:
         """Each vocabulary's exact set and then its fingerprints, as sorted uint64."""

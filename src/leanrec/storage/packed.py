@@ -65,7 +65,7 @@ class UniformRows(PackedRows, kind="uniform"):
         return cls(np.rint(values / scale).astype(np.int8, order="C"), scale)
 
     @staticmethod
-    def outline(rows: int, width: int, bits: Bits) -> Tree:
+    def size_template(rows: int, width: int, bits: Bits) -> Tree:
         """A state of the right size, for counting bytes before there are weights."""
         scale = {"scale": blank("f4", width)} if bits == 8 else {}
         return {"values": blank(_DTYPES[bits], rows, width), **scale}

@@ -43,9 +43,9 @@ class SparseRows(PackedRows, kind="sparse"):
         }
 
     @classmethod
-    def outline(cls, kept: np.ndarray, bits: Bits) -> Tree:
+    def size_template(cls, kept: np.ndarray, bits: Bits) -> Tree:
         """A state of the right size for the mask `kept`, whatever the weights will be."""
-        dense = UniformRows.outline(*kept.shape, bits)  # type: ignore[call-arg]
+        dense = UniformRows.size_template(*kept.shape, bits)  # type: ignore[call-arg]
         return cls._around(kept, dense, blank(dense["values"].dtype.str, int(kept.sum())))
 
     @classmethod

@@ -120,7 +120,7 @@ class TieredRows(PackedRows, kind="tiered"):
         self._frames, self._code_bytes = frames, len(codes)
 
     @staticmethod
-    def outline(groups: list[Group]) -> Tree:
+    def size_template(groups: list[Group]) -> Tree:
         """A state as large as these groups' can be, whatever their coordinates and frames."""
         return _stored(groups)
 

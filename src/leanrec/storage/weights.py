@@ -19,7 +19,7 @@ def _coded(parameter: torch.Tensor, bits: int) -> bool:
     return bits == 8 and parameter.dim() > 1
 
 
-def outline_weights(module: nn.Module, bits: Bits) -> Tree:
+def weights_template(module: nn.Module, bits: Bits) -> Tree:
     """A state of the right size, for counting bytes. `module` may be on the meta device."""
     parameters = list(module.parameters())
     codes = sum(weight.numel() for weight in parameters if _coded(weight, bits))
@@ -50,9 +50,11 @@ def pack_weights(module: nn.Module, bits: Bits) -> Tree:
 
 def load_weights(module: nn.Module, state: Tree) -> None:
     """Give `module`, which may be on the meta device, the float32 weights that `state` holds."""
-    outline = outline_weights(module, state["bits"])
+    size_template = weights_template(module, state["bits"])
     codes, floats = (
-        torch.from_numpy(expect(state[name], outline[name].dtype, len(outline[name]))).float()
+        torch.from_numpy(
+            expect(state[name], size_template[name].dtype, len(size_template[name]))
+        ).float()
         for name in ("codes", "floats")
     )
     for name, parameter in list(module.named_parameters()):
@@ -62,6 +64,6 @@ def load_weights(module: nn.Module, state: Tree) -> None:
             values, codes = codes[:count].view(len(scale), -1) * scale[:, None], codes[count:]
         else:
             values, floats = floats[:count].clone(), floats[count:]
-        owner, _, leaf = name.rpartition(".")
+        parent, _, leaf = name.rpartition(".")
         weight = nn.Parameter(values.view(parameter.shape), requires_grad=False)
-        setattr(module.get_submodule(owner), leaf, weight)
+        setattr(module.get_submodule(parent), leaf, weight)

@@ -15,20 +15,20 @@ from torch import Tensor
 from leanrec.backbones import Network, Shape
 from leanrec.backbones.lr import LogisticRegression
 from leanrec.backbones.network import Head
-from leanrec.dataset.dataset import Corpus
+from leanrec.dataset.dataset import Dataset
 from leanrec.errors import OptionError
 from leanrec.nn import Embedder, Ids, Stage
 from leanrec.nn.mixed import Mixed
 from leanrec.nn.side import Side
 from leanrec.objectives import metrics
 from leanrec.progress import progress
-from leanrec.training.checkpoint.stages import Journal, State, under, within
-from leanrec.training.loader import Feed
+from leanrec.training.checkpoint.stages import StageCache, State, under, within
+from leanrec.training.loader import Loader
 from leanrec.training.loop import Loop, valid_logits
 from leanrec.training.recipe import Recipe
-from leanrec.training.warm_start import PULLS, Anchored, Carried
+from leanrec.training.warm_start import PULLS, Anchored, Prior
 
-_MEASURED_ROWS = 2_500_000  # as many as a polish can use
+_MEASURED_ROWS = 2_500_000  # as many as a fine-tuning can use
 _WHOLE_FITS = ("fit", "linear")
 
 _log = logging.getLogger(__name__)
@@ -40,14 +40,14 @@ class Run:
 
     device: torch.device
     seed: int = 0
-    journal: Journal = field(default_factory=Journal)
-    earlier: Carried | None = None
+    stage_cache: StageCache = field(default_factory=StageCache)
+    earlier: Prior | None = None
     """For an update: where to start."""
     pull: float = PULLS[0]
     """For an update: how firmly vectors are held there."""
-    carry: bool = False
+    keep_prior: bool = False
     """Whether to keep what a later update needs."""
-    passes: Mapping[str, float] = field(default_factory=dict)
+    epochs: Mapping[str, float] = field(default_factory=dict)
     """How long each whole fit is, by its stage's name, where an earlier `Fit` has settled that."""
     resumes: bool = False
     """Whether `earlier` is of this same log, and lacks only its held-out rows."""
@@ -56,33 +56,33 @@ class Run:
 class Fit:
     """A network in training. `budgets` are the bytes that each of its embedders may take.
 
-    It follows from its arguments alone, so a stage that the journal holds is read and not run.
+    It follows from its arguments alone, so a stage that the stage cache holds is read and not run.
     """
 
     def __init__(
-        self, corpus: Corpus, recipe: Recipe, budgets: Sequence[int] | None, run: Run
+        self, dataset: Dataset, recipe: Recipe, budgets: Sequence[int] | None, run: Run
     ) -> None:
-        self.corpus, self.recipe, self.loss, self.team = corpus, recipe, math.inf, corpus.team
-        self.carried: Carried | None = None
-        self.passes: dict[str, float] = {}
+        self.dataset, self.recipe, self.loss, self.world = dataset, recipe, math.inf, dataset.world
+        self.prior: Prior | None = None
+        self.epochs: dict[str, float] = {}
         """After how many each whole fit was at its best, by its stage's name."""
         self._replaying = True
         self._run, self._budgets, self._stage, self._fitted = run, budgets, 0, False
         self._random = np.random.default_rng(0)
-        self._taught: tuple[Corpus, list[np.ndarray]] | None = None
+        self._taught: tuple[Dataset, list[np.ndarray]] | None = None
         earlier = len(run.earlier.vectors) if run.earlier else 0
-        steps = (recipe.epochs or math.inf) * corpus.rows / recipe.batch_size
+        steps = (recipe.epochs or math.inf) * dataset.rows / recipe.batch_size
         sites = [
             (method, replace(site, earlier=earlier, steps=steps))
-            for method, site in recipe.sites(corpus, budgets)
+            for method, site in recipe.sites(dataset, budgets)
         ]
-        self._choices = recipe.methods(corpus.schema)[1]
+        self._choices = recipe.methods(dataset.schema)[1]
         with self._seeded():
             self._parts = [(method, site, method.build(site)) for method, site in sites]
-            head, side = recipe.head(corpus.schema.layout), None
-            if corpus.catalogue and corpus.catalogue.features:
-                side = Side(corpus.catalogue, recipe.width, self._random)
-        rate = min(max(corpus.rate, 1e-6), 1 - 1e-6)
+            head, side = recipe.head(dataset.schema.layout), None
+            if dataset.catalogue and dataset.catalogue.features:
+                side = Side(dataset.catalogue, recipe.width, self._random)
+        rate = min(max(dataset.rate, 1e-6), 1 - 1e-6)
         head.rescale(1, math.log(rate / (1 - rate)))
         if run.earlier:
             head.load_state_dict(run.earlier.head)
@@ -95,8 +95,8 @@ class Fit:
     @property
     def _known_rows(self) -> float:
         """How many rows the model stands on: its own and, in an update, what is left of the old."""
-        earlier, corpus = self._run.earlier, self.corpus
-        own = corpus.only_held_out().rows if self._run.resumes else corpus.rows
+        earlier, dataset = self._run.earlier, self.dataset
+        own = dataset.only_held_out().rows if self._run.resumes else dataset.rows
         return own + (earlier.rows if earlier else 0)
 
     @property
@@ -109,9 +109,9 @@ class Fit:
         return max(min((self._known_rows - old) / max(old, 1), 1) ** 2, 1e-6)
 
     @property
-    def _prior(self) -> float:
+    def _penalty(self) -> float:
         """The L2 penalty on the summed loss."""
-        return self.recipe.l2 * self.corpus.rows
+        return self.recipe.l2 * self.dataset.rows
 
     def _all_stages(self) -> Iterator[Stage]:
         """Each method's stages in turn. A plain first stage is run once for them all."""
@@ -137,7 +137,7 @@ class Fit:
             yield
 
     def advance(self, bar: float = math.inf) -> bool:
-        """Run the stages up to the next whole fit or polish, if there is one.
+        """Run the stages up to the next whole fit or fine-tuning, if there is one.
 
         A fit that has no hope of a loss below `bar` ends early.
         """
@@ -149,7 +149,7 @@ class Fit:
                 else:
                     self._run_stage(stage, bar)
                 self._reseed(2)
-                if stage.kind in ("fit", "polish"):
+                if stage.kind in ("fit", "finetune"):
                     return True
         return False
 
@@ -165,16 +165,16 @@ class Fit:
         """All that the stage's result depends on. A first fit serves any budget that it suits."""
         shared = self._stage == 1 and stage.kind != "search"
         sizes = [weight.shape for weight in self.network.parameters()] if shared else self._budgets
-        corpus = self.corpus
-        counters = corpus.counters and len(corpus.counters.encoded)
+        dataset = self.dataset
+        counters = dataset.counters and len(dataset.counters.encoded)
         return f"pull {self._run.pull} " * bool(self._run.earlier) + repr(
             (
                 self.recipe,
                 self._run.seed,
                 self._stage,
                 sizes,
-                corpus.schema.fields,
-                corpus.rows,
+                dataset.schema.fields,
+                dataset.rows,
                 counters,
             )
         )
@@ -185,73 +185,75 @@ class Fit:
         self._fitted |= first
         if first and self._run.earlier:
             linear = self.recipe.width > self.recipe.dim
-            self._run.earlier.anchor(embedder, site, self._prior, linear, self._run.pull)
+            self._run.earlier.anchor(embedder, site, self._penalty, linear, self._run.pull)
         network, key = self.network.to(self._run.device).train(), self._key(stage)
-        if self.team.size > 1:  # a graph of items comes from one rank's histories
-            network.load_state_dict(self.team.first(network.state_dict()))
-        corpus, targets = self._taught or (self.corpus, None)
+        if self.world.size > 1:  # a graph of items comes from one rank's histories
+            network.load_state_dict(self.world.broadcast(network.state_dict()))
+        dataset, targets = self._taught or (self.dataset, None)
         if first and self._run.resumes:
-            corpus = corpus.only_held_out()
-        self._feed = Feed(corpus, network, [self._run.seed, self._stage], self._random, targets)
+            dataset = dataset.only_held_out()
+        self._loader = Loader(
+            dataset, network, [self._run.seed, self._stage], self._random, targets
+        )
         state = self._recalled(stage, key, bar)
         if state:
             network.load_state_dict(within("network", state))
         if not state or "loss" not in state["notes"]:
             state = self._loop(stage, bar, key, state)
         self.loss = state["notes"]["loss"]
-        if "passes" in state["notes"]:
-            self.passes[stage.name] = state["notes"]["passes"]
+        if "epochs" in state["notes"]:
+            self.epochs[stage.name] = state["notes"]["epochs"]
         if math.isinf(self.loss):
             raise OptionError(f"Training diverged with --lr {self.recipe.lr:g}. Give a lower one.")
-        evidence = torch.as_tensor(state["evidence"])
+        fisher = torch.as_tensor(state["evidence"])
         if isinstance(table := getattr(embedder.layer, "table", None), Anchored):
-            embedder.layer.table, evidence = table.folded(evidence)
-        tabled = not embedder.costly  # DHE can be told to train no table
-        if self._run.carry and first and method.updatable and tabled:
-            self.carried = Carried.of(network.head, embedder, site, evidence, self._known_rows)
+            embedder.layer.table, fisher = table.folded(fisher)
+        has_table = not embedder.costly  # DHE can be told to train no table
+        if self._run.keep_prior and first and method.updatable and has_table:
+            self.prior = Prior.of(network.head, embedder, site, fisher, self._known_rows)
 
     def _recalled(self, stage: Stage, key: str, bar: float) -> State | None:
-        """What the journal holds of the stage, if that still follows from the stages before it."""
-        state = self.team.first(self._run.journal.load(key)) if self._replaying else None
+        """What the stage cache holds of the stage, if it follows from the stages before."""
+        state = self.world.broadcast(self._run.stage_cache.load(key)) if self._replaying else None
         notes = state["notes"] if state else {}
-        lacks_length = stage.kind in _WHOLE_FITS and "loss" in notes and "passes" not in notes
+        lacks_length = stage.kind in _WHOLE_FITS and "loss" in notes and "epochs" not in notes
         if lacks_length or notes.get("gave_up_at", math.inf) < bar:
             state = None
         self._replaying = state is not None
         return state
 
     def _loop(self, stage: Stage, bar: float, key: str, start: State | None) -> State:
-        """Run the stage from `start`, and give its result as the journal now has it."""
-        journal, network = self._run.journal, self.network
+        """Run the stage from `start`, and give its result as the stage cache now has it."""
+        stage_cache, network = self._run.stage_cache, self.network
 
         def pause(loop: Loop) -> None:
-            if journal.due:
-                journal.save(key, under("network", network.state_dict()) | loop.state())
-            self._reseed(3, self.team.rank, loop.done)
+            if stage_cache.due:
+                stage_cache.save(key, under("network", network.state_dict()) | loop.state())
+            self._reseed(3, self.world.rank, loop.done)
 
         recipe = self.recipe
         if self._run.resumes and not self._taught:  # the penalty on the summed loss stays as it was
-            recipe = recipe.model_copy(update={"l2": self._prior / self._feed.corpus.rows})
+            recipe = recipe.model_copy(update={"l2": self._penalty / self._loader.dataset.rows})
         if isinstance(table := getattr(self._parts[0][2].layer, "table", None), Anchored):
             recipe = recipe.model_copy(update={"lr": recipe.lr * self._dense_share})
             table.rate = 1 / self._dense_share
-        passes = self._run.passes.get(stage.name)
-        loop = Loop(stage, network, self._feed, recipe, bar, pause, passes)
+        epochs = self._run.epochs.get(stage.name)
+        loop = Loop(stage, network, self._loader, recipe, bar, pause, epochs)
         if start:
             loop.restore(start)
             start.clear()
-            _log.info("Resuming after %.3g passes.", loop.passes)
+            _log.info("Resuming after %.3g epochs.", loop.epochs)
         began = time.perf_counter()
         notes = {"loss": loop.run(), "seconds": time.perf_counter() - began}
         notes |= {"gave_up_at": bar} if loop.gave_up else {}
-        notes |= {"passes": loop.best_passes} if stage.kind in _WHOLE_FITS else {}
-        state = {"evidence": loop.trainer.squares / max(loop.passes, 1), "notes": notes}
-        journal.save(key, under("network", network.state_dict()) | state)
+        notes |= {"epochs": loop.best_epochs} if stage.kind in _WHOLE_FITS else {}
+        state = {"evidence": loop.trainer.squares / max(loop.epochs, 1), "notes": notes}
+        stage_cache.save(key, under("network", network.state_dict()) | state)
         return state
 
     def valid_logits(self) -> np.ndarray:
         """The logits of the validation rows, after the last stage that was run."""
-        return valid_logits(self.network, self._feed)
+        return valid_logits(self.network, self._loader)
 
     def finish(self) -> Network:
         """Run the remaining stages, and give the network in the form that is saved."""
@@ -275,47 +277,49 @@ class Fit:
         self.network.head = copy.deepcopy(self._initial_head)
 
     def remember(self, weights: dict[str, Tensor]) -> None:
-        if self.carried:
+        if self.prior:
             later = {name: value.detach().cpu().clone() for name, value in weights.items()}
-            self.carried = replace(self.carried, later=later)
+            self.prior = replace(self.prior, later=later)
 
     def recall(self) -> dict[str, Tensor]:
         return self._run.earlier.later if self._run.earlier else {}
 
-    def _sample(self) -> Feed:
-        corpus, seed = self.corpus.sample(_MEASURED_ROWS), [self._run.seed, self._stage, 1]
-        return Feed(corpus, self.network.eval(), seed, self._random)
+    def _sample(self) -> Loader:
+        dataset, seed = self.dataset.sample(_MEASURED_ROWS), [self._run.seed, self._stage, 1]
+        return Loader(dataset, self.network.eval(), seed, self._random)
 
-    def hold_predictions(self) -> None:
-        feed = self._sample()
-        parts = map(feed.to_score, feed.corpus.train)
-        chances = (metrics.probabilities(self.network.logits(part)) for part in parts)
-        self._taught = feed.corpus, [part.astype(np.float32) for part in chances]
+    def use_soft_labels(self) -> None:
+        loader = self._sample()
+        parts = map(loader.to_score, loader.dataset.train)
+        probs = (metrics.probabilities(self.network.logits(part)) for part in parts)
+        self._taught = loader.dataset, [part.astype(np.float32) for part in probs]
 
     @property
     def measured_share(self) -> float:
-        return self.corpus.sample(_MEASURED_ROWS).rows / self.corpus.rows
+        return self.dataset.sample(_MEASURED_ROWS).rows / self.dataset.rows
 
     def own_counts(self) -> np.ndarray | None:
-        if self._known_rows == self.corpus.rows:
+        if self._known_rows == self.dataset.rows:
             return None
-        counts = np.zeros(len(self.corpus.dictionary.keys))
-        for examples in self.corpus.train:
+        counts = np.zeros(len(self.dataset.vocabulary.keys))
+        for examples in self.dataset.train:
             examples.count_ids(counts)
-        return self.team.total(counts)
+        return self.world.all_reduce(counts)
 
-    def slopes(self, embedder: Embedder) -> Iterator[tuple[Ids, Tensor]]:
-        feed = self._sample()
-        size = int(np.clip(feed.corpus.rows // 200, 16, 4096))
-        with progress("Measuring", len(feed.corpus.train)) as advance:
-            for batch in feed.batches(size, feed.steps_per_pass(size)):
+    def grads(self, embedder: Embedder) -> Iterator[tuple[Ids, Tensor]]:
+        loader = self._sample()
+        size = int(np.clip(loader.dataset.rows // 200, 16, 4096))
+        with progress("Measuring", len(loader.dataset.train)) as advance:
+            for batch in loader.batches(size, loader.steps_per_epoch(size)):
                 embedder.tap = []
                 logits = self.network(batch)
                 ((ids, vectors),), embedder.tap = embedder.tap, None
-                # With a random sign for each example, the cross terms of a row's slope cancel.
+                # With a random sign for each example, the cross terms of a row's gradient cancel.
                 signs = self._random.choice(np.array([-1, 1], np.float32), batch.size)
                 signs *= 1 if batch.weights is None else np.sqrt(batch.weights)
-                chance = logits.detach().sigmoid()
-                push = (chance * (1 - chance)).sqrt() * torch.from_numpy(signs).to(logits.device)
+                probability = logits.detach().sigmoid()
+                push = (probability * (1 - probability)).sqrt() * torch.from_numpy(signs).to(
+                    logits.device
+                )
                 yield ids, torch.autograd.grad(logits, vectors, push)[0]
                 advance(batch.size)

@@ -1,4 +1,4 @@
-"""A corpus in the terms of one embedder, as endless shuffled batches."""
+"""A dataset in the terms of one embedder, as endless shuffled batches."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from leanrec.backbones import Network
-from leanrec.dataset.dataset import Corpus
+from leanrec.dataset.dataset import Dataset
 from leanrec.dataset.vocab.vocabulary import RARE
 from leanrec.features.examples import Batch, Codes, Examples
 from leanrec.kernels.data.batches import shuffled
@@ -18,7 +18,7 @@ _IDS_AT_ONCE = 2_000_000  # whose batches are laid out by one call
 _SHUFFLES = 4  # rounds, the fewest whose order passes for a random one
 
 
-class Feed:
+class Loader:
     """Where too few IDs are rare to train the unseen row, a few others are made to read it.
 
     The order of the rows follows from `seed` alone, so batches can start at any step. `noise`
@@ -27,40 +27,40 @@ class Feed:
 
     def __init__(
         self,
-        corpus: Corpus,
+        dataset: Dataset,
         network: Network,
         seed: Sequence[int],
         noise: np.random.Generator,
         targets: Sequence[np.ndarray] | None = None,
     ) -> None:
-        self.corpus, self._seed, self._noise, self._targets = corpus, seed, noise, targets
-        dictionary, owners = corpus.dictionary, np.array(corpus.schema.layout.owners)
-        index, starts, keys = network.index, dictionary.starts, dictionary.keys
-        self._ids, self._codes, self._rare = network.ids_of(dictionary), None, None
+        self.dataset, self._seed, self._noise, self._targets = dataset, seed, noise, targets
+        vocabulary, vocabs = dataset.vocabulary, np.array(dataset.schema.layout.vocabs)
+        index, starts, keys = network.index, vocabulary.starts, vocabulary.keys
+        self._ids, self._codes, self._rare = network.ids_of(vocabulary), None, None
         if index:
-            rows = dictionary.rows(index) if network.keyed else self._ids
+            rows = vocabulary.rows(index) if network.keyed else self._ids
             unseen = index.starts[:-1]
-            own = rows != np.repeat(unseen, dictionary.sizes)
+            own = rows != np.repeat(unseen, vocabulary.sizes)
         else:
             own = network.embedder.has_row(keys, starts)
         if network.keyed:  # codes are half the size of keys, and quicker to tell apart
             found = rows if index and own.any() else starts[:0]
             self._codes, unseen = Codes(starts, keys, found.astype(np.int32)), starts[1:]
-            firsts = starts[owners]
-            if (rare := (keys[firsts] == RARE) & (dictionary.counts[firsts] > 0)).any():
+            firsts = starts[vocabs]
+            if (rare := (keys[firsts] == RARE) & (vocabulary.counts[firsts] > 0)).any():
                 self._rare = np.where(rare, firsts, -1)
         self._same = network.keyed or np.array_equal(self._ids, np.arange(len(self._ids)))
-        pairs = zip(dictionary.split(dictionary.counts), dictionary.split(own), strict=True)
+        pairs = zip(vocabulary.split(vocabulary.counts), vocabulary.split(own), strict=True)
         untrained = np.array(
             [has.any() and counts[~has].sum() < _UNSEEN_EXAMPLES for counts, has in pairs]
         )
-        self._unseen = np.where(untrained, unseen, -1)[owners]
-        self._share = untrained.any() * np.clip(_UNSEEN_EXAMPLES / corpus.rows, 0.0005, 0.02)
-        self._shards = max(corpus.team.gather(len(corpus.train.sizes)))
-        self._train, self.valid = corpus.train.map(self._translated), self.to_score(corpus.valid)
+        self._unseen = np.where(untrained, unseen, -1)[vocabs]
+        self._share = untrained.any() * np.clip(_UNSEEN_EXAMPLES / dataset.rows, 0.0005, 0.02)
+        self._shards = max(dataset.world.gather(len(dataset.train.sizes)))
+        self._train, self.valid = dataset.train.map(self._translated), self.to_score(dataset.valid)
 
     def to_score(self, examples: Examples) -> Examples:
-        """Examples of the corpus, as the network scores them."""
+        """Examples of the dataset, as the network scores them."""
         return examples.translate(self._ids)
 
     def _translated(self, examples: Examples) -> Examples:
@@ -76,25 +76,27 @@ class Feed:
             hide(batch.ids, batch.starts, self._unseen, places)
         return batch._replace(codes=self._codes) if self._codes else batch
 
-    def steps_per_pass(self, size: int) -> int:
+    def steps_per_epoch(self, size: int) -> int:
         """With `size` rows in a step, of all the ranks together."""
-        return max(-(-self.corpus.rows // size), self._shards)
+        return max(-(-self.dataset.rows // size), self._shards)
 
     def _shard(self, shard: int, random: np.random.Generator) -> Examples:
         if self._targets is not None:
             return replace(self._train.load(shard), labels=self._targets[shard])
-        if self.corpus.catalogue:
-            events = self.corpus.train.load(shard)
-            return self._translated(self.corpus.with_new_negatives(events, random))
+        if self.dataset.catalogue:
+            events = self.dataset.train.load(shard)
+            return self._translated(self.dataset.with_new_negatives(events, random))
         return self._train.load(shard)
 
     def batches(self, size: int, steps: int, start: int = 0) -> Iterator[Batch]:
         """The batches from step `start` up to `steps`. A rank with fewer rows has smaller ones."""
-        per_pass, count = self.steps_per_pass(size), len(self._train.sizes)
-        for turn in itertools.count(start // per_pass):
-            seed = [*self._seed, self.corpus.team.rank, turn]
+        per_epoch, count = self.steps_per_epoch(size), len(self._train.sizes)
+        for turn in itertools.count(start // per_epoch):
+            seed = [*self._seed, self.dataset.world.rank, turn]
             for place, shard in enumerate(np.random.default_rng(seed).permutation(count).tolist()):
-                first, last = (per_pass * (turn * count + at) // count for at in (place, place + 1))
+                first, last = (
+                    per_epoch * (turn * count + at) // count for at in (place, place + 1)
+                )
                 if max(first, start) >= steps:
                     return
                 if last > start:

@@ -13,7 +13,7 @@ from leanrec.objectives.calibration import calibrated_loss
 from leanrec.progress import progress
 from leanrec.training.average import Average
 from leanrec.training.checkpoint.stages import State, under, within
-from leanrec.training.loader import Feed
+from leanrec.training.loader import Loader
 from leanrec.training.recipe import Recipe
 from leanrec.training.trainer import Trainer
 
@@ -26,26 +26,28 @@ _HOPE = 8  # rounds for which a fit may go on gaining as it has of late
 _WARM_UP_STEPS = 20
 _SNAPSHOTS = 8  # per round
 _NORM_STEPS = 30
-_SEARCH_PASSES, _SEARCH_ROWS, _SEARCH_STEPS, _STEERINGS = 12, 10_000_000, 400, 60
-_POLISH_PACE = 0.1
+_SEARCH_EPOCHS, _SEARCH_ROWS, _SEARCH_STEPS, _STEERINGS = 12, 10_000_000, 400, 60
+_FINETUNE_LR_SCALE = 0.1
 _PAUSES = 16
 
 _log = logging.getLogger(__name__)
 
 
-def valid_logits(network: Network, feed: Feed) -> np.ndarray:
+def valid_logits(network: Network, loader: Loader) -> np.ndarray:
     """The logits of the validation rows, of which each rank scores a part."""
-    team, rows, training = feed.corpus.team, len(feed.valid), network.training
-    part = feed.valid.slice(rows * team.rank // team.size, rows * (team.rank + 1) // team.size)
+    world, rows, training = loader.dataset.world, len(loader.valid), network.training
+    part = loader.valid.slice(
+        rows * world.rank // world.size, rows * (world.rank + 1) // world.size
+    )
     logits = network.eval().logits(part)
     network.train(training)
-    return np.concatenate(team.gather(logits))
+    return np.concatenate(world.gather(logits))
 
 
 class Loop:
     """`pause` is called with the number of steps done, wherever `state` is whole.
 
-    A whole fit gives up once it has no hope of a loss below `bar`. Given `passes`, it makes that
+    A whole fit gives up once it has no hope of a loss below `bar`. Given `epochs`, it makes that
     many, whatever the validation rows say.
     """
 
@@ -53,33 +55,33 @@ class Loop:
         self,
         stage: Stage,
         network: Network,
-        feed: Feed,
+        loader: Loader,
         recipe: Recipe,
         bar: float,
         pause: Callable[["Loop"], None],
-        passes: float | None = None,
+        epochs: float | None = None,
     ) -> None:
-        self._stage, self._network, self._feed, self._recipe = stage, network, feed, recipe
-        self._bar, self._pause, self._rows = bar, pause, feed.corpus.rows
-        self._per_pass = feed.steps_per_pass(recipe.batch_size)
-        decay = recipe.l2 * self._rows / self._per_pass
+        self._stage, self._network, self._loader, self._recipe = stage, network, loader, recipe
+        self._bar, self._pause, self._rows = bar, pause, loader.dataset.rows
+        self._per_epoch = loader.steps_per_epoch(recipe.batch_size)
+        decay = recipe.l2 * self._rows / self._per_epoch
         homes = {weight: weight.data for weight in network.parameters()}
-        self.trainer = Trainer(network, recipe.lr, decay, feed.corpus.team)
+        self.trainer = Trainer(network, recipe.lr, decay, loader.dataset.world)
         self._average = None if stage.kind == "search" else Average(network, homes)
         self._losses: list[float] = []
         self.done, self.gave_up = 0, False
-        fixed = passes or recipe.epochs
-        self._fixed_steps = max(round(fixed * self._per_pass), 1) if fixed else None
+        fixed = epochs or recipe.epochs
+        self._fixed_steps = max(round(fixed * self._per_epoch), 1) if fixed else None
 
     @property
-    def passes(self) -> float:
-        return self.done / self._per_pass
+    def epochs(self) -> float:
+        return self.done / self._per_epoch
 
     @property
-    def best_passes(self) -> float:
+    def best_epochs(self) -> float:
         """The passes after which a whole fit that has ended was at its best."""
         total, per_round, _ = self._schedule()
-        return min((int(np.argmin(self._losses)) + 1) * per_round, total) / self._per_pass
+        return min((int(np.argmin(self._losses)) + 1) * per_round, total) / self._per_epoch
 
     def state(self) -> State:
         """All that going on needs, beside the network's weights."""
@@ -97,18 +99,20 @@ class Loop:
     def run(self) -> float:
         """Take the steps that are left. Gives the validation loss."""
         try:
-            kinds = {"search": self._search, "polish": self._polish}
+            kinds = {"search": self._search, "finetune": self._finetune}
             return kinds.get(self._stage.kind, self._fit)()
         finally:
             self.trainer.release()
 
-    def _steps(self, total: int, pace: Callable[[int], float], known: bool = True) -> Iterator[int]:
-        size = self._rows / self._per_pass
+    def _steps(
+        self, total: int, lr_scale: Callable[[int], float], known: bool = True
+    ) -> Iterator[int]:
+        size = self._rows / self._per_epoch
         with progress(self._stage.name, round(total * size) if known else None) as advance:
             advance(round(self.done * size))
             self._pause(self)
-            for batch in self._feed.batches(self._recipe.batch_size, total, self.done):
-                self.trainer.step(batch, pace(self.done))
+            for batch in self._loader.batches(self._recipe.batch_size, total, self.done):
+                self.trainer.step(batch, lr_scale(self.done))
                 self.done += 1
                 advance(round(size))
                 yield self.done
@@ -116,29 +120,33 @@ class Loop:
                     self._pause(self)
 
     def _validate(self) -> float:
-        valid = self._feed.valid
-        return calibrated_loss(valid.labels, valid_logits(self._network, self._feed), valid.weights)
+        valid = self._loader.valid
+        return calibrated_loss(
+            valid.labels, valid_logits(self._network, self._loader), valid.weights
+        )
 
     def _report(self, form: str, *figures: float) -> None:
-        rows = "training" if self._feed.corpus.validates_in_sample else "validation"
+        rows = "training" if self._loader.dataset.validates_in_sample else "validation"
         _log.info(form, f"{self._stage.name} ({self._recipe})", rows, *figures)
 
     def _renormalise(self) -> None:
         """Averaged weights have batch statistics of their own: measure them."""
         if any(isinstance(module, torch.nn.BatchNorm1d) for module in self._network.modules()):
             with torch.no_grad():
-                for batch in self._feed.batches(self._recipe.batch_size, _NORM_STEPS):
+                for batch in self._loader.batches(self._recipe.batch_size, _NORM_STEPS):
                     self._network.fields(batch)
 
     def _schedule(self) -> tuple[int, int, int]:
         """The most steps to take, and the steps between validations and between snapshots."""
-        per_pass, recipe = self._per_pass, self._recipe
+        per_epoch, recipe = self._per_epoch, self._recipe
         parts = -(-self._rows // _ROUND_ROWS)
-        per_round = -(-per_pass // parts) if parts > 1 else -(-_ROUND_STEPS // per_pass) * per_pass
-        total = self._fixed_steps or max(_MOST_ROUNDS * per_round, 3 * per_pass)
+        per_round = (
+            -(-per_epoch // parts) if parts > 1 else -(-_ROUND_STEPS // per_epoch) * per_epoch
+        )
+        total = self._fixed_steps or max(_MOST_ROUNDS * per_round, 3 * per_epoch)
         # A snapshot reads every weight, so a large table gets fewer of them.
         floats = sum(weight.numel() for weight in self._network.parameters())
-        per_step = recipe.batch_size * len(self._network.layout.owners) * max(recipe.width, 8)
+        per_step = recipe.batch_size * len(self._network.layout.vocabs) * max(recipe.width, 8)
         between = max(min(per_round, total) // _SNAPSHOTS, min(8 * floats // per_step, total // 4))
         return total, self._fixed_steps or per_round, max(between, 1)
 
@@ -164,38 +172,38 @@ class Loop:
                 losses.append(self._validate())
             if losses[-1] == min(losses):
                 average.keep()
-            if done >= self._per_pass and self._should_stop():
+            if done >= self._per_epoch and self._should_stop():
                 break
         average.finish()
-        self._report("%s: %s log loss %.4f after %.3g passes.", min(losses), self.passes)
+        self._report("%s: %s log loss %.4f after %.3g epochs.", min(losses), self.epochs)
         return min(losses)
 
     def _search(self) -> float:
-        stage, passes = self._stage, min(_SEARCH_PASSES, max(_SEARCH_ROWS // self._rows, 1))
-        total = self._fixed_steps or max(passes * self._per_pass, _SEARCH_STEPS)
+        stage, epochs = self._stage, min(_SEARCH_EPOCHS, max(_SEARCH_ROWS // self._rows, 1))
+        total = self._fixed_steps or max(epochs * self._per_epoch, _SEARCH_STEPS)
         for done in self._steps(total, _warming):
             if stage.steer and done * _STEERINGS % total < _STEERINGS:
-                self.trainer.settle()
+                self.trainer.apply_decay()
                 stage.steer(done / total)
         loss = self._validate()
         self._report("%s: %s log loss %.4f.", loss)
         return loss
 
-    def _polish(self) -> float:
+    def _finetune(self) -> float:
         assert self._average  # it is never added to, and so holds the weights from the start
         if not self._losses:
             self._losses.append(self._validate())
             self._average.keep()
         if self._losses[0] < self._stage.enough:
             return self._losses[0]
-        total = min(self._stage.steps, 3 * self._per_pass)
-        for _ in self._steps(total, lambda done: _POLISH_PACE * (1 - done / total)):
+        total = min(self._stage.steps, 3 * self._per_epoch)
+        for _ in self._steps(total, lambda done: _FINETUNE_LR_SCALE * (1 - done / total)):
             pass
-        self.trainer.settle()
+        self.trainer.apply_decay()
         start, end = self._losses[0], self._validate()
         if not end < start:
             self._average.finish()
-        self._report("%s: %s log loss %.4f, polished to %.4f.", start, min(start, end))
+        self._report("%s: %s log loss %.4f, fine-tuned to %.4f.", start, min(start, end))
         return min(start, end)
 
 

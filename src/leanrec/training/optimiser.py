@@ -19,7 +19,7 @@ FIRST_SQUARES = 0.1
 """Where a row's sum of squares starts. It keeps the first step in proportion to the gradient."""
 
 
-class _Summed(torch.autograd.Function):
+class _SummedRows(torch.autograd.Function):
     """`nn.rows.summed`, whose backward pass steps the table. Its weight gets no gradient."""
 
     @staticmethod
@@ -37,8 +37,10 @@ class _Summed(torch.autograd.Function):
         learned = ctx.needs_input_grad[2]
         parts = np.zeros((thread_count(), len(ctx.read[3]) * learned), np.float32)
         shared.write(*ctx.read, array(gradients[0]), ctx.optimiser.rate, parts)
-        d_weights = torch.from_numpy(parts.sum(0).reshape(ctx.read[2].shape)) if learned else None
-        return None, None, d_weights, None
+        weights_grad = (
+            torch.from_numpy(parts.sum(0).reshape(ctx.read[2].shape)) if learned else None
+        )
+        return None, None, weights_grad, None
 
 
 class RowAdagrad:
@@ -46,7 +48,7 @@ class RowAdagrad:
 
     L2 decay applies to every row at every step, but a row catches up on it only when it is read.
     `distinct` promises that no look-up asks for a row twice. Otherwise, if it is `eager`, the
-    backward pass may take the step, and leave nothing for `touched`. Set `pace` before that.
+    backward pass may take the step, and leave nothing for `touched`. Set `lr_scale` before that.
     """
 
     def __init__(
@@ -60,7 +62,7 @@ class RowAdagrad:
         self._records[:, width:] = self._records.new_tensor([FIRST_SQUARES, 0])
         table.weight.data, table.reader = self._records[:, :width], self._reader
         table.summer = self._summer if eager and not distinct else None
-        self._time, self.pace, self._asked = np.zeros(()), 1.0, False
+        self._time, self.lr_scale, self._asked = np.zeros(()), 1.0, False
         self._read: tuple[Tensor, Tensor] | None = None
 
     @property
@@ -69,8 +71,8 @@ class RowAdagrad:
 
     @property
     def rate(self) -> float:
-        """The learning rate, at the present `pace`."""
-        return float(self.pace * self._rate)
+        """The learning rate, at the present `lr_scale`."""
+        return float(self.lr_scale * self._rate)
 
     def _ask(self) -> None:
         if self._asked:
@@ -79,11 +81,11 @@ class RowAdagrad:
 
     def _summer(self, picks: Tensor, weights: Tensor | None) -> Tensor:
         self._ask()
-        return _Summed.apply(self._table.weight, picks.long(), weights, self)
+        return _SummedRows.apply(self._table.weight, picks.long(), weights, self)
 
     def _reader(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
         if not torch.is_grad_enabled():
-            self.settle()
+            self.apply_decay()
             return self._table.weight.index_select(0, rows), None
         self._ask()
         inverse = None
@@ -95,18 +97,18 @@ class RowAdagrad:
 
     def touched(self) -> tuple[Tensor, Tensor]:
         """The distinct rows last read, and their gradient."""
-        if self._read is None or (slope := self._read[1].grad) is None:
+        if self._read is None or (grad := self._read[1].grad) is None:
             return self._records[:0, 0].long(), self._records[:0, 2:]
-        return self._read[0], slope
+        return self._read[0], grad
 
     def step(self, touched: tuple[Tensor, Tensor] | None = None) -> None:
         """Apply the gradient of the rows last read, or else `touched`."""
         if touched and len(touched[0]):
             values = kernels.gather(self._records, touched[0], self._clock)
             kernels.update(self._records, touched[0], self._clock, values, touched[1], self.rate)
-        elif not touched and self._read and (slope := self._read[1].grad) is not None:
+        elif not touched and self._read and (grad := self._read[1].grad) is not None:
             rows, values = self._read
-            kernels.update(self._records, rows, self._clock, values, slope, self.rate)
+            kernels.update(self._records, rows, self._clock, values, grad, self.rate)
         self.tick()
 
     @property
@@ -129,10 +131,10 @@ class RowAdagrad:
         """Views of all that it holds beside the weights."""
         return [self._records[:, -2:], torch.from_numpy(self._time)]
 
-    def settle(self) -> None:
+    def apply_decay(self) -> None:
         """Bring every row's decay up to date, so that the table's weight can be read directly."""
         if self._clock and self._table.weight.data_ptr() == self._records.data_ptr():
-            kernels.settle(self._records, self._clock)
+            kernels.apply_decay(self._records, self._clock)
             self._time.fill(0)
 
     def blend(self, mean: Tensor, weight: float) -> None:
@@ -141,7 +143,7 @@ class RowAdagrad:
 
     def release(self) -> None:
         """Leave the table as an ordinary parameter again."""
-        self.settle()
+        self.apply_decay()
         table = self._table
         table.weight.data, table.reader, table.summer = table.weight.data.contiguous(), None, None
 
@@ -163,11 +165,11 @@ class AdamW:
         """Views of all that it holds beside the weights."""
         return [*self._moments[0], *self._moments[1], self._count]
 
-    def step(self, pace: float) -> None:
-        """Apply and clear the gradients, at `pace` times the learning rate."""
-        slopes = [torch.zeros_like(w) if w.grad is None else w.grad for w in self._weights]
+    def step(self, lr_scale: float) -> None:
+        """Apply and clear the gradients, at `lr_scale` times the learning rate."""
+        grads = [torch.zeros_like(w) if w.grad is None else w.grad for w in self._weights]
         self._counter += 1
         weights = [weight.data for weight in self._weights]
-        fused_adamw(weights, slopes, self._moments, self._count, pace * self._rate, self._decay)
+        fused_adamw(weights, grads, self._moments, self._count, lr_scale * self._rate, self._decay)
         for weight in self._weights:
             weight.grad = None

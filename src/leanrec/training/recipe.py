@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from leanrec.backbones import Backbone, Shape
 from leanrec.backbones.network import Head
-from leanrec.dataset.dataset import Corpus
+from leanrec.dataset.dataset import Dataset
 from leanrec.errors import OptionError, choices
 from leanrec.features.examples import Layout, Ragged
 from leanrec.features.schema import Field as SchemaField
@@ -53,19 +53,19 @@ class Recipe(BaseModel):
         order = sorted(dict.fromkeys(named), key=lambda text: parse_method(text).last)
         return order, [order.index(text) for text in named]
 
-    def sites(self, corpus: Corpus, budgets: Sequence[int] | None) -> list[tuple[Method, Site]]:
+    def sites(self, dataset: Dataset, budgets: Sequence[int] | None) -> list[tuple[Method, Site]]:
         """Each method, with what it is to embed in its share of the bytes."""
-        methods, choices = self.methods(corpus.schema)
-        layout, dictionary, sites = corpus.schema.layout, corpus.dictionary, []
-        has_side = corpus.catalogue is not None and corpus.catalogue.features is not None
+        methods, choices = self.methods(dataset.schema)
+        layout, vocabulary, sites = dataset.schema.layout, dataset.vocabulary, []
+        has_side = dataset.catalogue is not None and dataset.catalogue.features is not None
         for at, method in enumerate(map(parse_method, methods)):
-            owners = [owner for owner, choice in enumerate(choices) if choice == at]
-            own = dictionary if len(methods) == 1 else dictionary.select(owners)
+            vocabs = [vocab for vocab, choice in enumerate(choices) if choice == at]
+            own = vocabulary if len(methods) == 1 else vocabulary.select(vocabs)
             histories = []
             for field, _ in layout.histories if method.history else ():
-                if (owner := layout.owners[field]) in owners:
-                    items, offsets = corpus.train.load(0).field(field)
-                    shift = own.starts[owners.index(owner)] - dictionary.starts[owner]
+                if (vocab := layout.vocabs[field]) in vocabs:
+                    items, offsets = dataset.train.load(0).field(field)
+                    shift = own.starts[vocabs.index(vocab)] - vocabulary.starts[vocab]
                     histories.append(Ragged(items + shift, offsets))
             budget = None if budgets is None else budgets[at]
             site = Site(own, self.width, self.min_count, budget, histories, self.width * has_side)

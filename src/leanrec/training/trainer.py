@@ -7,15 +7,15 @@ import torch
 
 from leanrec.backbones import Network
 from leanrec.distributed.exchange import Exchange, Touched
-from leanrec.distributed.group import ALONE, Team
+from leanrec.distributed.group import SINGLE, ProcessGroup
 from leanrec.features.examples import Batch
-from leanrec.kernels.compiler.workspace import Room
+from leanrec.kernels.compiler.workspace import Workspace
 from leanrec.nn import Rows
 from leanrec.ops import hardware
-from leanrec.ops.sums import summarise, summary_slope
+from leanrec.ops.sums import summarise, summary_grad
 from leanrec.sizes import format_size
-from leanrec.training.fused.head import Summed
-from leanrec.training.fused.table import Direct
+from leanrec.training.fused.head import FusedHeadStep
+from leanrec.training.fused.table import FusedTableStep
 from leanrec.training.optimiser import AdamW, RowAdagrad
 
 TABLE_RATE = 60
@@ -32,11 +32,13 @@ class Trainer:
     `rate` is the dense layers' learning rate, and `l2` the tables' decay on that summed loss.
     """
 
-    def __init__(self, network: Network, rate: float, l2: float, team: Team = ALONE) -> None:
-        self._network, self._device, self._ranks = network, network.device, team.size
-        self._exchange = Exchange(team) if team.size > 1 else None
+    def __init__(
+        self, network: Network, rate: float, l2: float, world: ProcessGroup = SINGLE
+    ) -> None:
+        self._network, self._device, self._ranks = network, network.device, world.size
+        self._exchange = Exchange(world) if world.size > 1 else None
         tables = [module for module in network.modules() if isinstance(module, Rows)]
-        eager = team.size == 1 and self._device.type == "cpu"
+        eager = world.size == 1 and self._device.type == "cpu"
         # Distinct keys need not have distinct rows: unseen ones share theirs.
         self._tables = [
             RowAdagrad(table, TABLE_RATE * rate, l2, table.distinct and not network.keyed, eager)
@@ -53,44 +55,47 @@ class Trainer:
             if (group := [weight for weight in dense if (id(weight) in matrices) == decays])
         ]
         self._bfloat16 = bool(matrices) and hardware.has_bfloat16(self._device)
-        self._summed, self._room = Summed.of(network.head, network.dim, self._bfloat16), Room()
-        self._direct = None
-        if self._summed and team.size == 1:
-            self._direct = Direct.of(network, by_table)
+        self._head_step, self._workspace = (
+            FusedHeadStep.of(network.head, network.dim, self._bfloat16),
+            Workspace(),
+        )
+        self._table_step = None
+        if self._head_step and world.size == 1:
+            self._table_step = FusedTableStep.of(network, by_table)
 
-    def step(self, batch: Batch, pace: float) -> None:
-        """One step at `pace` times the learning rates. Labels may be probabilities."""
+    def step(self, batch: Batch, lr_scale: float) -> None:
+        """One step at `lr_scale` times the learning rates. Labels may be probabilities."""
         for table in self._tables:
-            table.pace = pace
-        if self._summed and self._direct:
-            summary = self._direct.read(batch, self._network.dim, self._summed.pairwise)
-            self._direct.write(self._summed.step(summary, batch))
+            table.lr_scale = lr_scale
+        if self._head_step and self._table_step:
+            summary = self._table_step.read(batch, self._network.dim, self._head_step.pairwise)
+            self._table_step.write(self._head_step.step(summary, batch))
         else:
             self._step_tables(*self._forward(batch), batch.size)
         for group in self._dense:
-            group.step(pace)
+            group.step(lr_scale)
 
     def _forward(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
-        """The last value that autograd knows, and its slope. The loss itself is never needed."""
+        """The last value that autograd knows, and its gradient. The loss itself is never needed."""
         # Inside the host's own autocast, a cache of cast weights would outlive the step.
         with torch.autocast(self._device.type, torch.bfloat16, self._bfloat16, cache_enabled=False):
             fields = self._network.fields(batch)
-            if self._summed:
-                ids = fields.index, fields.owners, fields.starts, fields.dim
-                summary = summarise(fields.matrix, *ids, self._summed.pairwise, self._room)
-                return fields.matrix, summary_slope(summary, self._summed.step(summary, batch))
+            if self._head_step:
+                ids = fields.index, fields.vocabs, fields.starts, fields.dim
+                summary = summarise(fields.matrix, *ids, self._head_step.pairwise, self._workspace)
+                return fields.matrix, summary_grad(summary, self._head_step.step(summary, batch))
             logits = self._network.head(fields)
-        slope = logits.detach().sigmoid() - torch.from_numpy(batch.labels).to(self._device)
+        grad = logits.detach().sigmoid() - torch.from_numpy(batch.labels).to(self._device)
         if batch.weights is not None:
-            slope *= torch.from_numpy(batch.weights).to(self._device)
-        return logits, slope
+            grad *= torch.from_numpy(batch.weights).to(self._device)
+        return logits, grad
 
-    def _step_tables(self, last: torch.Tensor, slope: torch.Tensor, size: int) -> None:
+    def _step_tables(self, last: torch.Tensor, grad: torch.Tensor, size: int) -> None:
         """Leave the dense weights with their gradients."""
         if (penalty := self._network.embedder.penalty()) is not None:
-            torch.autograd.backward([last, penalty * (size * self._ranks)], [slope, None])
+            torch.autograd.backward([last, penalty * (size * self._ranks)], [grad, None])
         elif last.requires_grad:
-            last.backward(slope)
+            last.backward(grad)
         sums: Sequence[Touched | None] = [None] * len(self._tables)
         if self._exchange:
             sums = self._exchange.sum(self._weights, [table.touched() for table in self._tables])
@@ -111,10 +116,10 @@ class Trainer:
         """The summed squared gradients of each row of the embedding's last table."""
         return self._tables[-1].squares if self._tables else torch.empty(0)
 
-    def settle(self) -> None:
+    def apply_decay(self) -> None:
         """Bring the tables' decay up to date, so that their weights can be read directly."""
         for table in self._tables:
-            table.settle()
+            table.apply_decay()
 
     def blend(self, mean: torch.Tensor, live: torch.Tensor, weight: float) -> None:
         """Move `mean` by `weight` of the way to one of the network's tensors, decay included."""

@@ -1,7 +1,7 @@
 """Carrying what one fit has learned into the next, on new rows.
 
 Each row of the new table is `old + scale * change`, and L2 decay pulls only the change to zero.
-With `scale = sqrt(prior / (prior + evidence))` that is Bayesian updating in a Laplace
+With `scale = sqrt(penalty / (penalty + fisher))` that is Bayesian updating in a Laplace
 approximation: a row that was well known moves little, and one that is absent keeps its value.
 """
 
@@ -26,7 +26,7 @@ get started. The first suits a log in which they matter, and the second one in w
 class Anchored(Rows):
     """Its weight is the change from `old`.
 
-    `evidence` is a mean over a row's floats. If the last is a `linear` weight, most of the sum is
+    `fisher` is a mean over a row's floats. If the last is a `linear` weight, most of the sum is
     about that one, because every example moves it fully.
     """
 
@@ -36,15 +36,15 @@ class Anchored(Rows):
     def __init__(
         self,
         old: Tensor,
-        evidence: Tensor,
-        prior: float,
+        fisher: Tensor,
+        penalty: float,
         distinct: bool,
         linear: bool = False,
         pull: float = 1,
     ) -> None:
         super().__init__(*old.shape, spread=0, distinct=distinct)
-        self.evidence = evidence
-        known = evidence / max(prior, 1)
+        self.fisher = fisher
+        known = fisher / max(penalty, 1)
         of_vector = pull * (1 + known)
         of_last = 1 + old.shape[1] * known if linear else of_vector
         self.register_buffer("old", old, persistent=False)
@@ -69,19 +69,19 @@ class Anchored(Rows):
     def folded(self, gained: Tensor) -> tuple[Rows, Tensor]:
         """A plain table, and the evidence about its rows, given that `gained` about the changes."""
         values = self._moved(self.old, self.scale, self.weight.detach())
-        evidence = self.evidence + gained / self.scale[:, 1].cpu() ** 2
-        return Rows.of(values, distinct=self.distinct), evidence
+        fisher = self.fisher + gained / self.scale[:, 1].cpu() ** 2
+        return Rows.of(values, distinct=self.distinct), fisher
 
 
 @dataclass(frozen=True)
-class Carried:
+class Prior:
     """A network after its first whole fit, before anything was pruned or rounded."""
 
     head: dict[str, Tensor]
     layer: dict[str, Tensor]
     """The layer's weights that are to be kept beside its table."""
     vectors: Tensor
-    evidence: Tensor
+    fisher: Tensor
     """For each row, the curvature of the summed loss there."""
     keys: np.ndarray
     """Each row's key, if the table has a row for each ID."""
@@ -98,9 +98,9 @@ class Carried:
         head: torch.nn.Module,
         embedder: Embedder,
         site: Site,
-        evidence: Tensor,
+        fisher: Tensor,
         examples: float,
-    ) -> "Carried":
+    ) -> "Prior":
         layer = {}
         if isinstance(embedder.layer, GainedTable):
             layer = {"log_gains": embedder.layer.log_gains.cpu().clone()}
@@ -111,11 +111,11 @@ class Carried:
             vectors = torch.cat([embedder.layer.lookup(Ids(p, p)) for p in rows.split(65_536)])
         weights = {name: value.cpu().clone() for name, value in head.state_dict().items()}
         keys = site.keys_by_row(embedder.index)
-        return cls(weights, layer, vectors.cpu(), evidence, keys, embedder.index.starts, examples)
+        return cls(weights, layer, vectors.cpu(), fisher, keys, embedder.index.starts, examples)
 
-    def faded(self, share: float) -> "Carried":
+    def faded(self, share: float) -> "Prior":
         """The same with only a `share` of its evidence, so that new rows move it further."""
-        return replace(self, evidence=share * self.evidence, rows=share * self.rows)
+        return replace(self, fisher=share * self.fisher, rows=share * self.rows)
 
     def _sources(self, keys: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """The old row of each new one, which for a new ID is its vocabulary's unseen row."""
@@ -129,17 +129,17 @@ class Carried:
         return sources
 
     def anchor(
-        self, embedder: Embedder, site: Site, prior: float, linear: bool, pull: float
+        self, embedder: Embedder, site: Site, penalty: float, linear: bool, pull: float
     ) -> None:
         """Give the embedder a table that starts from this one."""
-        vectors, evidence, starts = self.vectors, self.evidence, embedder.index.starts
+        vectors, fisher, starts = self.vectors, self.fisher, embedder.index.starts
         if not embedder.keyed:
             sources = self._sources(site.keys_by_row(embedder.index), starts)
             new = np.isin(sources, self.starts)
             new[starts[:-1]] = False
-            vectors, evidence = vectors[sources], evidence[sources] * torch.from_numpy(~new)
+            vectors, fisher = vectors[sources], fisher[sources] * torch.from_numpy(~new)
         embedder.layer.load_state_dict(self.layer, strict=False)
         table = embedder.layer.get_submodule("table")
         embedder.layer.table = Anchored(
-            vectors, evidence, prior, bool(table.distinct), linear, pull
+            vectors, fisher, penalty, bool(table.distinct), linear, pull
         )

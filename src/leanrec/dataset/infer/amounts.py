@@ -22,7 +22,7 @@ _FEW_VALUES = 24
 
 
 @dataclass
-class Evidence:
+class LabelCounts:
     """For each distinct cell of a column: its training rows, and how many are positive."""
 
     counts: np.ndarray
@@ -90,13 +90,13 @@ def _telling_cuts(counts: np.ndarray, positives: np.ndarray, cuts: np.ndarray) -
     return np.array(sorted(bounds)[1:-1], np.int64)
 
 
-def amount_edges(values: np.ndarray, evidence: Evidence) -> tuple[float, ...]:
+def amount_edges(values: np.ndarray, label_counts: LabelCounts) -> tuple[float, ...]:
     """The edges of a numeric column's buckets.
 
     Where one value, such as 0, fills much of the column, the other rows share out the buckets, and
     a value that moves the label more than its neighbours explain gets its own.
     """
-    values, counts, positives = _by_value(values, evidence.counts, evidence.positives)
+    values, counts, positives = _by_value(values, label_counts.counts, label_counts.positives)
     if len(values) <= _FEW_VALUES or counts.max() < _SPIKE * counts.sum():
         return _edges(values, _even_cuts(counts))
     spike = int(counts.argmax())
@@ -151,14 +151,18 @@ def _spiked_amount(values: np.ndarray, counts: np.ndarray, positives: np.ndarray
     return bool(trend > _SURE or (len(values) < span / 4 and unevenness > _SURE / 2))
 
 
-def is_quantity(name: str, values: np.ndarray, evidence: Evidence) -> bool:
+def is_quantity(name: str, values: np.ndarray, label_counts: LabelCounts) -> bool:
     """Whether a column of integers measures something, or names something."""
     words = names.words(name)
     if words[-1] in ID_WORDS:
         return False
-    known = np.flatnonzero(np.isfinite(values) & (evidence.counts > 0))
+    known = np.flatnonzero(np.isfinite(values) & (label_counts.counts > 0))
     order = known[np.argsort(values[known])]
-    values, counts, positives = values[order], evidence.counts[order], evidence.positives[order]
+    values, counts, positives = (
+        values[order],
+        label_counts.counts[order],
+        label_counts.positives[order],
+    )
     if len(values) < 3 or np.abs(values).max() >= 2**53:
         return False
     if _AMOUNT_WORDS & set(words) or _spiked_amount(values, counts, positives):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from leanrec.dataset.infer.amounts import Evidence
+from leanrec.dataset.infer.amounts import LabelCounts
 from leanrec.dataset.scan import Scanned
 from leanrec.errors import DataError
 from leanrec.features.examples import Ragged
@@ -48,10 +48,10 @@ def _tells(keys: np.ndarray, labels: np.ndarray) -> bool:
     return _gives_away(keys, np.ones(len(keys)), labels)
 
 
-def _single_leaks(column: Scanned, feature: Column, evidence: Evidence) -> bool:
-    seen = evidence.counts > 0
+def _single_leaks(column: Scanned, feature: Column, label_counts: LabelCounts) -> bool:
+    seen = label_counts.counts > 0
     cells = column.cells.filter(seen)
-    rows, positives = evidence.counts[seen], evidence.positives[seen]
+    rows, positives = label_counts.counts[seen], label_counts.positives[seen]
     if feature.role == "categorical":
         return _gives_away(column.keys[seen], rows, positives)
     if any(_gives_away(keys, rows, positives) for keys in feature.keys(cells)):
@@ -111,14 +111,18 @@ def _some(training: np.ndarray) -> np.ndarray:
 
 
 def check(
-    column: Scanned, feature: Column, evidence: Evidence, labels: np.ndarray, training: np.ndarray
+    column: Scanned,
+    feature: Column,
+    label_counts: LabelCounts,
+    labels: np.ndarray,
+    training: np.ndarray,
 ) -> None:
     """Raise DataError if the column alone predicts the label almost perfectly.
 
     `labels` are those of all the column's rows, and `training` is a mask of those that count.
     """
     if column.offsets is None:
-        leaks = _single_leaks(column, feature, evidence)
+        leaks = _single_leaks(column, feature, label_counts)
     else:
         leaks = _list_leaks(column, labels[rows := _some(training)], rows)
     if leaks:

@@ -5,7 +5,7 @@ import pyarrow.compute as pc
 
 from leanrec.dataset.infer.amounts import (
     ID_WORDS,
-    Evidence,
+    LabelCounts,
     amount_edges,
     bucket_edges,
     is_quantity,
@@ -57,7 +57,7 @@ def of_time(column: Scanned) -> Role:
     return "time" if form and (form != "days" or _named_like_a_time(column.name)) else "numeric"
 
 
-def _role(column: Scanned, evidence: Evidence, decimal: reading.Decimal | None) -> Role:
+def _role(column: Scanned, label_counts: LabelCounts, decimal: reading.Decimal | None) -> Role:
     if column.offsets is not None:
         return "list"
     cells, head = column.cells, column.cells[:200]
@@ -88,7 +88,7 @@ def _role(column: Scanned, evidence: Evidence, decimal: reading.Decimal | None) 
         return "time"
     if np.any(finite != np.floor(finite)):
         return "categorical" if names.words(column.name)[-1] in ID_WORDS else "numeric"
-    return "numeric" if is_quantity(column.name, values, evidence) else "categorical"
+    return "numeric" if is_quantity(column.name, values, label_counts) else "categorical"
 
 
 def integer_valued(column: Scanned) -> bool:
@@ -102,12 +102,12 @@ def integer_valued(column: Scanned) -> bool:
 
 
 def _ids(
-    column: Scanned, evidence: Evidence, role: Role, decimal: reading.Decimal | None
+    column: Scanned, label_counts: LabelCounts, role: Role, decimal: reading.Decimal | None
 ) -> Column:
     whole = integer_valued(column)
     filled = column.keys != MISSING
     cells = column.cells.filter(filled)
-    holds = "number" if whole else ids.held_by(cells, evidence.counts[filled])
+    holds = "number" if whole else ids.held_by(cells, label_counts.counts[filled])
     if holds == "number" and not whole and not decimal:
         decimal = "," if reading.decimal_mark(cells) == "," else None
     return Column(
@@ -120,7 +120,7 @@ def _ids(
     )
 
 
-def _times(column: Scanned, evidence: Evidence, options: DataOptions) -> Column:
+def _times(column: Scanned, label_counts: LabelCounts, options: DataOptions) -> Column:
     cells = column.cells
     numbers = times.numbers_among(cells, options.decimal)
     compact = epochs.compact_form(numbers, column.name)
@@ -134,11 +134,11 @@ def _times(column: Scanned, evidence: Evidence, options: DataOptions) -> Column:
         per_second=None if compact else epochs.unit_of(numbers),
     )
     # Edges are whole seconds, as some sources keep a time's fraction and others drop it.
-    edges = bucket_edges(np.floor(feature.values(cells)), evidence.counts)
+    edges = bucket_edges(np.floor(feature.values(cells)), label_counts.counts)
     return feature.model_copy(update={"edges": tuple(np.ceil(edges).tolist())})
 
 
-def _amounts(column: Scanned, evidence: Evidence, decimal: reading.Decimal | None) -> Column:
+def _amounts(column: Scanned, label_counts: LabelCounts, decimal: reading.Decimal | None) -> Column:
     cells = column.cells
     if durations.look_like_durations(cells[:200]):
         feature = Column(name=column.name, role="numeric", holds="duration")
@@ -148,13 +148,13 @@ def _amounts(column: Scanned, evidence: Evidence, decimal: reading.Decimal | Non
     values = feature.values(cells)
     finite = np.abs(values[np.isfinite(values)])
     whole = feature.holds == "number" and finite.max(initial=0) >= 1000 and not np.any(finite % 1)
-    settled = {"edges": amount_edges(values, evidence), "whole": bool(whole)}
+    settled = {"edges": amount_edges(values, label_counts), "whole": bool(whole)}
     return feature.model_copy(update=settled)
 
 
 def describe(
     column: Scanned,
-    evidence: Evidence,
+    label_counts: LabelCounts,
     role: Role | None,
     options: DataOptions,
 ) -> Column:
@@ -162,25 +162,27 @@ def describe(
 
     All that a cell could leave open is settled here: by the options, or else by the whole column.
     """
-    role = role or _role(column, evidence, options.decimal)
+    role = role or _role(column, label_counts, options.decimal)
     if role == "time":
-        return _times(column, evidence, options)
+        return _times(column, label_counts, options)
     if role == "numeric":
-        return _amounts(column, evidence, options.decimal)
-    return _ids(column, evidence, role, options.decimal)
+        return _amounts(column, label_counts, options.decimal)
+    return _ids(column, label_counts, role, options.decimal)
 
 
-def useless(column: Scanned, described: Column, evidence: Evidence, share: float) -> str | None:
+def useless(
+    column: Scanned, described: Column, label_counts: LabelCounts, share: float
+) -> str | None:
     """Why a column should be left out, if it should, judging by `share` of its rows."""
-    seen = np.count_nonzero(evidence.counts)
+    seen = np.count_nonzero(label_counts.counts)
     if column.offsets is not None:
         return None if seen else "it is empty"
     if seen == 1:
         return "it has one value"
-    if evidence.counts.max() > 1 or seen < 50 or described.role == "time":
+    if label_counts.counts.max() > 1 or seen < 50 or described.role == "time":
         return None
     if described.role == "categorical":
         return "no value occurs twice"
-    keys = column.keys[evidence.counts > 0]
+    keys = column.keys[label_counts.counts > 0]
     dense = 0 <= keys.min() <= keys.max() < keys.min() + 3 * seen / share
     return "it numbers the rows" if dense else None

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from leanrec.dataset.infer import leaks, roles
-from leanrec.dataset.infer.amounts import Evidence
+from leanrec.dataset.infer.amounts import LabelCounts
 from leanrec.dataset.sample import Sample
 from leanrec.dataset.scan import Scanned
 from leanrec.errors import DataError, OptionError
@@ -61,12 +61,12 @@ def check_classes(positives: float, rows: float, which: str, mend: str) -> None:
         raise DataError(f"The {which} rows do not hold both of the label's classes. {mend}")
 
 
-def _evidence(column: Scanned, classes: np.ndarray, training: np.ndarray) -> Evidence:
+def _label_counts(column: Scanned, classes: np.ndarray, training: np.ndarray) -> LabelCounts:
     size = len(column.keys)
     if column.offsets is not None:
-        return Evidence(np.bincount(column.codes, minlength=size), np.zeros(size))
+        return LabelCounts(np.bincount(column.codes, minlength=size), np.zeros(size))
     both = np.bincount(2 * column.codes[training] + (classes[training] > 0), minlength=2 * size)
-    return Evidence(both[::2] + both[1::2], both[1::2])
+    return LabelCounts(both[::2] + both[1::2], both[1::2])
 
 
 def _check_history(column: Scanned, target: str) -> None:
@@ -100,17 +100,17 @@ def _features(
             continue
         if name in needed and column.offsets is not None:
             raise OptionError(f"--cross needs two single values, and {name!r} is a list.")
-        evidence = _evidence(column, classes, ~sample.given)
+        label_counts = _label_counts(column, classes, ~sample.given)
         role: Role | None = given or (roles.of_time(column) if name == options.time else None)
         typed = roles.of_header(column, source.kinds.get(name))
         with in_column(name):
-            feature = roles.describe(column, evidence, role or typed, options)
-            why = None if given else roles.useless(column, feature, evidence, sample.share)
+            feature = roles.describe(column, label_counts, role or typed, options)
+            why = None if given else roles.useless(column, feature, label_counts, sample.share)
             if why and name not in needed:
                 _log.info("Left out %r: %s.", name, why)
                 continue
             if name not in vouched:
-                leaks.check(column, feature, evidence, classes, ~sample.given)
+                leaks.check(column, feature, label_counts, classes, ~sample.given)
         described.append(feature)
     if not described:
         raise DataError("No column is left to learn from. A log needs features beside its label.")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from leanrec.distributed.group import Team
+from leanrec.distributed.group import ProcessGroup
 from leanrec.kernels.ids.tally import Tally
 
 
@@ -19,8 +19,8 @@ class Counts:
 
     def add(self, keys: np.ndarray, *amounts: np.ndarray) -> None:
         codes = self._tally.add(keys)[0]
-        if len(self) > (room := self._sums.shape[1]):
-            self._sums = np.pad(self._sums, ((0, 0), (0, len(self) * 5 // 4 - room)))
+        if len(self) > (capacity := self._sums.shape[1]):
+            self._sums = np.pad(self._sums, ((0, 0), (0, len(self) * 5 // 4 - capacity)))
         for sums, amount in zip(self._sums, amounts, strict=True):
             np.add.at(sums, codes, amount.astype(np.float64, copy=False))
 
@@ -47,10 +47,10 @@ class Counts:
             keys, self._sums, self._tally = self.keys[kept], self.sums[:, kept], Tally()
             self._tally.add(keys)
 
-    def merge(self, team: Team) -> None:
+    def merge(self, world: ProcessGroup) -> None:
         """Become the sum of every rank's counts."""
-        if team.size > 1:
-            parts = team.gather((self.keys, self.sums))
+        if world.size > 1:
+            parts = world.gather((self.keys, self.sums))
             self.keep(np.zeros(len(self), bool))
             for keys, sums in parts:
                 self.add(keys, *sums)

@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 from leanrec.dataset.sample import Sample
 from leanrec.dataset.scan import Chunk
 from leanrec.dataset.vocab.counts import Counts, trim
-from leanrec.dataset.vocab.vocabulary import RARE, Dictionary
-from leanrec.distributed.group import Team
+from leanrec.dataset.vocab.vocabulary import RARE, Vocabulary
+from leanrec.distributed.group import ProcessGroup
 from leanrec.features.cells import in_column
 from leanrec.features.examples import Examples, Ragged
 from leanrec.features.schema import Field, Schema
@@ -40,16 +40,16 @@ def _cells(schema: Schema, chunk: Chunk, field: Field) -> _Cells:
 
 
 def _count(
-    schema: Schema, chunk: Chunk, held: np.ndarray, vocabulary: tuple[list[Field], Counts]
+    schema: Schema, chunk: Chunk, held: np.ndarray, counted: tuple[list[Field], Counts]
 ) -> None:
     """Count a vocabulary's keys in all but the `held` rows."""
-    for field in vocabulary[0]:
+    for field in counted[0]:
         keys, codes, offsets = _cells(schema, chunk, field)
         left_out = codes[held] if offsets is None else Ragged(codes, offsets).take(held).items
         found, spare = np.zeros((2, len(keys)))
         count_ids(codes, found)
         count_ids(left_out, spare)
-        vocabulary[1].add(keys, found - spare)
+        counted[1].add(keys, found - spare)
 
 
 def hashed(schema: Schema, sample: Sample) -> list[bool]:
@@ -70,7 +70,7 @@ def admit(
     known: Sequence[tuple[np.ndarray, np.ndarray]],
     least: int,
     most: int,
-    team: Team,
+    world: ProcessGroup,
 ) -> list[np.ndarray]:
     """Each vocabulary's keys that occur `least` times or more: at `most` the most frequent.
 
@@ -78,15 +78,15 @@ def admit(
     """
     counts = [Counts() for _ in schema.vocabularies]
     for own, (keys, earlier) in zip(counts, known, strict=False):
-        own.add(keys, earlier / team.size)
+        own.add(keys, earlier / world.size)
     for chunk, training in chunks:
         count = partial(_count, schema, chunk, np.flatnonzero(~training))
         in_parallel(count, zip(schema.vocabularies, counts, strict=True))
         trim(counts, _SLACK * most, _SLACK * most // 2)
-    if team.size > 1:
-        trim(counts, _SLACK * most // team.size)
+    if world.size > 1:
+        trim(counts, _SLACK * most // world.size)
     for own in counts:
-        own.merge(team)
+        own.merge(world)
         own.keep(own.sums[0] >= least)
     trim(counts, most)
     return [own.keys for own in counts]
@@ -114,12 +114,12 @@ class Numbering:
         every, bounds = np.concatenate(admitted), np.cumsum([0, *map(len, admitted)])
         keys = np.full(self._index.rows, RARE)
         keys[self._index.find(every, bounds)] = every
-        self.dictionary = Dictionary(keys, np.zeros(len(keys)), self._index.starts, hashed)
+        self.vocabulary = Vocabulary(keys, np.zeros(len(keys)), self._index.starts, hashed)
         """Its counts are still zero."""
 
-    def codes(self, owner: int, keys: np.ndarray) -> np.ndarray:
+    def codes(self, vocab: int, keys: np.ndarray) -> np.ndarray:
         """The int32 codes of one vocabulary's keys."""
-        return self._index.find_in(owner, keys).astype(np.int32)
+        return self._index.find_in(vocab, keys).astype(np.int32)
 
     def examples(
         self, chunk: Chunk, train: np.ndarray, valid: np.ndarray, counts: np.ndarray
@@ -127,9 +127,9 @@ class Numbering:
         """The chunk's rows `train` and `valid`, without labels. The former add to `counts`."""
         schema, layout = self._schema, self._schema.layout
         coded: list[list[_Cells]] = [[] for _ in schema.vocabularies]
-        for owner, field in zip(layout.owners, schema.fields, strict=True):
+        for vocab, field in zip(layout.vocabs, schema.fields, strict=True):
             keys, places, offsets = _cells(schema, chunk, field)
-            coded[owner].append((self.codes(owner, keys), places, offsets))
+            coded[vocab].append((self.codes(vocab, keys), places, offsets))
         columns = ((feature, chunk[feature.name]) for feature in schema.continuous_columns)
         numbers = [one.continuous(one.values(own.cells))[own.codes] for one, own in columns]
         found = []

@@ -14,7 +14,7 @@ RARE = 0x6A09E667F3BCC909
 
 
 @dataclass(frozen=True)
-class Dictionary:
+class Vocabulary:
     """Vocabulary `v` has the codes `starts[v]:starts[v + 1]`."""
 
     keys: np.ndarray
@@ -48,14 +48,14 @@ class Dictionary:
         """One value per code, as an array for each vocabulary."""
         return [values[start:stop] for start, stop in pairwise(self.starts)]
 
-    def select(self, owners: Sequence[int]) -> "Dictionary":
+    def select(self, vocabs: Sequence[int]) -> "Vocabulary":
         """The same for some of the vocabularies only."""
         keys, counts = (
-            [self.split(values)[v] for v in owners] for values in (self.keys, self.counts)
+            [self.split(values)[v] for v in vocabs] for values in (self.keys, self.counts)
         )
         starts = np.cumsum([0, *map(len, keys)])
-        hashed = [self.hashed[owner] for owner in owners]
-        return Dictionary(np.concatenate(keys), np.concatenate(counts), starts, hashed)
+        hashed = [self.hashed[vocab] for vocab in vocabs]
+        return Vocabulary(np.concatenate(keys), np.concatenate(counts), starts, hashed)
 
     def index(self, admitted: np.ndarray, fingerprints: bool) -> KeyIndex:
         """An index with a row for each code in the mask `admitted`."""

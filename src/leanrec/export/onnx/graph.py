@@ -20,7 +20,7 @@ from leanrec.kernels.ids.hashing import MISSING, PADDING, PRIMES
 from leanrec.modelfile.contents import ModelFile
 from leanrec.nn import Ids
 from leanrec.nn.mixed import parts
-from leanrec.ops.codes import mix_plain
+from leanrec.ops.codes import mix_torch
 from leanrec.storage.packed import PackedRows
 
 _P1 = int(PRIMES[0].view(np.int64))
@@ -41,13 +41,13 @@ class _Widened(nn.Module):
 def _repack(module: nn.Module, bits: int) -> None:
     """Hold the module's dense weights as the file does, and widen them in the graph."""
     for name, weight in list(module.named_parameters()) if bits < 32 else ():
-        owner, _, leaf = name.rpartition(".")
+        path, _, leaf = name.rpartition(".")
         form: nn.Module = _Widened()
         stored = weight.half()
         if bits == 8 and weight.dim() == 2:
             scale = weight.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127
             stored, form = (weight / scale).round().char(), _Stored(scale=scale.numpy())
-        setattr(parent := module.get_submodule(owner), leaf, nn.Parameter(stored, False))
+        setattr(parent := module.get_submodule(path), leaf, nn.Parameter(stored, False))
         parametrize.register_parametrization(parent, leaf, form, unsafe=True)
 
 
@@ -120,7 +120,7 @@ class _Buckets(Constants):
 
 
 def _cross(left: Tensor, right: Tensor) -> Tensor:
-    keys = mix_plain(mix_plain(left + _P1) + right)
+    keys = mix_torch(mix_torch(left + _P1) + right)
     return torch.where(keys <= MISSING, keys + 2, keys)
 
 
@@ -183,19 +183,19 @@ class Graph(nn.Module):
     def _embed(self, part: int, fields: list[int], keys: list[Tensor]) -> Tensor:
         """`[batch, all the fields' lengths, width]`, from the embedder that serves them."""
         layout, layer = self._schema.layout, self.layers[part]
-        served = [owner for owner, choice in enumerate(self._choices) if choice == part]
-        singles = [served.index(layout.owners[f]) for f in fields if not layout.is_list[f]]
-        lists = [(served.index(layout.owners[f]), f) for f in fields if layout.is_list[f]]
-        runs = [torch.full((keys[field].shape[1],), owner) for owner, field in lists]
-        owners = torch.cat([torch.tensor(singles, dtype=torch.int64), *runs])
+        served = [vocab for vocab, choice in enumerate(self._choices) if choice == part]
+        singles = [served.index(layout.vocabs[f]) for f in fields if not layout.is_list[f]]
+        lists = [(served.index(layout.vocabs[f]), f) for f in fields if layout.is_list[f]]
+        runs = [torch.full((keys[field].shape[1],), vocab) for vocab, field in lists]
+        vocabs = torch.cat([torch.tensor(singles, dtype=torch.int64), *runs])
         both = torch.cat([keys[field] for field in fields], 1)
-        rows, known = self.finders[part](both, owners)
+        rows, known = self.finders[part](both, vocabs)
         side = None
         if self.side and ITEM in served:
-            side = self.side(torch.where(owners == served.index(ITEM), both, PADDING).flatten())
+            side = self.side(torch.where(vocabs == served.index(ITEM), both, PADDING).flatten())
         elif layer.side_dim:
             side = torch.zeros(both.numel(), int(layer.side_dim))  # type: ignore[arg-type]
-        ids = Ids(rows.flatten(), (both + owners * SALT).flatten(), None, side, known.flatten())
+        ids = Ids(rows.flatten(), (both + vocabs * SALT).flatten(), None, side, known.flatten())
         vectors = layer.lookup(ids)  # type: ignore[operator]
         vectors = vectors if side is None or layer.side_dim else vectors + side
         return vectors.unflatten(0, both.shape)
@@ -205,7 +205,7 @@ class Graph(nn.Module):
         keys, numbers = self._keys(dict(zip(self._schema.names, columns, strict=True)))
         blocks, order, lists = [], [], {}
         for part in range(len(self.layers)):
-            fields = [f for f, owner in enumerate(layout.owners) if self._choices[owner] == part]
+            fields = [f for f, vocab in enumerate(layout.vocabs) if self._choices[vocab] == part]
             singles, many = (
                 [f for f in fields if layout.is_list[f] == kind] for kind in (False, True)
             )

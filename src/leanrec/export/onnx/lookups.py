@@ -12,7 +12,7 @@ from leanrec.features.catalogue import Catalogue
 from leanrec.kernels.ids import bits as packing
 from leanrec.kernels.ids.find import SMALL
 from leanrec.kernels.ids.hashing import MISSING, PADDING
-from leanrec.ops.codes import mix_plain
+from leanrec.ops.codes import mix_torch
 from leanrec.storage.keyindex import KeyIndex
 from leanrec.storage.packed import PackedRows
 from leanrec.storage.sparse import SparseRows
@@ -146,21 +146,21 @@ class Finder(Constants):
         values = highs * pick(_powers(highs.device), widths) + lows
         return torch.cat([values ^ PADDING, values.new_zeros(1)])
 
-    def forward(self, keys: Tensor, owners: Tensor) -> tuple[Tensor, Tensor]:
-        """Each key's row in its vocabulary `owners`, and whether it is its own."""
+    def forward(self, keys: Tensor, vocabs: Tensor) -> tuple[Tensor, Tensor]:
+        """Each key's row in its vocabulary `vocabs`, and whether it is its own."""
         unseen, least, missing = (
-            pick(self.unseen, owners),
-            pick(self.least, owners),
+            pick(self.unseen, vocabs),
+            pick(self.least, vocabs),
             keys == MISSING,
         )
         if not self._count:
             return unseen + torch.zeros_like(keys), missing & ~missing
         values, possible = torch.where(missing, 0, keys - least + 1), missing | (keys >= least)
-        sets = 2 * owners + torch.zeros_like(keys)
+        sets = 2 * vocabs + torch.zeros_like(keys)
         if self._hashed:
-            bits = pick(self.print_bits, owners)
+            bits = pick(self.print_bits, vocabs)
             cut = (bits > 0) & ~missing & ((keys >= SMALL) | (keys <= -SMALL))
-            prints = (mix_plain(keys) >> ((64 - bits) & 63)) & _lowest(bits)
+            prints = (mix_torch(keys) >> ((64 - bits) & 63)) & _lowest(bits)
             values, possible, sets = torch.where(cut, prints, values), possible | cut, sets + cut
         firsts, ends, values = (
             pick(self.starts, sets),
@@ -169,7 +169,7 @@ class Finder(Constants):
         )
         places = _below(every := self._sorted(), firsts, ends - firsts, values, self._most)
         known = possible & (places < ends) & (pick(every, places) == values)
-        return torch.where(known, places + owners + 1, unseen), known
+        return torch.where(known, places + vocabs + 1, unseen), known
 
 
 class _Tiered(Constants):

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 
-class Room:
+class Workspace:
     """Arrays that keep their place from step to step, and so stay in the cache of the same core."""
 
     def __init__(self) -> None:

@@ -123,12 +123,12 @@ def decode(
     A code that is not in `starts[v]:starts[v + 1]` gets a key of its own, and the row 0.
     """
     found, places = out[0], out[1]
-    for owner in range(task, len(bounds) - 1, tasks):
-        for at in range(uint64(bounds[owner]), uint64(bounds[owner + 1])):
+    for vocab in range(task, len(bounds) - 1, tasks):
+        for at in range(uint64(bounds[vocab]), uint64(bounds[vocab + 1])):
             code, ahead = codes[at], codes[min(int64(at) + _AHEAD, len(codes) - 1)]
             prefetch(keys, ahead)
             prefetch(rows, ahead)
-            if starts[owner] <= code < starts[owner + 1]:
+            if starts[vocab] <= code < starts[vocab + 1]:
                 found[at], places[at] = keys[code], rows[code] if len(rows) else 0
             else:
                 found[at], places[at] = mix(uint64(code)), 0

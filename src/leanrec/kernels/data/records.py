@@ -109,11 +109,11 @@ def copy_cells(
     for row in range(len(bounds)):
         for field in range(len(sizes)):
             sizes[field] += bounds[row, field]
-    room = 0
+    capacity = 0
     for column, field in enumerate(picks):
-        offsets[column, 0] = room
-        room += sizes[field + 1] - sizes[field] - len(bounds) + BYTES
-    out = np.empty(room, np.uint8)
+        offsets[column, 0] = capacity
+        capacity += sizes[field + 1] - sizes[field] - len(bounds) + BYTES
+    out = np.empty(capacity, np.uint8)
     for block in range(0, len(bounds), _ROWS):
         for column, field in enumerate(picks):
             to = offsets[column, block]

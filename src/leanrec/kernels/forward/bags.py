@@ -78,7 +78,7 @@ def _spread_some(
     copies: tuple[np.ndarray, np.ndarray],
 ) -> None:
     """`sums` is `[parts, rows, LANES]`: adding into a vector that straddles cache lines is slow."""
-    (batch, width), slopes = gradient.shape, gradient.ravel()
+    (batch, width), grads = gradient.shape, gradient.ravel()
     (start, stop), sums, lones = share(group, groups, batch), copies[0][group], copies[1][group]
     sums.fill(0)
     lones.fill(0)
@@ -86,12 +86,12 @@ def _spread_some(
         own, left = sums[part], in_vectors(width) - part * LANES
         for bag in range(start, stop):
             item, last = offsets[uint64(bag)], offsets[uint64(bag + 1)]
-            slope, length = load(slopes, bag * width + part * LANES, left), last - item
-            lone = slopes[uint64((bag + 1) * width - 1)]
+            grad, length = load(grads, bag * width + part * LANES, left), last - item
+            lone = grads[uint64((bag + 1) * width - 1)]
             while item < last:
                 _fetch(own, index, item)
                 row, weight = index[uint64(item)], _weight(weights, item, length)
-                add(own, row * LANES, LANES, splat(weight) * slope)
+                add(own, row * LANES, LANES, splat(weight) * grad)
                 if part == 0:
                     lones[uint64(row)] += weight * lone
                 item += 1
@@ -124,7 +124,7 @@ def spread(
     gradient: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """The backward kernel: the matrix's slope, from the `gradient` of the lists' vectors."""
+    """The backward kernel: the matrix's gradient, from the `gradient` of the lists' vectors."""
     rows, parts = len(out), max(-(-in_vectors(out.shape[1]) // LANES), 1)
     # Each group of lists adds into a copy of its own, so it needs an item for each row to pay.
     groups = max(min(tasks, len(index) // max(rows, 1)), 1)

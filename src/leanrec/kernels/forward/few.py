@@ -38,7 +38,7 @@ def table_rows(
     bounds, done = np.zeros(size * len(fields) + 1, np.int64), 0
     for example in range(size):
         for field in range(len(fields)):
-            owner, counter, first, last = fields[field]
+            vocab, counter, first, last = fields[field]
             cell = example * id_columns + sources[first, 0]
             for item in range(ends[cell + 1] - ends[cell] if sources[first, 0] >= 0 else 1):
                 key = 0
@@ -52,9 +52,9 @@ def table_rows(
                     key = own if source == first else cross(key, own)
                 if counter >= 0:
                     key = levels[row_of(counters, counter, key)]
-                rows[done] = row_of(index, owner, key)
+                rows[done] = row_of(index, vocab, key)
                 if key != MISSING:
-                    unseen[0, field] += rows[done] < index[2][2 * owner]["first_row"]
+                    unseen[0, field] += rows[done] < index[2][2 * vocab]["first_row"]
                     unseen[1, field] += 1
                 done += 1
             bounds[example * len(fields) + field + 1] = done

@@ -166,15 +166,15 @@ def some_logits(
     The tower has layers of `widths`, with ReLU between them.
     """
     fields, width = len(index), matrix.shape[1]
-    room = max(min(len(out), _BLOCK, max(_BLOCK_IDS // fields // 4 * 4, 64)), 1)
+    capacity = max(min(len(out), _BLOCK, max(_BLOCK_IDS // fields // 4 * 4, 64)), 1)
     tiles, span = -(-widths[:1].sum() // WIDE), (fields * dim + 1) * WIDE
     sample = min(len(out) // 2, _SAMPLE) if tiles else 0
     most = min(sample // 2, _MOST_FLOATS // (fields * max(tiles, 1) * WIDE))
     places = np.zeros(len(matrix) if tiles else 0, np.int32)
-    jobs = np.empty((fields * max(most, room), 2), np.int64)
+    jobs = np.empty((fields * max(most, capacity), 2), np.int64)
     (recurring, others), parts = (
         np.zeros((2, fields + 1), np.int64),
-        np.empty((room, fields), np.int32),
+        np.empty((capacity, fields), np.int32),
     )
     _find_recurring(index[:, first : first + sample], width, most, places, jobs, recurring)
     new, known = parts.size * WIDE, recurring[-1] * WIDE
@@ -185,13 +185,13 @@ def some_logits(
 
     # The odd stride spreads the examples over the cache's sets.
     stride = -(-widths.max() // WIDE) * WIDE + LANES if tiles else 0
-    values = aligned(2 * room * stride).reshape(2, room, stride)
+    values = aligned(2 * capacity * stride).reshape(2, capacity, stride)
     every, pieces = (
         np.arange(fields if terms[1] or terms[2] else 0),
         -(-dim // LANES) * (terms[2] != 0),
     )
-    for start in range(first, first + len(out), room):
-        size = min(room, first + len(out) - start)
+    for start in range(first, first + len(out), capacity):
+        size = min(capacity, first + len(out) - start)
         vectors = aligned(pieces * size * LANES).reshape(pieces, size, LANES)
         found = np.zeros((3, size), np.float32)
         vectors.fill(0)

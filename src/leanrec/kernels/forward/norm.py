@@ -65,7 +65,7 @@ def activate(
 
 
 @threaded
-def slopes(
+def grads(
     task: int,
     tasks: int,
     values: np.ndarray,
@@ -87,14 +87,14 @@ def slopes(
             e = exp(z)
             n = e * (e + two)
             inverse = one / (n + two)
-            slope = (n + four * z * (e * (e + one) * inverse)) * inverse * load(gradient, at, left)
-            store(out, at, left, slope)
-            add(mine, column, LANES, slope)
+            grad = (n + four * z * (e * (e + one) * inverse)) * inverse * load(gradient, at, left)
+            store(out, at, left, grad)
+            add(mine, column, LANES, grad)
             add(
                 mine,
                 width + LANES + column,
                 LANES,
-                slope * (x - load(affine, 2 * width + column, left)),
+                grad * (x - load(affine, 2 * width + column, left)),
             )
     _keep(mine, sums[task])
 

@@ -1,4 +1,4 @@
-"""Logits to scores and to the slope of the log loss, without PyTorch."""
+"""Logits to scores and to the gradient of the log loss, without PyTorch."""
 
 import numpy as np
 
@@ -16,11 +16,11 @@ def sigmoid(logits: np.ndarray) -> np.ndarray:
 
 
 @serial
-def loss_slopes(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
-    """Turn float32 `logits` into the slopes of their log loss. `weights` may be empty."""
+def loss_grads(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
+    """Turn float32 `logits` into the gradients of their log loss. `weights` may be empty."""
     one = splat(1.0)
     for at in range(0, len(logits), LANES):
         left = len(logits) - at
         odds = exp(load(logits, at, left))
-        slope = odds / (one + odds) - load(labels, at, left)
-        store(logits, at, left, slope * load(weights, at, left) if len(weights) else slope)
+        grad = odds / (one + odds) - load(labels, at, left)
+        store(logits, at, left, grad * load(weights, at, left) if len(weights) else grad)

@@ -1,6 +1,6 @@
 """Laying the fields' vectors side by side, in the type that the dense layers multiply.
 
-`matrix`, `index` and `owners` are as in `sums`.
+`matrix`, `index` and `vocabs` are as in `sums`.
 """
 
 import numpy as np
@@ -29,17 +29,17 @@ def backward(
     tasks: int,
     gradient: np.ndarray,
     index: np.ndarray,
-    owners: np.ndarray,
+    vocabs: np.ndarray,
     out: np.ndarray,
 ) -> None:
     (batch, fields, dim), width = gradient.shape, out.shape[1]
     for block in range(0, batch, _BLOCK):
         for field in range(fields):
-            if owners[field] % tasks != task:
+            if vocabs[field] % tasks != task:
                 continue
             for column in range(0, dim, LANES):
                 left = dim - column
                 for example in range(block, min(block + _BLOCK, batch)):
                     at = index[field, example] * width + column
-                    slope = load(gradient, (example * fields + field) * dim + column, left)
-                    store(out, at, left, load(out, at, left) + slope)
+                    grad = load(gradient, (example * fields + field) * dim + column, left)
+                    store(out, at, left, load(out, at, left) + grad)

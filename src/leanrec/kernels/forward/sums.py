@@ -1,7 +1,7 @@
 """The linear and pairwise terms of a factorisation machine, straight from distinct rows.
 
 `matrix` is `[rows, width]`: `dim` floats of embedding, then the linear weight if `width > dim`.
-`index` is int32 `[fields, batch]`. Field `f` reads only the rows of its owner `o = owners[f]`,
+`index` is int32 `[fields, batch]`. Field `f` reads only the rows of its vocabulary `o = vocabs[f]`,
 which are `starts[o]:starts[o + 1]`.
 """
 
@@ -13,7 +13,7 @@ from numba import float32, int64, uint64
 from leanrec.kernels.compiler.fork import fork
 from leanrec.kernels.compiler.jit import inline, phased, serial, share, thread_count
 from leanrec.kernels.compiler.simd import LANES, add, load, splat, total
-from leanrec.kernels.compiler.workspace import Room
+from leanrec.kernels.compiler.workspace import Workspace
 
 
 class Summary(NamedTuple):
@@ -22,7 +22,7 @@ class Summary(NamedTuple):
     matrix: np.ndarray
     rows: np.ndarray
     """The fields' `index`."""
-    owners: np.ndarray
+    vocabs: np.ndarray
     starts: np.ndarray
     sums: np.ndarray
     """`[parts, batch, LANES]`: each example's summed vector, in whole parts."""
@@ -86,26 +86,26 @@ def finish(sums: np.ndarray, first: int, last: int, terms: np.ndarray) -> None:
 
 
 @serial
-def add_owners(
+def add_vocabs(
     group: int,
     groups: int,
     matrix: np.ndarray,
     index: np.ndarray,
-    owners: np.ndarray,
+    vocabs: np.ndarray,
     dim: int,
     sums: np.ndarray,
     terms: np.ndarray,
 ) -> None:
-    """One group's part of `sums` and `terms`. Owners are dealt to the groups in turn.
+    """One group's part of `sums` and `terms`. Vocabularies are dealt to the groups in turn.
 
     Each kernel of a step deals them to the threads in this way, so a row stays in one core's cache.
     """
     sums[group].fill(0)
     terms[group].fill(0)
-    fields, count = np.empty(len(owners), np.int64), 0
-    for field in range(len(owners)):
+    fields, count = np.empty(len(vocabs), np.int64), 0
+    for field in range(len(vocabs)):
         fields[count] = field
-        count += owners[field] % groups == group
+        count += vocabs[field] % groups == group
     add_fields(matrix, index, fields[:count], 0, dim, sums[group], terms[group])
 
 
@@ -130,17 +130,21 @@ def add_up(
     tasks: int,
     matrix: np.ndarray,
     index: np.ndarray,
-    owners: np.ndarray,
+    vocabs: np.ndarray,
     dim: int,
     sums: np.ndarray,
     terms: np.ndarray,
 ) -> None:
-    """The forward kernel, into the first group of `sum_room`'s arrays."""
-    fork(add_owners, len(terms), (matrix, index, owners, dim, sums, terms))
+    """The forward kernel, into the first group of `sum_buffers`'s arrays."""
+    fork(add_vocabs, len(terms), (matrix, index, vocabs, dim, sums, terms))
     fork(join_groups, tasks, (sums, terms))
 
 
-def sum_room(room: Room, owners: int, batch: int, dim: int) -> tuple[np.ndarray, np.ndarray]:
-    """`sums` and `terms` for each group: one for each thread that has an owner."""
-    groups = min(thread_count(), owners)
-    return room("sums", (groups, -(-dim // LANES), batch, LANES)), room("terms", (groups, 2, batch))
+def sum_buffers(
+    workspace: Workspace, vocabs: int, batch: int, dim: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """`sums` and `terms` for each group: one for each thread that has a vocabulary."""
+    groups = min(thread_count(), vocabs)
+    return workspace("sums", (groups, -(-dim // LANES), batch, LANES)), workspace(
+        "terms", (groups, 2, batch)
+    )

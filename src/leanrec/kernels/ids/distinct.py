@@ -6,7 +6,7 @@ from numba import int64, uint64
 from leanrec.kernels.compiler.fork import fork
 from leanrec.kernels.compiler.jit import inline, phased, serial
 from leanrec.kernels.compiler.simd import claim, ones
-from leanrec.kernels.compiler.workspace import Room
+from leanrec.kernels.compiler.workspace import Workspace
 from leanrec.kernels.ids.hashing import GOLDEN
 
 _MARKS, _WORDS = 2, 4  # the longest table of marks, and of 64 bits each, for each ID
@@ -150,10 +150,13 @@ def _distinct(
 
 
 def distinct_arrays(
-    ids: np.ndarray, bounds: np.ndarray, room: Room
+    ids: np.ndarray, bounds: np.ndarray, workspace: Workspace
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """`distinct` for arrays."""
-    values, inverse = room("values", ids.shape, np.int64), room("inverse", ids.shape, np.int32)
-    starts, found = np.empty(len(bounds), np.int64), room("found", ids.shape, ids.dtype.type)
+    values, inverse = (
+        workspace("values", ids.shape, np.int64),
+        workspace("inverse", ids.shape, np.int32),
+    )
+    starts, found = np.empty(len(bounds), np.int64), workspace("found", ids.shape, ids.dtype.type)
     _distinct(ids, bounds, -(1 << 8 * ids.itemsize - 1), found, values, starts, inverse)
     return values[: starts[-1]], starts, inverse

@@ -49,28 +49,28 @@ def _row(entry: np.void, directory: np.ndarray, words: np.ndarray, value: np.uin
 
 
 @inline
-def _asked(tables: tuple, owner: int, key: int) -> tuple[int, np.uint64]:
+def _asked(tables: tuple, vocab: int, key: int) -> tuple[int, np.uint64]:
     """The set in which a key would be, and its value there. The set is -1 if it can be in none."""
-    least, print_bits = tables[0][owner], tables[1][owner]
+    least, print_bits = tables[0][vocab], tables[1][vocab]
     if key == MISSING:
-        return 2 * owner, uint64(0)
+        return 2 * vocab, uint64(0)
     if print_bits and not -SMALL < key < SMALL:
-        return 2 * owner + 1, mix(uint64(key)) >> uint64(64 - print_bits)
-    return 2 * owner if key >= least else -1, uint64(key) - uint64(least) + uint64(1)
+        return 2 * vocab + 1, mix(uint64(key)) >> uint64(64 - print_bits)
+    return 2 * vocab if key >= least else -1, uint64(key) - uint64(least) + uint64(1)
 
 
 @inline
-def row_of(tables: tuple, owner: int, key: int) -> int:
+def row_of(tables: tuple, vocab: int, key: int) -> int:
     """The row of a key in one vocabulary, which has two of the sets in `KeyIndex.tables`."""
-    (sets, directory, words), (place, value) = tables[2:], _asked(tables, owner, key)
+    (sets, directory, words), (place, value) = tables[2:], _asked(tables, vocab, key)
     row = _row(sets[place], directory, words, value) if place >= 0 else -1
-    return row if row >= 0 else sets[2 * owner]["first_row"] - 1
+    return row if row >= 0 else sets[2 * vocab]["first_row"] - 1
 
 
 @inline
-def _fetch(tables: tuple, owner: int, key: int, bucket_too: bool) -> None:
+def _fetch(tables: tuple, vocab: int, key: int, bucket_too: bool) -> None:
     """Start fetching a key's place in the directory or, once that is here, its bucket."""
-    (sets, directory, words), (place, value) = tables[2:], _asked(tables, owner, key)
+    (sets, directory, words), (place, value) = tables[2:], _asked(tables, vocab, key)
     entry = sets[max(place, 0)]
     bucket = min(value >> uint64(entry["low_bits"]), uint64(entry["buckets"]))
     at = entry["directory_at"] + int64(bucket)
@@ -86,14 +86,14 @@ def _find_some(
     keys: np.ndarray, bounds: np.ndarray, tables: tuple, first: int, last: int, rows: np.ndarray
 ) -> None:
     sets = tables[2]
-    for owner in range(len(bounds) - 1):
-        stop = min(bounds[owner + 1], last)
-        large = sets[2 * owner]["buckets"] + sets[2 * owner + 1]["buckets"] > _CACHED
-        for at in range(max(bounds[owner], first), stop):
+    for vocab in range(len(bounds) - 1):
+        stop = min(bounds[vocab + 1], last)
+        large = sets[2 * vocab]["buckets"] + sets[2 * vocab + 1]["buckets"] > _CACHED
+        for at in range(max(bounds[vocab], first), stop):
             if large:
-                _fetch(tables, owner, keys[min(at + 2 * _AHEAD, stop - 1)], False)
-                _fetch(tables, owner, keys[min(at + _AHEAD, stop - 1)], True)
-            rows[at] = row_of(tables, owner, keys[at])
+                _fetch(tables, vocab, keys[min(at + 2 * _AHEAD, stop - 1)], False)
+                _fetch(tables, vocab, keys[min(at + _AHEAD, stop - 1)], True)
+            rows[at] = row_of(tables, vocab, keys[at])
 
 
 @threaded
@@ -115,9 +115,9 @@ def describe(
     A row of `found` is raised to its vocabulary's `unseen` row, which is the first.
     """
     salted, rows, known = np.empty_like(keys), np.empty_like(found), np.empty(len(keys), np.bool_)
-    for owner in range(len(bounds) - 1):
-        salt, first = uint64(owner) * uint64(SALT), unseen[owner]
-        for at in range(uint64(bounds[owner]), uint64(bounds[owner + 1])):
+    for vocab in range(len(bounds) - 1):
+        salt, first = uint64(vocab) * uint64(SALT), unseen[vocab]
+        for at in range(uint64(bounds[vocab]), uint64(bounds[vocab + 1])):
             salted[at], rows[at] = uint64(keys[at]) + salt, max(found[at], first)
             known[at] = found[at] > first
     return salted, rows, known

@@ -1,10 +1,10 @@
-"""The slope of a batch's matrix, one owner's rows at a time.
+"""The gradient of a batch's matrix, one vocabulary's rows at a time.
 
-`matrix`, `index`, `owners`, `starts` and `sums` are as in `sums`. It comes from three sources:
+`matrix`, `index`, `vocabs`, `starts` and `sums` are as in `sums`. It comes from three sources:
 
-- The linear and pairwise terms, whose slopes are `slopes` times `times[0]` and `times[1]`.
-- `d_many`, which is `[many, batch, dim]`, for the fields `many`, which are in order.
-- `d_few`, for the `runs` of `recurring`.
+- The linear and pairwise terms, whose gradients are `grads` times `times[0]` and `times[1]`.
+- `gathered_grads`, which is `[many, batch, dim]`, for the fields `many`, which are in order.
+- `recurring_grads`, for the `runs` of `recurring`.
 """
 
 from typing import Any, NamedTuple
@@ -17,58 +17,58 @@ from leanrec.kernels.compiler.lowering import BFLOAT16
 from leanrec.kernels.compiler.simd import LANES, add, load, prefetch, splat, store
 
 
-class Sources(NamedTuple):
-    """What a matrix's slope is made from."""
+class GradParts(NamedTuple):
+    """What a matrix's gradient is made from."""
 
     dim: int
     sums: np.ndarray
-    slopes: np.ndarray
+    grads: np.ndarray
     times: np.ndarray
     many: np.ndarray = np.empty(0, np.int64)
-    d_many: np.ndarray = np.empty(
+    gathered_grads: np.ndarray = np.empty(
         (0, 0, 0), np.int16 if BFLOAT16 else np.float32
     )  # one compile for both
     runs: np.ndarray = np.empty((0, 4), np.int64)
-    d_few: np.ndarray = np.empty((0, 0), np.float32)
+    recurring_grads: np.ndarray = np.empty((0, 0), np.float32)
 
 
 @inline
 def _pull(
     rows: np.ndarray, first: int, part: int, given: Any, place: int | None, out: tuple
 ) -> None:
-    """Add each example's slope, and that times a part of its summed vector, to its row's.
+    """Add each example's gradient, and that times a part of its summed vector, to its row's.
 
-    The field may also have a `place` in `d_many`. Without one, a shorter loop is compiled.
+    The field may also have a `place` in `gathered_grads`. Without one, a shorter loop is compiled.
     """
-    batch, sums, slopes, times = len(rows), given.sums, given.slopes, splat(given.times[1])
+    batch, sums, grads, times = len(rows), given.sums, given.grads, splat(given.times[1])
     (totals, pulls), dim, column = out, given.dim, part * LANES
     for one in range(batch):
         row, pull = rows[one] - first, splat(0.0)
         if part == 0:
-            totals[uint64(row)] += slopes[one]
+            totals[uint64(row)] += grads[one]
         if len(sums):
-            pull = splat(slopes[one]) * times * load(sums, (part * batch + one) * LANES, LANES)
+            pull = splat(grads[one]) * times * load(sums, (part * batch + one) * LANES, LANES)
         if place is not None:
             at = (place * batch + one) * dim + column
-            prefetch(given.d_many, at + 4 * LANES * dim)
-            add(pulls, row * LANES, LANES, pull + load(given.d_many, at, dim - column))
+            prefetch(given.gathered_grads, at + 4 * LANES * dim)
+            add(pulls, row * LANES, LANES, pull + load(given.gathered_grads, at, dim - column))
         elif len(sums):
             add(pulls, row * LANES, LANES, pull)
 
 
 @serial
-def owner_slopes(
+def vocab_grads(
     values: np.ndarray,
     index: np.ndarray,
-    owners: np.ndarray,
-    owner: int,
+    vocabs: np.ndarray,
+    vocab: int,
     first: int,
-    given: Sources,
+    given: GradParts,
     out: np.ndarray,
 ) -> None:
-    """For `values`, the owner's rows, which start at the matrix's row `first`.
+    """For `values`, the vocabulary's rows, which start at the matrix's row `first`.
 
-    By the pairwise term, a vector's slope is `sum(d * sums) - sum(d) * vector` over its examples.
+    A vector's pairwise gradient is `sum(d * sums) - sum(d) * vector` over its examples.
     """
     (count, width), dim, floats = values.shape, given.dim, out.ravel()
     pulls, totals = aligned(count * LANES * (dim > 0)), np.zeros(count, np.float32)
@@ -76,17 +76,17 @@ def owner_slopes(
     for part in range(max(-(-dim // LANES), 1)):
         pulls.fill(0)
         place = 0
-        for field in range(len(owners)):
+        for field in range(len(vocabs)):
             many = place < len(given.many) and given.many[place] == field
-            if owners[field] == owner and many:
+            if vocabs[field] == vocab and many:
                 _pull(index[field], first, part, given, place, (totals, pulls))
-            elif owners[field] == owner and summed:
+            elif vocabs[field] == vocab and summed:
                 _pull(index[field], first, part, given, None, (totals, pulls))
             place += many
         for run in given.runs:
-            for row in range(count if owners[run[0]] == owner else 0):
-                at = (run[2] + row) * given.d_few.shape[1] + part * LANES
-                add(pulls, row * LANES, LANES, load(given.d_few, at, LANES))
+            for row in range(count if vocabs[run[0]] == vocab else 0):
+                at = (run[2] + row) * given.recurring_grads.shape[1] + part * LANES
+                add(pulls, row * LANES, LANES, load(given.recurring_grads, at, LANES))
         for row in range(count if dim else 0):
             at, left = row * width + part * LANES, dim - part * LANES
             itself = splat(totals[row] * given.times[1]) * load(values, at, left)
@@ -96,18 +96,18 @@ def owner_slopes(
 
 
 @threaded
-def matrix_slopes(
+def matrix_grads(
     task: int,
     tasks: int,
     matrix: np.ndarray,
     index: np.ndarray,
-    owners: np.ndarray,
+    vocabs: np.ndarray,
     starts: np.ndarray,
-    given: Sources,
+    given: GradParts,
     first: int,
     out: np.ndarray,
 ) -> None:
-    """`owner_slopes` for the owners from `first` on."""
-    for owner in range(first + task, len(starts) - 1, tasks):
-        own = slice(starts[owner], starts[owner + 1])
-        owner_slopes(matrix[own], index, owners, owner, starts[owner], given, out[own])
+    """`vocab_grads` for the vocabularies from `first` on."""
+    for vocab in range(first + task, len(starts) - 1, tasks):
+        own = slice(starts[vocab], starts[vocab + 1])
+        vocab_grads(matrix[own], index, vocabs, vocab, starts[vocab], given, out[own])

@@ -1,7 +1,7 @@
 """The first dense layer's part for the fields that have few distinct IDs in a batch.
 
 Each distinct row is multiplied by its part of the layer once, and every example adds the product
-that it needs. `matrix`, `index`, `owners` and `starts` are as in `sums`, and `weight` is `[units,
+that it needs. `matrix`, `index`, `vocabs` and `starts` are as in `sums`, and `weight` is `[units,
 fields, dim]`. Each of `runs` is a field, its first row in the matrix and among the products, and
 how many rows it has. `places[example, run]` is where the example's product starts in a tile.
 """
@@ -23,25 +23,25 @@ _FEW = 0.45, 0.06  # distinct rows per example, in float32 and in bfloat16
 
 
 @serial
-def _split(owners: np.ndarray, starts: np.ndarray, most: float) -> tuple[np.ndarray, np.ndarray]:
-    runs, many = np.empty((len(owners), 4), np.int64), np.empty(len(owners), np.int64)
+def _split(vocabs: np.ndarray, starts: np.ndarray, most: float) -> tuple[np.ndarray, np.ndarray]:
+    runs, many = np.empty((len(vocabs), 4), np.int64), np.empty(len(vocabs), np.int64)
     count = products = 0
-    for field, owner in enumerate(owners):
-        rows = starts[owner + 1] - starts[owner]
+    for field, vocab in enumerate(vocabs):
+        rows = starts[vocab + 1] - starts[vocab]
         if rows > most:
             many[field - count] = field
         else:
-            runs[count] = field, starts[owner], products, rows
+            runs[count] = field, starts[vocab], products, rows
             count, products = count + 1, products + rows
-    return runs[:count], many[: len(owners) - count]
+    return runs[:count], many[: len(vocabs) - count]
 
 
 def split(
-    owners: np.ndarray, starts: np.ndarray, batch: int, units: int, dim: int, half: bool
+    vocabs: np.ndarray, starts: np.ndarray, batch: int, units: int, dim: int, half: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """The runs, and the other fields, which are better off with the plain product."""
     worth = dim >= 8 and batch * units * dim >= _LEAST_WORK
-    return _split(owners, starts, batch * _FEW[half] if worth else -1.0)
+    return _split(vocabs, starts, batch * _FEW[half] if worth else -1.0)
 
 
 @inline
@@ -139,29 +139,32 @@ def forward(
 
 
 @serial
-def _run_slopes(
+def _run_grads(
     matrix: np.ndarray,
     weight: np.ndarray,
     run: np.ndarray,
     column: int,
-    slopes: np.ndarray,
-    d_few: np.ndarray,
-    d_weight: np.ndarray,
+    grads: np.ndarray,
+    recurring_grads: np.ndarray,
+    weight_grad: np.ndarray,
 ) -> None:
-    """From the `slopes` of the products for the tile of units that starts at `column`."""
+    """From the `grads` of the products for the tile of units that starts at `column`."""
     (units, fields, dim), width, (field, first, source, rows) = weight.shape, matrix.shape[1], run
-    count, room = min(units - column, _TILE), d_few.shape[1]
-    lines, sums = aligned(_TILE * room), aligned(dim * _TILE)
-    own, pulls = (matrix.ravel(), first * width, 1, width), (slopes, source * _TILE, _TILE)
+    count, capacity = min(units - column, _TILE), recurring_grads.shape[1]
+    lines, sums = aligned(_TILE * capacity), aligned(dim * _TILE)
+    own, pulls = (matrix.ravel(), first * width, 1, width), (grads, source * _TILE, _TILE)
     multiply(own, pulls, (sums, 0, _TILE), (dim, rows, count), False)
     for unit in range(count):
         at = ((column + unit) * fields + field) * dim
         for axis in range(0, dim, LANES):
-            store(lines, unit * room + axis, LANES, load(weight, at + axis, dim - axis))
+            store(lines, unit * capacity + axis, LANES, load(weight, at + axis, dim - axis))
         for axis in range(dim):
-            d_weight[uint64(column + unit), field, axis] = sums[uint64(axis * _TILE + unit)]
-    left, out = (slopes, source * _TILE, _TILE, 1), (d_few.ravel(), source * room, room)
-    multiply(left, (lines, 0, room), out, (rows, count, dim), column > 0)
+            weight_grad[uint64(column + unit), field, axis] = sums[uint64(axis * _TILE + unit)]
+    left, out = (
+        (grads, source * _TILE, _TILE, 1),
+        (recurring_grads.ravel(), source * capacity, capacity),
+    )
+    multiply(left, (lines, 0, capacity), out, (rows, count, dim), column > 0)
 
 
 @threaded
@@ -170,32 +173,32 @@ def _backward(
     tasks: int,
     few: tuple,
     gradient: np.ndarray,
-    slopes: np.ndarray,
-    d_few: np.ndarray,
-    d_weight: np.ndarray,
+    grads: np.ndarray,
+    recurring_grads: np.ndarray,
+    weight_grad: np.ndarray,
 ) -> None:
     (matrix, weight, runs, places), units = few, gradient.shape[1]
     for column in range(0, units if task < len(runs) else 0, _TILE):
         for run in range(task, len(runs), tasks):
-            slopes[runs[run, 2] * _TILE : (runs[run, 2] + runs[run, 3]) * _TILE].fill(0)
+            grads[runs[run, 2] * _TILE : (runs[run, 2] + runs[run, 3]) * _TILE].fill(0)
         for example in range(len(places)):
             for line in range(0, _TILE, LANES * per_word(gradient)):
                 prefetch(gradient, (example + _AHEAD) * units + column + line)
             prefetch(places, (example + _AHEAD) * len(runs))
-            slope = _load_tile(gradient, example * units + column, units - column)
+            grad = _load_tile(gradient, example * units + column, units - column)
             for run in range(uint64(task), uint64(len(runs)), uint64(tasks)):
                 at = places[example, run]
-                _store_tile(slopes, at, _TILE, _plus_tile(slope, slopes, at))
+                _store_tile(grads, at, _TILE, _plus_tile(grad, grads, at))
         for run in range(task, len(runs), tasks):
-            _run_slopes(matrix, weight, runs[run], column, slopes, d_few, d_weight)
+            _run_grads(matrix, weight, runs[run], column, grads, recurring_grads, weight_grad)
 
 
-def backward(few: tuple, gradient: np.ndarray, d_weight: np.ndarray) -> np.ndarray:
-    """Write the runs' part of `d_weight`. Gives the slopes of their rows, in whole vectors.
+def backward(few: tuple, gradient: np.ndarray, weight_grad: np.ndarray) -> np.ndarray:
+    """Write the runs' part of `weight_grad`. Gives the gradients of their rows, in whole vectors.
 
     `few` is the matrix, the weight, the runs and the places, as `forward` had them.
     """
     products = few[2].item(-1, 2) + few[2].item(-1, 3)
-    d_few = np.empty((products, -(-d_weight.shape[2] // LANES) * LANES), np.float32)
-    _backward(few, gradient, aligned(products * _TILE), d_few, d_weight)
-    return d_few
+    recurring_grads = np.empty((products, -(-weight_grad.shape[2] // LANES) * LANES), np.float32)
+    _backward(few, gradient, aligned(products * _TILE), recurring_grads, weight_grad)
+    return recurring_grads

@@ -72,7 +72,7 @@ def update_rows(
     rate: float,
 ) -> None:
     """`update` on one thread."""
-    (_, size), target, old, slopes = (
+    (_, size), target, old, grads = (
         records.shape,
         records.ravel(),
         values.ravel(),
@@ -85,12 +85,12 @@ def update_rows(
         fetch(records, rows, block + _AHEAD, block + _AHEAD + LANES)
         count = min(LANES, len(rows) - block)
         for lane in range(count):
-            lone = slopes[uint64((block + lane + 1) * width - 1)]
+            lone = grads[uint64((block + lane + 1) * width - 1)]
             steps[lane] = lone * lone if whole < width else 0
         for column in range(0, whole, LANES):
             for lane in range(count):
-                slope = load(slopes, (block + lane) * width + column, whole - column)
-                steps[lane] += total(slope * slope)
+                grad = load(grads, (block + lane) * width + column, whole - column)
+                steps[lane] += total(grad * grad)
         for lane in range(count):
             at = uint64(rows[uint64(block + lane)] * size + width)
             steps[lane] = target[at] = target[at] + steps[lane] * mean
@@ -99,11 +99,11 @@ def update_rows(
         for column in range(0, whole, LANES):
             for lane in range(count):
                 at, left = (block + lane) * width + column, whole - column
-                moved = load(old, at, left) - splat(steps[lane]) * load(slopes, at, left)
+                moved = load(old, at, left) - splat(steps[lane]) * load(grads, at, left)
                 store(target, rows[uint64(block + lane)] * size + column, left, moved)
         for lane in range(count if whole < width else 0):
             at, to = uint64((block + lane) * width + whole), rows[uint64(block + lane)] * size
-            target[uint64(to + whole)] = old[at] - steps[lane] * slopes[at]
+            target[uint64(to + whole)] = old[at] - steps[lane] * grads[at]
 
 
 @threaded
@@ -131,7 +131,7 @@ def update(
 
 
 @threaded
-def settle(task: int, tasks: int, records: np.ndarray, clock: float) -> None:
+def apply_decay(task: int, tasks: int, records: np.ndarray, clock: float) -> None:
     (start, stop), rows = share(task, tasks, len(records)), np.arange(_TURN)
     for first in range(start, stop, _TURN):
         own = records[first : min(first + _TURN, stop)]

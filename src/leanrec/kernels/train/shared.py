@@ -13,7 +13,7 @@ from leanrec.kernels.forward.bags import dot_rows, pool_rows
 from leanrec.kernels.ids.distinct import number_distinct
 from leanrec.kernels.train.rows import fetch, gather_rows, update_rows
 
-_BLOCK = 256  # rows, whose weights and slopes stay in the nearest cache
+_BLOCK = 256  # rows, whose weights and gradients stay in the nearest cache
 _TURN = 1024  # lines
 _NEIGHBOURS = 4  # bits. Threads that wrote neighbouring rows would share their cache lines.
 
@@ -109,31 +109,31 @@ def write(
     clock: float,
     picks: np.ndarray,
     weights: np.ndarray,
-    slopes: np.ndarray,
+    grads: np.ndarray,
     rate: float,
     parts: np.ndarray,
 ) -> None:
-    """Step each row once against the result's `slopes`. Each row belongs to one thread.
+    """Step each row once against the result's `grads`. Each row belongs to one thread.
 
-    If `weights` are learned, each thread's part of their slope goes to its line of `parts`.
+    If `weights` are learned, each thread's part of their gradient goes to its line of `parts`.
     """
-    d_weights = parts[task]
-    skipping = weights[:0] if len(d_weights) else weights
+    weights_grad = parts[task]
+    skipping = weights[:0] if len(weights_grad) else weights
     rows, places, offsets = _by_row(picks.ravel(), skipping, task, tasks)
     lines, (own, dots) = np.empty_like(places), np.ones((2, len(places)), np.float32)
     for use in range(len(places)):  # dividing as floats vectorises
         lines[use] = int32((places[use] + 0.5) * (1 / picks.shape[1]))
     for use in range(len(places) if len(weights) else 0):
         own[use] = weights[uint64(places[use])]
-    room = np.empty((2, _BLOCK, slopes.shape[1]), np.float32)
+    capacity = np.empty((2, _BLOCK, grads.shape[1]), np.float32)
     for first in range(0, len(rows), _BLOCK):
         some = rows[first : first + _BLOCK]
-        values, summed = room[0, : len(some)], room[1, : len(some)]
+        values, summed = capacity[0, : len(some)], capacity[1, : len(some)]
         fetch(records, some, 0, 2 * LANES)
-        pool_rows(slopes, lines, offsets[first:], own, summed)
+        pool_rows(grads, lines, offsets[first:], own, summed)
         gather_rows(records, some, clock, values)
-        if len(d_weights):
-            dot_rows(slopes, lines, offsets[first:], values, dots)
+        if len(weights_grad):
+            dot_rows(grads, lines, offsets[first:], values, dots)
         update_rows(records, some, clock, values, summed, rate)
-    for use in range(len(places) if len(d_weights) else 0):
-        d_weights[uint64(places[use])] = dots[use]
+    for use in range(len(places) if len(weights_grad) else 0):
+        weights_grad[uint64(places[use])] = dots[use]

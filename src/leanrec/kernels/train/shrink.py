@@ -11,9 +11,9 @@ from leanrec.kernels.compiler.simd import LANES, clamp, exp, load, splat, store
 
 @serial
 def shrink_some(
-    values: np.ndarray, s: np.ndarray, offset: float, out: np.ndarray, slopes: np.ndarray
+    values: np.ndarray, s: np.ndarray, offset: float, out: np.ndarray, grads: np.ndarray
 ) -> None:
-    """The kernel, on one thread. `slopes` are those of `out` by `s`."""
+    """The kernel, on one thread. `grads` are those of `out` by `s`."""
     zero, one = splat(0.0), splat(1.0)
     for at in range(0, values.size, LANES):
         left = values.size - at
@@ -23,7 +23,7 @@ def shrink_some(
         shrunk = value - clamp(value, zero - threshold, threshold)
         sign = clamp(shrunk * splat(1e30), zero - one, one)
         store(out, at, left, shrunk)
-        store(slopes, at, left, sign * threshold * (threshold - one))
+        store(grads, at, left, sign * threshold * (threshold - one))
 
 
 @threaded
@@ -34,7 +34,7 @@ def forward(
     s: np.ndarray,
     offset: float,
     out: np.ndarray,
-    slopes: np.ndarray,
+    grads: np.ndarray,
 ) -> None:
     first, last = share(task, tasks, len(values))
-    shrink_some(values[first:last], s[first:last], offset, out[first:last], slopes[first:last])
+    shrink_some(values[first:last], s[first:last], offset, out[first:last], grads[first:last])

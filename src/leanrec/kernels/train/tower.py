@@ -1,8 +1,8 @@
-"""A dense tower's part in a training step: forwards, the loss's slope, and backwards.
+"""A dense tower's part in a training step: forwards, the loss's gradient, and backwards.
 
 Each thread takes its examples a block at a time through all of that, so no layer's values leave its
 cache. `matrix` and `index` are as in `sums`. `sizes` has the tower's inputs, and then each hidden
-layer's units. `weights` has each layer's `[units, inputs]` and its bias, and so has their slope.
+layer's units. `weights` has each layer's `[units, inputs]` and its bias, and so has their gradient.
 
 The first layer multiplies only the fields `many`. `start` is `[batch, units]` with the other
 fields' part of it, or has no rows. Its type, float32 or bfloat16, is that of all the products.
@@ -26,7 +26,7 @@ from leanrec.kernels.compiler.simd import (
     total,
     where_positive,
 )
-from leanrec.kernels.forward.sigmoid import loss_slopes
+from leanrec.kernels.forward.sigmoid import loss_grads
 from leanrec.kernels.train.product import load_two, multiply, per_word, store_two
 
 _BLOCK = 96  # examples
@@ -40,7 +40,7 @@ def _stride(width: int) -> int:
 
 
 @serial
-def _room(like: np.ndarray, rows: int, width: int) -> np.ndarray:
+def _buffer(like: np.ndarray, rows: int, width: int) -> np.ndarray:
     return aligned((rows + 1) * _stride(width) // per_word(like)).view(like.dtype)
 
 
@@ -62,8 +62,8 @@ def _lay_weight(weight: np.ndarray, fields: np.ndarray, like: np.ndarray) -> Any
     """Some fields of `[units, fields, dim]`, as the right side of a product forwards and back."""
     (units, count, dim), per = weight.shape, per_word(like)
     inputs, stride, across = len(fields) * dim, _stride(len(fields) * dim), _stride(units)
-    forth, back = _room(like, inputs, units), _room(like, units + LANES, inputs)
-    strip = _room(like, LANES, inputs)
+    forth, back = _buffer(like, inputs, units), _buffer(like, units + LANES, inputs)
+    strip = _buffer(like, LANES, inputs)
     source, target = strip.view(np.int32), forth.view(np.int32)
     for first in range(0, units, LANES):
         out = strip, back[first * stride :]
@@ -138,22 +138,22 @@ def _last_back(
     values: np.ndarray,
     last: np.ndarray,
     scale: float,
-    slopes: np.ndarray,
+    grads: np.ndarray,
     sums: np.ndarray,
-    d_last: np.ndarray,
+    last_grad: np.ndarray,
 ) -> None:
-    units, stride, rows = len(last) - 1, _stride(len(last) - 1), len(slopes)
+    units, stride, rows = len(last) - 1, _stride(len(last) - 1), len(grads)
     for row in range(rows + rows % 2):
-        slope = float32(scale) * slopes[row] if row < rows else float32(0)
-        d_last[-1] += slope
+        grad = float32(scale) * grads[row] if row < rows else float32(0)
+        last_grad[-1] += grad
         for unit in range(0, units, LANES):
-            add(d_last, unit, LANES, splat(slope) * load(values, row * stride + unit, LANES))
-            store(sums, row * stride + unit, LANES, splat(slope) * load(last, unit, units - unit))
+            add(last_grad, unit, LANES, splat(grad) * load(values, row * stride + unit, LANES))
+            store(sums, row * stride + unit, LANES, splat(grad) * load(last, unit, units - unit))
 
 
 @inline
 def _mask(
-    sums: np.ndarray, rows: int, units: int, values: np.ndarray, out: Any, d_bias: np.ndarray
+    sums: np.ndarray, rows: int, units: int, values: np.ndarray, out: Any, bias_grad: np.ndarray
 ) -> None:
     stride = _stride(units)
     for row in range(0, rows, 2):
@@ -161,7 +161,7 @@ def _mask(
             one, two = _laid(values, row, unit, stride)
             first = where_positive(one, load(sums, row * stride + unit, LANES))
             second = where_positive(two, load(sums, (row + 1) * stride + unit, LANES))
-            add(d_bias, unit, LANES, first + second)
+            add(bias_grad, unit, LANES, first + second)
             _lay(out, row, unit, stride, first, second)
 
 
@@ -197,11 +197,11 @@ def _some(
     widths: np.ndarray,
     start: np.ndarray,
     loss: Any,
-    d_many: np.ndarray,
+    gathered_grads: np.ndarray,
     parts: np.ndarray,
 ) -> None:
     """One group of the examples. `widths` is `sizes`, less the inputs of `start`."""
-    (begin, end), found = share(group, groups, d_many.shape[1]), parts[group]
+    (begin, end), found = share(group, groups, gathered_grads.shape[1]), parts[group]
     (matrix, index, many, dim), (scale, logits, labels, shares) = fields, loss
     places, spots, per = _places(sizes, False), _places(widths, True), per_word(start)
     layers, last = len(sizes) - 1, weights[places[-2] :]
@@ -209,8 +209,8 @@ def _some(
     for layer in range(1, layers):
         weight = weights[places[2 * layer] : places[2 * layer + 1]]
         sides.append(_lay_weight(weight.reshape(sizes[layer + 1], 1, -1), np.arange(1), start))
-    inputs = [_room(start, _BLOCK, width) for width in widths]
-    along, down = _room(start, _BLOCK, widths.max()), _room(start, _BLOCK, widths.max())
+    inputs = [_buffer(start, _BLOCK, width) for width in widths]
+    along, down = _buffer(start, _BLOCK, widths.max()), _buffer(start, _BLOCK, widths.max())
     sums = aligned(_BLOCK * _stride(widths.max()))
     found.fill(0)
     for first in range(begin, end, _BLOCK):
@@ -229,7 +229,7 @@ def _some(
                 sums, rows, bias, start[:0] if layer else start[own], (along, inputs[layer + 1])
             )
         _add_last(along, last, scale, logits[own])
-        loss_slopes(logits[own], labels[own], shares[own])
+        loss_grads(logits[own], labels[own], shares[own])
         _last_back(along, last, scale, logits[own], sums, found[spots[-2] :])
         for layer in range(layers - 1, -1, -1):
             width, units = widths[layer], widths[layer + 1]
@@ -243,7 +243,7 @@ def _some(
             multiply(left, (sides[layer][1], 0, stride), (sums, 0, stride), shape, False)
         _copy(along, 0, _stride(widths[1]), start[own])
         for place in range(len(many)):
-            _copy(sums, place * dim, _stride(widths[0]), d_many[place, own])
+            _copy(sums, place * dim, _stride(widths[0]), gathered_grads[place, own])
 
 
 @inline
@@ -264,7 +264,7 @@ def _add_parts(
     dim: int,
     sizes: np.ndarray,
     widths: np.ndarray,
-    d_weights: np.ndarray,
+    weights_grad: np.ndarray,
 ) -> None:
     places, spots = _places(sizes, False), _places(widths, True)
     for layer in range(len(sizes) - 1):
@@ -273,14 +273,14 @@ def _add_parts(
             at = spots[2 * layer] + unit * _stride(widths[layer])
             to = places[2 * layer] + unit * sizes[layer]
             if layer:
-                _collect(parts, at, sizes[layer], d_weights, to)
+                _collect(parts, at, sizes[layer], weights_grad, to)
             for place in range(0 if layer else len(many)):
-                _collect(parts, at + place * dim, dim, d_weights, to + many[place] * dim)
+                _collect(parts, at + place * dim, dim, weights_grad, to + many[place] * dim)
         at, to = spots[2 * layer + 1] + first, places[2 * layer + 1] + first
-        _collect(parts, at, last - first, d_weights, to)
+        _collect(parts, at, last - first, weights_grad, to)
     if task == 0:
-        _collect(parts, spots[-2], sizes[-1], d_weights, places[-2])
-        _collect(parts, spots[-1] - 1, 1, d_weights, places[-1] - 1)
+        _collect(parts, spots[-2], sizes[-1], weights_grad, places[-2])
+        _collect(parts, spots[-1] - 1, 1, weights_grad, places[-1] - 1)
 
 
 @phased
@@ -296,17 +296,17 @@ def step(
     logits: np.ndarray,
     labels: np.ndarray,
     shares: np.ndarray,
-    d_many: np.ndarray,
-    d_weights: np.ndarray,
+    gathered_grads: np.ndarray,
+    weights_grad: np.ndarray,
 ) -> None:
-    """Add `scale` times the tower to `logits`, and turn those into their `loss_slopes`.
+    """Add `scale` times the tower to `logits`, and turn those into their `loss_grads`.
 
-    `start` is turned into its slope too. `d_many` is `[many, batch, dim]`.
+    `start` is turned into its gradient too. `gathered_grads` is `[many, batch, dim]`.
     """
-    (_, batch, dim), widths = d_many.shape, sizes.copy()
+    (_, batch, dim), widths = gathered_grads.shape, sizes.copy()
     groups, widths[0] = max(min(tasks, batch // _BLOCK), 1), len(many) * dim
     size = _places(widths, True)[-1]
     parts = aligned(groups * size).reshape(groups, size)
     fields, loss = (matrix, index, many, dim), (scale, logits, labels, shares)
-    fork(_some, groups, (fields, sizes, weights, widths, start, loss, d_many, parts))
-    fork(_add_parts, tasks, (parts, many, dim, sizes, widths, d_weights))
+    fork(_some, groups, (fields, sizes, weights, widths, start, loss, gathered_grads, parts))
+    fork(_add_parts, tasks, (parts, many, dim, sizes, widths, weights_grad))

@@ -20,7 +20,7 @@ from leanrec.nn.allocation import Share
 from leanrec.nn.curvature import measure
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.layer import Ids, Layer
-from leanrec.nn.method import Coach, Method, Site, Stage
+from leanrec.nn.method import Method, Site, Stage, TrainerHooks
 from leanrec.nn.methods.gained import GainedTable
 from leanrec.nn.methods.table import TableEmbedding
 from leanrec.nn.rows import Rows
@@ -67,8 +67,8 @@ class _Rounded(Layer):
             rounded = ((scaled + half).round().clamp(min=0).minimum(2 * half) - half) * step
             inside = (scaled.abs() < half + 1) & (half > 0)
         coordinates = rounded + (exact - exact.detach()) * inside
-        owners = torch.bucketize(rows, self.starts, right=True)  # these come in order
-        parts = coordinates.split(torch.bincount(owners, minlength=len(self.frames)).tolist())
+        vocabs = torch.bucketize(rows, self.starts, right=True)  # these come in order
+        parts = coordinates.split(torch.bincount(vocabs, minlength=len(self.frames)).tolist())
         with torch.autocast(rows.device.type, enabled=False):
             return torch.cat(
                 [
@@ -91,11 +91,13 @@ class _Rounded(Layer):
         return TableEmbedding.of(TieredRows.pack(groups))
 
 
-def outline(index: KeyIndex, groups: list[Group]) -> Tree:
+def size_template(index: KeyIndex, groups: list[Group]) -> Tree:
     """A state as large as that of an embedder of these groups can be."""
     with torch.device("meta"):
         layer = TableEmbedding(index.rows, groups[0].bits.shape[1])
-    return Embedder(index, layer, 32).outline(table=(TieredRows.kind, TieredRows.outline(groups)))
+    return Embedder(index, layer, 32).size_template(
+        table=(TieredRows.kind, TieredRows.size_template(groups))
+    )
 
 
 def arrange(tables: list[allocation.Table], shares: list[Share]) -> tuple[KeyIndex, list[Group]]:
@@ -134,32 +136,32 @@ class Adaptive(Method):
         return True  # it narrows each row as far as it needs to
 
     def smallest(self, site: Site) -> int:
-        return section.size(outline(*self._nothing(site)))
+        return section.size(size_template(*self._nothing(site)))
 
     def build(self, site: Site) -> Embedder:
         index = site.full_index()
         return Embedder(index, GainedTable(index.starts, site.width, site.steps), 32)
 
-    def stages(self, embedder: Embedder, site: Site, coach: Coach) -> Iterator[Stage]:
+    def stages(self, embedder: Embedder, site: Site, hooks: TrainerHooks) -> Iterator[Stage]:
         yield Stage("Training")
         assert isinstance(embedder.layer, GainedTable)
         embedder.layer = embedder.layer.folded()
-        yield from self.rounding(embedder, site, coach)
+        yield from self.rounding(embedder, site, hooks)
 
-    def rounding(self, embedder: Embedder, site: Site, coach: Coach) -> Iterator[Stage]:
+    def rounding(self, embedder: Embedder, site: Site, hooks: TrainerHooks) -> Iterator[Stage]:
         """Spend the budget on the embedder's trained table."""
-        tables, _ = measure(embedder, site, coach)
-        coach.hold_predictions()
+        tables, _ = measure(embedder, site, hooks)
+        hooks.use_soft_labels()
         tolerance = self.tolerance or (0.001 if site.budget is None else 0.0002)
         shares = allocation.allocate(
             tables,
-            lambda shares: section.size(outline(*arrange(tables, shares))),
+            lambda shares: section.size(size_template(*arrange(tables, shares))),
             site.budget or math.inf,
-            tolerance * coach.total_loss,
+            tolerance * hooks.total_loss,
         )
         embedder.index, groups = arrange(tables, shares) if shares else self._nothing(site)
         embedder.layer = _Rounded(groups)
-        yield Stage("Rounding", "polish", enough=coach.loss * (1 + _HARMLESS))
+        yield Stage("Rounding", "finetune", enough=hooks.loss * (1 + _HARMLESS))
 
     def freeze(self, embedder: Embedder) -> Embedder:
         layer = embedder.layer

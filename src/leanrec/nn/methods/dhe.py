@@ -19,8 +19,8 @@ from leanrec.kernels.forward.norm import EPSILON
 from leanrec.nn.curvature import measure
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.layer import Ids
-from leanrec.nn.method import Coach, Method, Site, Stage
-from leanrec.nn.methods.distillation import imitate
+from leanrec.nn.method import Method, Site, Stage, TrainerHooks
+from leanrec.nn.methods.distillation import distil
 from leanrec.nn.methods.hybrid import HeadAndTail
 from leanrec.nn.methods.table import TableEmbedding
 from leanrec.ops.codes import family, uniform
@@ -45,9 +45,9 @@ class _NormMish(nn.BatchNorm1d):
         out, statistics = norm_mish(input, shares, self.weight, self.bias)
         with torch.no_grad():
             # One ID alone has no variance, and would spoil the running one.
-            pace = _MOMENTUM * (shares.square().sum() < 0.999) * shares.sum()
-            self.running_mean.add_((statistics[0] - self.running_mean) * pace)
-            self.running_var.add_((statistics[1] - self.running_var) * pace)
+            momentum = _MOMENTUM * (shares.square().sum() < 0.999) * shares.sum()
+            self.running_mean.add_((statistics[0] - self.running_mean) * momentum)
+            self.running_var.add_((statistics[1] - self.running_var) * momentum)
         return out
 
 
@@ -184,7 +184,7 @@ class DeepHash(Method):
         with torch.device("meta"):
             return self.create(site, size, normalised=False).size()
 
-    def stages(self, embedder: Embedder, site: Site, coach: Coach) -> Iterator[Stage]:
+    def stages(self, embedder: Embedder, site: Site, hooks: TrainerHooks) -> Iterator[Stage]:
         if not self.imitate:
             yield Stage("Training")
             return
@@ -193,8 +193,8 @@ class DeepHash(Method):
         embedder.index = site.full_index()
         embedder.layer = TableEmbedding(embedder.index.rows, site.width)
         yield Stage("Training a table")
-        tables, side = measure(embedder, site, coach)
-        coach.hold_predictions()
+        tables, side = measure(embedder, site, hooks)
+        hooks.use_soft_labels()
         layer.to(embedder.layer.get_parameter("table.weight").device)
         if layer.head is not None:  # frequent IDs start as the table has them
             sources = np.zeros(index.rows, np.int64)
@@ -205,14 +205,14 @@ class DeepHash(Method):
         matrices = [linear.get_parameter("weight") for linear in layer.layers]
         # An update's table is close to the last one, so the last network has little to learn.
         own = {k: weight for k, weight in layer.named_parameters() if not k.startswith("head.")}
-        earlier = coach.recall()
+        earlier = hooks.recall()
         if warm := all(k in earlier and earlier[k].shape == own[k].shape for k in own):
             layer.load_state_dict({name: earlier[name] for name in own}, strict=False)
         steps = -(-self.imitate // _WARM_SAVING) if warm else self.imitate
-        imitate(embedder.train(), matrices, tables, side, steps, coach)
-        coach.remember(dict(own))
+        distil(embedder.train(), matrices, tables, side, steps, hooks)
+        hooks.remember(dict(own))
         embedder.layer = layer.folded()
-        yield Stage("Fine-tuning", "polish", steps=150)
+        yield Stage("Fine-tuning", "finetune", steps=150)
 
     def freeze(self, embedder: Embedder) -> Embedder:
         assert isinstance(embedder.layer, DeepHashEmbedding)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from leanrec.nn.allocation import Table
 from leanrec.nn.embedder import Embedder
-from leanrec.nn.method import Coach
+from leanrec.nn.method import TrainerHooks
 
 _BATCH = 12_000  # IDs per step
 _STRANGERS = 128  # random keys per vocabulary, which learn its unseen row
@@ -32,20 +32,20 @@ def _orthogonalised(step: Tensor) -> Tensor:
     return step
 
 
-def _lessons(table: Table) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _targets(table: Table) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The rows to learn, the unseen one first and many times, with their keys and weights."""
     rows = np.r_[np.zeros(_STRANGERS - 1, np.int64), np.arange(len(table.values))]
     weights = (table.weights[rows] / np.where(rows == 0, _STRANGERS, 1)) ** _EVENNESS
     return rows, np.r_[0, table.keys][rows], weights * table.weights.sum() / weights.sum()
 
 
-def imitate(
+def distil(
     student: Embedder,
     matrices: list[nn.Parameter],
     tables: list[Table],
     side: Tensor | None,
     steps: int,
-    coach: Coach,
+    hooks: TrainerHooks,
 ) -> None:
     """Minimise the loss that the student's errors would add. `side` is added to the tables' rows.
 
@@ -53,14 +53,14 @@ def imitate(
     """
     device = matrices[0].device
     firsts = np.cumsum([0, *(len(table.values) for table in tables)])
-    parts = [_lessons(table) for table in tables]
+    parts = [_targets(table) for table in tables]
     rows, keys, weights = (np.concatenate(part) for part in zip(*parts, strict=True))
     starts = np.cumsum([0, *(len(part[0]) for part in parts)])
     strangers, rows = rows == 0, rows + np.repeat(firsts[:-1], np.diff(starts))
-    chances = np.ones(len(rows))
+    probs = np.ones(len(rows))
     if len(rows) > _BATCH:
-        chances = np.minimum(weights * _BATCH / weights.sum(), 1)
-    stakes = torch.tensor(weights / chances / weights.sum(), dtype=torch.float32, device=device)
+        probs = np.minimum(weights * _BATCH / weights.sum(), 1)
+    stakes = torch.tensor(weights / probs / weights.sum(), dtype=torch.float32, device=device)
     targets = torch.from_numpy(np.concatenate([table.values for table in tables])).to(device)
     metrics = [torch.from_numpy(table.metric).to(device) for table in tables]
     if side is not None:
@@ -70,22 +70,22 @@ def imitate(
     others = [w for w in student.parameters() if not any(w is matrix for matrix in matrices)]
     adam = torch.optim.Adam(others, betas=(_MOMENTUM, 0.99), eps=1e-12, fused=True)
     momenta = [torch.zeros_like(matrix) for matrix in matrices]
-    for step in coach.counted("Imitating the table", steps):
+    for step in hooks.counted("Imitating the table", steps):
         keys[strangers] = torch.randint(2**62, (int(strangers.sum()),)).numpy()
-        picks = np.flatnonzero(torch.rand(len(rows)).numpy() < chances)
+        picks = np.flatnonzero(torch.rand(len(rows)).numpy() < probs)
         asked, places, at = (
             torch.from_numpy(part).to(device) for part in (keys[picks], rows[picks], picks)
         )
         bounds = np.asarray(np.searchsorted(picks, starts))
         vectors = student(asked, bounds, None, None if side is None else side[places])
         errors = (vectors.detach() - targets[places]).split(np.diff(bounds).tolist())
-        slopes = torch.cat([error @ metric for error, metric in zip(errors, metrics, strict=True)])
-        vectors.backward(slopes * stakes[at, None])
-        pace = min((step + 1) / _WARM_UP, 1, 2 * (1 - step / steps))
-        adam.param_groups[0]["lr"] = pace * _RATE
+        grads = torch.cat([error @ metric for error, metric in zip(errors, metrics, strict=True)])
+        vectors.backward(grads * stakes[at, None])
+        lr_scale = min((step + 1) / _WARM_UP, 1, 2 * (1 - step / steps))
+        adam.param_groups[0]["lr"] = lr_scale * _RATE
         adam.step()
         for matrix, momentum in zip(matrices, momenta, strict=True):
             assert matrix.grad is not None
             ahead = matrix.grad.lerp(momentum.lerp_(matrix.grad, 1 - _MOMENTUM), _MOMENTUM)
-            matrix.detach().sub_(_orthogonalised(ahead), alpha=pace * _MATRIX_RATE)
+            matrix.detach().sub_(_orthogonalised(ahead), alpha=lr_scale * _MATRIX_RATE)
         student.zero_grad()

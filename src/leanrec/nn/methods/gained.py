@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from leanrec.nn.layer import Ids, Layer, Tabled
+from leanrec.nn.layer import FusedLookup, Ids, Layer
 from leanrec.nn.methods.table import TableEmbedding
 from leanrec.nn.rows import Rows
 from leanrec.ops.bags import take
@@ -32,11 +32,11 @@ class GainedTable(Layer):
         self.register_buffer("ends", torch.tensor(starts[1:]), persistent=False)
 
     def lookup(self, ids: Ids) -> Tensor:
-        owners = torch.bucketize(ids.rows, self.ends, right=True, out_int32=True)
-        return self.table(ids.rows) * take(self.log_gains.exp(), owners)
+        vocabs = torch.bucketize(ids.rows, self.ends, right=True, out_int32=True)
+        return self.table(ids.rows) * take(self.log_gains.exp(), vocabs)
 
-    def tabled(self) -> Tabled:
-        return Tabled(self.table, self.log_gains)
+    def fused_lookup(self) -> FusedLookup:
+        return FusedLookup(self.table, self.log_gains)
 
     @torch.no_grad()
     def folded(self) -> TableEmbedding:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from leanrec.nn.embedder import Embedder
-from leanrec.nn.method import Coach, Site, Stage
+from leanrec.nn.method import Site, Stage, TrainerHooks
 from leanrec.nn.methods.table import Table, TableEmbedding
 
 
@@ -55,7 +55,7 @@ class Local(Table):
             index, LocalEmbedding(index.rows, site.width), self.precision(site.budgeted)
         )
 
-    def stages(self, embedder: Embedder, site: Site, coach: Coach) -> Iterator[Stage]:
+    def stages(self, embedder: Embedder, site: Site, hooks: TrainerHooks) -> Iterator[Stage]:
         if not site.earlier:
             yield Stage("Logistic regression", "linear")
             assert isinstance(embedder.layer, LocalEmbedding)

@@ -11,8 +11,8 @@ from pydantic import Field
 from torch import Tensor
 
 from leanrec.nn.embedder import Embedder
-from leanrec.nn.layer import Ids, Layer, Tabled
-from leanrec.nn.method import Coach, Method, Site, Stage, largest
+from leanrec.nn.layer import FusedLookup, Ids, Layer
+from leanrec.nn.method import Method, Site, Stage, TrainerHooks, largest
 from leanrec.nn.methods.table import TableEmbedding
 from leanrec.nn.rows import Rows
 from leanrec.storage.keyindex import KeyIndex
@@ -34,8 +34,8 @@ class MaskedEmbedding(Layer):
     def lookup(self, ids: Ids) -> Tensor:
         return self.table(ids.rows) * self.mask.index_select(0, ids.rows)
 
-    def tabled(self) -> Tabled | None:
-        return Tabled(self.table, mask=self.mask) if self.keeps(MaskedEmbedding) else None
+    def fused_lookup(self) -> FusedLookup | None:
+        return FusedLookup(self.table, mask=self.mask) if self.keeps(MaskedEmbedding) else None
 
     @torch.no_grad()
     def importance(self) -> Tensor:
@@ -61,8 +61,8 @@ class Pruning(Method):
     def _size(self, site: Site, index: KeyIndex, mask: np.ndarray) -> int:
         with torch.device("meta"):
             embedder = Embedder(index, TableEmbedding(*mask.shape), 32)
-        outline = SparseRows.outline(mask, self.precision(site.budgeted))
-        return embedder.size(table=(SparseRows.kind, outline))
+        size_template = SparseRows.size_template(mask, self.precision(site.budgeted))
+        return embedder.size(table=(SparseRows.kind, size_template))
 
     def smallest(self, site: Site) -> int:
         index = site.index(0)
@@ -119,7 +119,7 @@ class Magnitude(Pruning):
             index, MaskedEmbedding(index.rows, site.width), self.precision(site.budgeted)
         )
 
-    def stages(self, embedder: Embedder, site: Site, coach: Coach) -> Iterator[Stage]:
+    def stages(self, embedder: Embedder, site: Site, hooks: TrainerHooks) -> Iterator[Stage]:
         yield Stage("Training")
         self.cut(embedder, site, embedder.layer.get_parameter("table.weight"))
         yield Stage("Fine-tuning")

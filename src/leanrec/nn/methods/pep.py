@@ -18,8 +18,8 @@ import torch
 from torch import Tensor, nn
 
 from leanrec.nn.embedder import Embedder
-from leanrec.nn.layer import Ids, Tabled
-from leanrec.nn.method import Coach, Site, Stage
+from leanrec.nn.layer import FusedLookup, Ids
+from leanrec.nn.method import Site, Stage, TrainerHooks
 from leanrec.nn.methods.magnitude import MaskedEmbedding, Pruning
 from leanrec.nn.rows import Rows
 from leanrec.ops.shrink import shrink
@@ -71,13 +71,13 @@ class PrunedEmbedding(MaskedEmbedding):
         s = self.s(ids.rows) if isinstance(self.s, Rows) else self.s
         return shrink(self.table(ids.rows), s, self.offset)
 
-    def tabled(self) -> Tabled | None:
+    def fused_lookup(self) -> FusedLookup | None:
         if not self.keeps(PrunedEmbedding):
             return None
         if not self.searching:
-            return Tabled(self.table, mask=self.mask)
+            return FusedLookup(self.table, mask=self.mask)
         if isinstance(self.s, Rows) and self.s.shape == self.table.shape:
-            return Tabled(self.table, s=self.s, offset=self.offset)
+            return FusedLookup(self.table, s=self.s, offset=self.offset)
         return None
 
     @torch.no_grad()
@@ -116,7 +116,7 @@ class Pep(Pruning):
         layer = PrunedEmbedding(index.rows, site.width, granularity=self.granularity)
         return Embedder(index, layer, self.precision(site.budgeted))
 
-    def stages(self, embedder: Embedder, site: Site, coach: Coach) -> Iterator[Stage]:
+    def stages(self, embedder: Embedder, site: Site, hooks: TrainerHooks) -> Iterator[Stage]:
         layer, targets = embedder.layer, dict[str, float]()
         assert isinstance(layer, PrunedEmbedding)
 
@@ -131,5 +131,5 @@ class Pep(Pruning):
 
         yield Stage("Searching", "search", steer, notes=targets)
         self.cut(embedder, site, layer.initial)
-        coach.restart()
+        hooks.restart()
         yield Stage("Retraining")

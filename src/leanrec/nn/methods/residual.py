@@ -17,7 +17,7 @@ from leanrec.dataset.graph import interest_graph
 from leanrec.features.examples import Ragged
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.layer import Ids, Layer
-from leanrec.nn.method import Coach, Site, Stage
+from leanrec.nn.method import Site, Stage, TrainerHooks
 from leanrec.nn.methods.adaptive import Adaptive
 from leanrec.nn.methods.table import Table, TableEmbedding
 from leanrec.nn.rows import Rows
@@ -170,9 +170,9 @@ class Residual(Adaptive):
         layer.connect(*interest_graph(histories, index.rows, self.window, self.neighbours))
         return Embedder(index, layer, self.precision(site.budgeted))
 
-    def stages(self, embedder: Embedder, site: Site, coach: Coach) -> Iterator[Stage]:
+    def stages(self, embedder: Embedder, site: Site, hooks: TrainerHooks) -> Iterator[Stage]:
         yield Stage("Training")
         if isinstance(embedder.layer, ResidualEmbedding):
             embedder.layer = embedder.layer.folded()
         if site.budgeted or self.tolerance:
-            yield from self.rounding(embedder, site, coach)
+            yield from self.rounding(embedder, site, hooks)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from leanrec.nn.embedder import Embedder
-from leanrec.nn.layer import Ids, Layer, Tabled
+from leanrec.nn.layer import FusedLookup, Ids, Layer
 from leanrec.nn.method import Method, Site
 from leanrec.nn.rows import Rows
 from leanrec.storage.packed import PackedRows
@@ -32,9 +32,11 @@ class TableEmbedding(Layer):
     def lookup(self, ids: Ids) -> Tensor:
         return self.table(ids.rows)
 
-    def tabled(self) -> Tabled | None:
+    def fused_lookup(self) -> FusedLookup | None:
         table = self.table
-        return Tabled(table) if self.keeps(TableEmbedding) and isinstance(table, Rows) else None
+        return (
+            FusedLookup(table) if self.keeps(TableEmbedding) and isinstance(table, Rows) else None
+        )
 
 
 class Table(Method):

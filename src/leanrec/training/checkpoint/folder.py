@@ -10,21 +10,21 @@ import numpy as np
 import torch
 from filelock import FileLock, Timeout
 
-from leanrec.dataset.vocab.vocabulary import Dictionary
-from leanrec.distributed.group import Team
+from leanrec.dataset.vocab.vocabulary import Vocabulary
+from leanrec.distributed.group import ProcessGroup
 from leanrec.errors import ModelFileError, OptionError
 from leanrec.features.schema import Schema
 from leanrec.modelfile.config import settings
 from leanrec.options import TrainOptions
 from leanrec.training.checkpoint.stages import (
-    Journal,
+    StageCache,
     State,
     read_state,
     under,
     within,
     write_state,
 )
-from leanrec.training.warm_start import Carried
+from leanrec.training.warm_start import Prior
 
 VERSION = 2
 _RUN, _LOCK = "run.npz", ".leanrec-lock"
@@ -32,21 +32,21 @@ _FADE = 0.7  # of old counts and evidence, over a horizon, because the world dri
 
 
 @dataclass(frozen=True)
-class Lesson:
+class WarmStart:
     """What a finished run hands to an update."""
 
     options: TrainOptions
     """They leave nothing open."""
     schema: Schema
     """Without counters, as is the dictionary."""
-    dictionary: Dictionary
+    vocabulary: Vocabulary
     counts: list[np.ndarray]
     """Behind each counter."""
     rows: int
     """Those of the last run, to which the options' L2 refers."""
     horizon: int
     """The most rows that any one run has learned."""
-    carried: Carried
+    prior: Prior
 
     def fade(self, rows: int) -> float:
         """What is left of old counts and evidence after this many new rows, however they come."""
@@ -57,44 +57,44 @@ class Lesson:
         notes = {
             "options": settings(self.options),
             "schema": self.schema.model_dump(mode="json"),
-            "hashed": list(self.dictionary.hashed),
+            "hashed": list(self.vocabulary.hashed),
             "rows": self.rows,
             "horizon": self.horizon,
-            "remembered_rows": self.carried.rows,
+            "remembered_rows": self.prior.rows,
         }
         return {
-            "keys": self.dictionary.keys,
-            "counts": self.dictionary.counts,
-            "starts": self.dictionary.starts,
+            "keys": self.vocabulary.keys,
+            "counts": self.vocabulary.counts,
+            "starts": self.vocabulary.starts,
             **{f"counter/{at}": counts for at, counts in enumerate(self.counts)},
-            **under("head", self.carried.head),
-            **under("layer", self.carried.layer),
-            **under("later", self.carried.later),
-            "table/vectors": self.carried.vectors,
-            "table/evidence": self.carried.evidence,
-            "table/keys": self.carried.keys,
-            "table/starts": self.carried.starts,
+            **under("head", self.prior.head),
+            **under("layer", self.prior.layer),
+            **under("later", self.prior.later),
+            "table/vectors": self.prior.vectors,
+            "table/evidence": self.prior.fisher,
+            "table/keys": self.prior.keys,
+            "table/starts": self.prior.starts,
             "notes": {"lesson": notes},
         }
 
     @classmethod
-    def from_state(cls, state: State) -> "Lesson":
+    def from_state(cls, state: State) -> "WarmStart":
         notes = state["notes"]["lesson"]
         if state["notes"]["version"] == 1:  # it knows the rows of its last run only
             notes = notes | dict.fromkeys(("horizon", "remembered_rows"), notes["rows"])
-        vectors, evidence = (torch.from_numpy(state[f"table/{n}"]) for n in ("vectors", "evidence"))
+        vectors, fisher = (torch.from_numpy(state[f"table/{n}"]) for n in ("vectors", "evidence"))
         return cls(
             TrainOptions.parse(**notes["options"]),
             Schema(**notes["schema"]),
-            Dictionary(state["keys"], state["counts"], state["starts"], notes["hashed"]),
+            Vocabulary(state["keys"], state["counts"], state["starts"], notes["hashed"]),
             [counts.numpy() for counts in within("counter", state).values()],
             notes["rows"],
             notes["horizon"],
-            Carried(
+            Prior(
                 within("head", state),
                 within("layer", state),
                 vectors,
-                evidence,
+                fisher,
                 state["table/keys"],
                 state["table/starts"],
                 notes["remembered_rows"],
@@ -106,9 +106,11 @@ class Lesson:
 class Checkpoint:
     """Only rank 0 touches the folder. With no folder, nothing is kept."""
 
-    def __init__(self, folder: Path | None, team: Team) -> None:
-        self._name, self._folder = folder, folder if team.rank == 0 else None
-        self._state: State = team.first((self._folder and read_state(self._folder / _RUN)) or {})
+    def __init__(self, folder: Path | None, world: ProcessGroup) -> None:
+        self._name, self._folder = folder, folder if world.rank == 0 else None
+        self._state: State = world.broadcast(
+            (self._folder and read_state(self._folder / _RUN)) or {}
+        )
         self._notes: dict[str, Any] = self._state.get("notes", {})
         if self._notes.get("version", VERSION) > VERSION:
             raise ModelFileError(
@@ -135,9 +137,9 @@ class Checkpoint:
         if self._folder and not self._state:
             write_state(self._folder / _RUN, {"notes": self._notes | {"version": VERSION}})
 
-    def journal(self, data: str) -> Journal:
+    def stage_cache(self, data: str) -> StageCache:
         """For training on the rows that `data` names, from where the checkpoint stands."""
-        return Journal(self._folder, f"{self._notes.get('data')} {data}")
+        return StageCache(self._folder, f"{self._notes.get('data')} {data}")
 
     def result(self, data: str) -> tuple[bytes, TrainOptions] | None:
         """The model and its options, if a run on these rows has finished."""
@@ -145,20 +147,26 @@ class Checkpoint:
             return None
         return self._state["model"].tobytes(), TrainOptions.parse(**self._notes["chosen"])
 
-    def lesson(self) -> Lesson:
+    def warm_start(self) -> WarmStart:
         """Raises OptionError if there is nothing to update."""
         if "lesson" not in self._notes:
             why = "its run has not finished. Run the same `leanrec train` again"
             why = self._notes.get("why_not", why)
             why = why if self._state else "it is not a folder that `train --checkpoint` wrote"
             raise OptionError(f"{self._name} cannot be updated: {why}.")
-        return Lesson.from_state(self._state)
+        return WarmStart.from_state(self._state)
 
-    def finish(self, data: str, model: bytes, options: TrainOptions, lesson: Lesson | str) -> None:
-        """Replace the stages by the result. Text for a `lesson` says why there is none."""
+    def finish(
+        self, data: str, model: bytes, options: TrainOptions, warm_start: WarmStart | str
+    ) -> None:
+        """Replace the stages by the result. Text for a `warm_start` says why there is none."""
         if not self._folder:
             return
-        state: State = {"notes": {"why_not": lesson}} if isinstance(lesson, str) else lesson.state()
+        state: State = (
+            {"notes": {"why_not": warm_start}}
+            if isinstance(warm_start, str)
+            else warm_start.state()
+        )
         state["notes"] |= {"version": VERSION, "given": self._notes["given"], "data": data}
         state["notes"] |= {"chosen": settings(options)}
         write_state(self._folder / _RUN, state | {"model": np.frombuffer(model, np.uint8)})
@@ -168,10 +176,10 @@ class Checkpoint:
 
 
 @contextmanager
-def opened(folder: Path | None, team: Team, create: bool = True) -> Iterator[Checkpoint]:
+def opened(folder: Path | None, world: ProcessGroup, create: bool = True) -> Iterator[Checkpoint]:
     """The checkpoint in `folder`, which no other run can open meanwhile."""
-    if folder is None or team.rank or not (create or (folder / _RUN).exists()):
-        yield Checkpoint(folder, team)
+    if folder is None or world.rank or not (create or (folder / _RUN).exists()):
+        yield Checkpoint(folder, world)
         return
     if folder.exists() and not folder.is_dir():
         raise OptionError(f"--checkpoint names a folder, and {folder} is a file.")
@@ -181,4 +189,4 @@ def opened(folder: Path | None, team: Team, create: bool = True) -> Iterator[Che
     except Timeout:
         raise OptionError(f"Another run is using the checkpoint {folder}. Wait for it.") from None
     with held:
-        yield Checkpoint(folder, team)
+        yield Checkpoint(folder, world)

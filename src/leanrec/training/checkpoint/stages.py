@@ -57,7 +57,7 @@ def within(prefix: str, state: State) -> dict[str, torch.Tensor]:
     return {name[len(prefix) + 1 :]: torch.as_tensor(state[name]) for name in names}
 
 
-class Journal:
+class StageCache:
     """With no `folder` it keeps nothing. With `midway`, it also takes unfinished stages.
 
     `data` names the rows that are trained on.

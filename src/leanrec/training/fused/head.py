@@ -12,22 +12,22 @@ from leanrec.backbones.fused import Sum, trace
 from leanrec.backbones.network import Head
 from leanrec.features.examples import Batch
 from leanrec.kernels.compiler.lowering import AMX, BFLOAT16
-from leanrec.kernels.compiler.workspace import Room
-from leanrec.kernels.forward.sigmoid import loss_slopes
+from leanrec.kernels.compiler.workspace import Workspace
+from leanrec.kernels.forward.sigmoid import loss_grads
 from leanrec.kernels.forward.sums import Summary
 from leanrec.kernels.train import recurring, tower
-from leanrec.kernels.train.grads import Sources
+from leanrec.kernels.train.grads import GradParts
 from leanrec.ops.tensors import array, use_kernels
 
 _NONE = np.empty(0, np.float32)
 _WIDE = 50_000  # weights, from which a processor's matrix unit is worth going through PyTorch
 
 
-class Summed:
+class FusedHeadStep:
     """It moves the tower's weights into one array, of which they stay views."""
 
     def __init__(self, head: Head, dim: int, whole: Sum, half: bool) -> None:
-        self._bias, self._scale, self._room = head.bias, head.scale.item(), Room()
+        self._bias, self._scale, self._workspace = head.bias, head.scale.item(), Workspace()
         self._dim, self._half = dim, half
         self._times = self._scale * np.array([whole.linear, whole.pairwise], np.float32)
         self.pairwise = whole.pairwise > 0
@@ -37,10 +37,10 @@ class Summed:
         self._found = np.empty_like(self._weights)
         sizes = [weight.numel() for weight in weights]
         parts = (torch.from_numpy(flat).split(sizes) for flat in (self._weights, self._found))
-        self._slopes = []
-        for weight, values, slope in zip(weights, *parts, strict=False):
+        self._grads = []
+        for weight, values, grad in zip(weights, *parts, strict=False):
             weight.data = values.view_as(weight)
-            self._slopes.append((weight, slope.view_as(weight)))
+            self._grads.append((weight, grad.view_as(weight)))
 
     @classmethod
     def of(cls, head: Head, dim: int, bfloat16: bool) -> Self | None:
@@ -52,35 +52,40 @@ class Summed:
             return None
         return cls(head, dim, whole, bfloat16 and BFLOAT16)
 
-    def step(self, summary: Summary, batch: Batch) -> Sources:
+    def step(self, summary: Summary, batch: Batch) -> GradParts:
         """Leave the head's weights with their gradients, and give what the matrix's is made of."""
-        slopes = self._times @ summary.terms + np.float32(self._bias.item())
-        loss = slopes, batch.labels, _NONE if batch.weights is None else batch.weights
+        grads = self._times @ summary.terms + np.float32(self._bias.item())
+        loss = grads, batch.labels, _NONE if batch.weights is None else batch.weights
         if len(self._sizes):
             parts = self._tower(summary, batch.size, loss)
         else:
             parts = ()
-            loss_slopes(*loss)
-        self._bias.grad = torch.from_numpy(slopes.sum(keepdims=True))
-        return Sources(self._dim, summary.sums, slopes, self._times, *parts)
+            loss_grads(*loss)
+        self._bias.grad = torch.from_numpy(grads.sum(keepdims=True))
+        return GradParts(self._dim, summary.sums, grads, self._times, *parts)
 
     def _tower(
         self, summary: Summary, size: int, loss: tuple[np.ndarray, ...]
     ) -> tuple[np.ndarray, ...]:
-        (matrix, index, owners, starts), room, dim = summary[:4], self._room, self._dim
+        (matrix, index, vocabs, starts), workspace, dim = summary[:4], self._workspace, self._dim
         inputs, units = self._sizes[:2].tolist()
         kind, shape = np.int16 if self._half else np.float32, (units, len(index), dim)
-        runs, many = recurring.split(owners, starts, size, units, dim, self._half)
-        start = room("start", (size if len(runs) else 0, units), kind)
-        d_many, d_few = room("many", (len(many), size, dim), kind), _NONE[:, None]
+        runs, many = recurring.split(vocabs, starts, size, units, dim, self._half)
+        start = workspace("start", (size if len(runs) else 0, units), kind)
+        gathered_grads, recurring_grads = (
+            workspace("many", (len(many), size, dim), kind),
+            _NONE[:, None],
+        )
         if len(runs):
             weight = self._weights[: units * inputs].reshape(shape)
-            few = matrix, weight, runs, room("places", (size, len(runs)), np.int32)
+            few = matrix, weight, runs, workspace("places", (size, len(runs)), np.int32)
             recurring.forward(*few, index, _NONE, start)
         layers = self._sizes, self._weights, start, self._scale
-        tower.step(matrix, index, many, *layers, *loss, d_many, self._found)
+        tower.step(matrix, index, many, *layers, *loss, gathered_grads, self._found)
         if len(runs):
-            d_few = recurring.backward(few, start, self._found[: units * inputs].reshape(shape))
-        for parameter, slope in self._slopes:
-            parameter.grad = slope
-        return many, d_many, runs, d_few
+            recurring_grads = recurring.backward(
+                few, start, self._found[: units * inputs].reshape(shape)
+            )
+        for parameter, grad in self._grads:
+            parameter.grad = grad
+        return many, gathered_grads, runs, recurring_grads

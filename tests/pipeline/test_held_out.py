@@ -12,10 +12,10 @@ def with_a_launch(rows=3000):
     random = np.random.default_rng(0)
     launched = (np.arange(rows) > 0.9 * rows) & (random.random(rows) < 0.5)
     item = np.where(launched, 99, random.integers(20, size=rows))
-    chances = np.where(launched, 0.95, 0.1 + 0.3 * (item % 2))
+    probs = np.where(launched, 0.95, 0.1 + 0.3 * (item % 2))
     ids = {"user": random.integers(30, size=rows), "item": item}
     when = pd.Timestamp("2024-03-01") + pd.to_timedelta(range(rows), "min")
-    return pd.DataFrame(ids | {"when": when, "label": random.random(rows) < chances})
+    return pd.DataFrame(ids | {"when": when, "label": random.random(rows) < probs})
 
 
 @pytest.mark.parametrize(

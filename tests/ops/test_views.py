@@ -14,10 +14,10 @@ DIMS = range(1, 129)
 def batch(dim, linear, examples=37):
     """Five fields, of which the second and third share their rows."""
     generator = torch.Generator().manual_seed(dim)
-    starts, owners = np.array([0, 3, 10, 70, 71]), np.array([0, 1, 1, 2, 3])
-    rows = [torch.randint(*starts[o : o + 2], (examples,), generator=generator) for o in owners]
+    starts, vocabs = np.array([0, 3, 10, 70, 71]), np.array([0, 1, 1, 2, 3])
+    rows = [torch.randint(*starts[o : o + 2], (examples,), generator=generator) for o in vocabs]
     matrix = torch.randn(71, dim + linear, generator=generator, requires_grad=True)
-    return matrix, torch.stack(rows).int(), owners, starts
+    return matrix, torch.stack(rows).int(), vocabs, starts
 
 
 def assert_same(fast, plain, inputs, tolerance=1e-4):
@@ -34,35 +34,35 @@ def assert_same(fast, plain, inputs, tolerance=1e-4):
 @pytest.mark.parametrize("linear", [0, 1])
 def test_sums(linear):
     for dim in [0, *DIMS] if linear else DIMS:
-        matrix, index, owners, starts = batch(dim, linear, examples=150)
+        matrix, index, vocabs, starts = batch(dim, linear, examples=150)
         assert_same(
-            sums.sums(matrix, index, owners, starts, dim),
-            sums.sums_plain(matrix, index, dim),
+            sums.sums(matrix, index, vocabs, starts, dim),
+            sums.sums_torch(matrix, index, dim),
             matrix,
         )
 
 
 def test_pairwise_is_the_sum_over_pairs():
-    matrix, index, owners, starts = batch(5, 1)
+    matrix, index, vocabs, starts = batch(5, 1)
     vectors = matrix[index][..., :5]
     pairs = sum((vectors[i] * vectors[j]).sum(1) for i in range(5) for j in range(i))
-    assert_close(sums.sums(matrix, index, owners, starts, 5), (matrix[index][..., 5].sum(0), pairs))
+    assert_close(sums.sums(matrix, index, vocabs, starts, 5), (matrix[index][..., 5].sum(0), pairs))
 
 
 @pytest.mark.parametrize("linear", [0, 1])
 def test_stack(linear):
     for dim in DIMS:
-        matrix, index, owners, _ = batch(dim, linear)
-        plain = stack.stack_plain(matrix, index, dim)
-        assert_same(stack.stack(matrix, index, owners, dim), plain, matrix)
+        matrix, index, vocabs, _ = batch(dim, linear)
+        plain = stack.stack_torch(matrix, index, dim)
+        assert_same(stack.stack(matrix, index, vocabs, dim), plain, matrix)
 
 
 def test_stack_writes_bfloat16_as_pytorch_rounds_it():
     for dim in DIMS:
-        matrix, index, owners, _ = batch(dim, 1)
+        matrix, index, vocabs, _ = batch(dim, 1)
         with torch.autocast("cpu", torch.bfloat16):
-            fast = stack.stack(matrix, index, owners, dim)
-        plain = stack.stack_plain(matrix, index, dim)
+            fast = stack.stack(matrix, index, vocabs, dim)
+        plain = stack.stack_torch(matrix, index, dim)
         assert torch.equal(fast, plain.bfloat16())
         assert_same(fast, plain, matrix, tolerance=0.01)
 
@@ -73,12 +73,12 @@ def test_project(monkeypatch, half, share):
     monkeypatch.setattr(recurring, "_LEAST_WORK", 0)
     monkeypatch.setattr(recurring, "_FEW", (share, share))
     for dim in DIMS:
-        matrix, index, owners, starts = batch(dim, 1)
+        matrix, index, vocabs, starts = batch(dim, 1)
         layer = torch.nn.Linear(5 * dim, 1 + dim * 7 % 150)
         with torch.autocast("cpu", torch.bfloat16, enabled=half):
-            fast = project.project(matrix, index, owners, starts, layer.weight, layer.bias)
+            fast = project.project(matrix, index, vocabs, starts, layer.weight, layer.bias)
         assert ("_Project" in fast.grad_fn.name()) == (dim >= 8)
-        plain = project.project_plain(matrix, index, layer.weight, layer.bias)
+        plain = project.project_torch(matrix, index, layer.weight, layer.bias)
         assert_same(fast, plain, [matrix, *layer.parameters()], 0.02 if half else 1e-4)
 
 
@@ -88,11 +88,11 @@ def test_bags():
         matrix, index, _, _ = batch(dim, 0)
         fast = bags.pool(matrix, index[3], offsets)
         assert not fast[[0, 3]].any()
-        assert_same(fast, bags.pool_plain(matrix, index[3], offsets), matrix)
+        assert_same(fast, bags.pool_torch(matrix, index[3], offsets), matrix)
         inputs = matrix, index[3], offsets, torch.linspace(-1, 2, 37, requires_grad=True)
-        assert_same(bags.pool(*inputs), bags.pool_plain(*inputs), inputs[::3])
+        assert_same(bags.pool(*inputs), bags.pool_torch(*inputs), inputs[::3])
         inputs = matrix, index, torch.randn(5, dim, requires_grad=True)
-        assert_same(bags.dots(*inputs), bags.dots_plain(*inputs), inputs[::2])
+        assert_same(bags.dots(*inputs), bags.dots_torch(*inputs), inputs[::2])
 
 
 def test_take():
@@ -110,7 +110,7 @@ def test_norm_mish(dtype, tolerance):
         shares = torch.rand(21).softmax(0)
         fast, plain = (
             f(inputs[0].to(dtype), shares, *inputs[1:])
-            for f in (norm.norm_mish, norm.norm_mish_plain)
+            for f in (norm.norm_mish, norm.norm_mish_torch)
         )
         assert_close(fast[1], plain[1], rtol=1e-4, atol=1e-4)
         assert_same(fast[0], plain[0].float(), inputs, tolerance)
@@ -130,4 +130,4 @@ def test_shrink():
             for shape in ((7, dim), (7, dim) if dim % 2 else (1, dim))
         ]
         offset = torch.tensor(-0.5)
-        assert_same(shrink.shrink(*inputs, offset), shrink.shrink_plain(*inputs, offset), inputs)
+        assert_same(shrink.shrink(*inputs, offset), shrink.shrink_torch(*inputs, offset), inputs)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from leanrec.dataset.infer.amounts import Evidence, is_quantity
+from leanrec.dataset.infer.amounts import LabelCounts, is_quantity
 
 SUMS = np.unique(np.random.default_rng(0).lognormal(8, 1, 100).astype(int))
 SPECIAL = SUMS[10:40:6]
@@ -13,8 +13,8 @@ def spiked(rows, seed):
     """The label rises with the sum, and a few exact low sums are nearly always positive."""
     random = np.random.default_rng(seed)
     sums = random.choice(SUMS, rows) * (random.random(rows) < 0.25)
-    chances = np.where(np.isin(sums, SPECIAL) | (sums > SUMS[60]), 0.95, 0.1)
-    return {"x": sums, "label": random.random(rows) < chances}
+    probs = np.where(np.isin(sums, SPECIAL) | (sums > SUMS[60]), 0.95, 0.1)
+    return {"x": sums, "label": random.random(rows) < probs}
 
 
 @pytest.mark.parametrize("options", [{}, {"numeric": "x"}])
@@ -35,5 +35,5 @@ def test_ids_in_which_0_stands_for_none_stay_ids(ids):
         "long": 10**7 + SUMS,
     }[ids]
     counts = np.r_[9000, random.integers(20, 200, len(values))]
-    evidence = Evidence(counts, random.binomial(counts, random.random(len(counts))))
-    assert not is_quantity("shop", np.r_[0.0, values], evidence)
+    label_counts = LabelCounts(counts, random.binomial(counts, random.random(len(counts))))
+    assert not is_quantity("shop", np.r_[0.0, values], label_counts)

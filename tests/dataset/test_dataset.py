@@ -11,12 +11,12 @@ from leanrec.pipeline.build import read as read_log
 ROWS = 30_000
 
 
-def corpus(data, valid=None, label="y", **options):
+def dataset(data, valid=None, label="y", **options):
     return read_log(data, TrainOptions(label=label, valid=valid, **options))
 
 
 def roles(*arguments, **options):
-    return {column.name: column.role for column in corpus(*arguments, **options).schema.columns}
+    return {column.name: column.role for column in dataset(*arguments, **options).schema.columns}
 
 
 def clicks(random, logit):
@@ -81,20 +81,20 @@ def test_text_columns():
 def test_a_column_that_turns_to_text_late_keeps_its_ids(tmp_path):
     lines = [f"{row % 3 % 2},{row % 50}" for row in range(150_000)] + ["1,x9", "0,007"]
     (path := tmp_path / "a.csv").write_text("\n".join(["y,a", *lines]))
-    assert len(corpus(path).dictionary.entries()[0][0]) == 52
+    assert len(dataset(path).vocabulary.entries()[0][0]) == 52
 
 
 def test_training_and_prediction_make_the_same_keys(log, fresh):
-    read = corpus(log, fresh, label="label", history="history:item", cross="user:price")
+    read = dataset(log, fresh, label="label", history="history:item", cross="user:price")
     trained, raw = (
-        read.valid.translate(read.dictionary.keys),
+        read.valid.translate(read.vocabulary.keys),
         read.schema.encode(
             read.schema.read({n: fresh[n].combine_chunks() for n in fresh.column_names}), None
         ),
     )
     assert np.array_equal(trained.singles, raw.singles)
     assert all(map(np.array_equal, trained.lists[0], raw.lists[0]))
-    assert read.dictionary.counts.sum() == 4 * len(log) + sum(map(len, log["history"].to_pylist()))
+    assert read.vocabulary.counts.sum() == 4 * len(log) + sum(map(len, log["history"].to_pylist()))
 
 
 @pytest.fixture
@@ -110,34 +110,34 @@ def visits():
 
 def values(read, name):
     field = [field.name for field in read.schema.fields].index(name)
-    return (read.dictionary.keys[part.field(field)] for part in (*read.train, read.valid))
+    return (read.vocabulary.keys[part.field(field)] for part in (*read.train, read.valid))
 
 
 def test_groups_are_held_out_whole(visits):
-    train, valid = values(corpus(visits, group="user"), "user")
+    train, valid = values(dataset(visits, group="user"), "user")
     assert 400 < len(valid) < 800
     assert not set(train) & set(valid)
 
 
 def test_the_latest_rows_are_held_out_when_there_is_a_time(visits):
-    train, valid = values(corpus(visits), "at")
+    train, valid = values(dataset(visits), "at")
     assert train.max() < valid.min()
 
 
 def test_a_history_is_never_split_at_random(visits):
     del visits["at"]
     with pytest.raises(OptionError, match=r"--valid, --group.* or --time"):
-        corpus(visits, history="past:user")
+        dataset(visits, history="past:user")
 
 
 def test_empty_rows_are_passed_over_but_a_row_without_a_label_is_not(tmp_path):
     lines = ["y,a", *(f"{row % 2},v{row % 7}" for row in range(100)), ",", ""]
     (path := tmp_path / "a.csv").write_text("\n".join(lines))
-    read = corpus(path)
+    read = dataset(path)
     assert len(read.train) + len(read.valid) == 100
     path.write_text("\n".join([*lines[:5], ",v1", *lines[5:]]))
     with pytest.raises(DataError, match=r"'y': row 5 of .*a\.csv has no value"):
-        corpus(path)
+        dataset(path)
 
 
 def test_generated_logs_are_seeded_streamed_and_true_to_their_probabilities():
@@ -158,4 +158,4 @@ def test_generated_logs_are_seeded_streamed_and_true_to_their_probabilities():
 def test_stray_text_among_decimals_is_named():
     prices = [f"{row / 8}" for row in range(300)] + ["ca. 12.5"]
     with pytest.raises(DataError, match=r"'price': 'ca\. 12\.5' is not a number"):
-        corpus({"y": [row % 2 for row in range(301)], "price": prices})
+        dataset({"y": [row % 2 for row in range(301)], "price": prices})

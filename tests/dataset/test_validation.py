@@ -11,13 +11,13 @@ from leanrec.options import TrainOptions
 from leanrec.pipeline.build import read
 
 
-def corpus_of(rows, **options):
+def dataset_of(rows, **options):
     return read(rows, TrainOptions.parse(label="label", **options))
 
 
-def sides(corpus):
+def sides(dataset):
     """The distinct rows of the training and of the validation examples, with their labels."""
-    parts = (*corpus.train, corpus.valid)
+    parts = (*dataset.train, dataset.valid)
     return [set(zip(map(tuple, part.singles), part.labels, strict=True)) for part in parts]
 
 
@@ -29,7 +29,7 @@ def coin_flips(rows, users, items, rate=0.5):
 
 def held_out_rule(caplog, rows, **options):
     with caplog.at_level(logging.INFO, "leanrec"):
-        corpus_of(rows, **options)
+        dataset_of(rows, **options)
     return caplog.text.rpartition("for validation: ")[2].strip()
 
 
@@ -47,10 +47,10 @@ COPIED = {
 @pytest.mark.parametrize("how", COPIED)
 def test_copies_stay_on_one_side(how):
     rows = COPIED[how](coin_flips(3000, 300, 300, 0.2)).sample(frac=1, random_state=0)
-    corpus = corpus_of(rows.reset_index(drop=True).reset_index())
-    train, valid = sides(corpus)
+    dataset = dataset_of(rows.reset_index(drop=True).reset_index())
+    train, valid = sides(dataset)
     assert len(train & valid) < 0.03 * len(valid)
-    assert 0.15 < len(corpus.valid) / len(rows) < 0.25
+    assert 0.15 < len(dataset.valid) / len(rows) < 0.25
 
 
 def test_copies_of_rows_that_also_repeat_by_nature_teach_nothing(quick):
@@ -110,9 +110,9 @@ def test_a_validation_file_in_the_training_folder_is_not_trained_on(quick, tmp_p
 
 def test_rows_that_weigh_nothing_are_no_validation():
     rows = coin_flips(1500, 30, 30).assign(at=range(1500), weight=[1] * 1000 + [0] * 500)
-    assert corpus_of(rows, weight="weight", time="at").valid.weights.astype(bool).sum() == 200
+    assert dataset_of(rows, weight="weight", time="at").valid.weights.astype(bool).sum() == 200
     with pytest.raises(leanrec.DataError, match="weighted validation rows"):
-        corpus_of(rows[:1000], weight="weight", valid=rows[1000:])
+        dataset_of(rows[:1000], weight="weight", valid=rows[1000:])
 
 
 def tags(random, count=4):
@@ -135,15 +135,15 @@ def test_a_leak_of_any_role_stops_training_unless_it_is_vouched_for(kind):
     rows, random = coin_flips(1500, 30, 30, 0.3), np.random.default_rng(0)
     rows["after"] = [LEAKS[kind](int(label), random) for label in rows.label]
     with pytest.raises(leanrec.DataError, match="--ignore after") as refusal:
-        corpus_of(rows)
+        dataset_of(rows)
     option = str(refusal.value).rpartition("--")[2].split()[0]
-    assert "after" in corpus_of(rows, valid=rows[:200], **{option: "after"}).schema.names
+    assert "after" in dataset_of(rows, valid=rows[:200], **{option: "after"}).schema.names
 
 
 def test_long_lists_of_rare_items_are_no_leak():
     rows, random = coin_flips(1500, 30, 30), np.random.default_rng(0)
     rows["seen"] = random.integers(15_000, size=(1500, 80)).tolist()
-    assert "seen" in corpus_of(pd.concat([rows, rows])).schema.names
+    assert "seen" in dataset_of(pd.concat([rows, rows])).schema.names
 
 
 def test_a_history_that_already_holds_its_target_is_a_leak():
@@ -151,20 +151,20 @@ def test_a_history_that_already_holds_its_target_is_a_leak():
     past = random.integers(500, size=(1500, 3))
     past[:, -1] = np.where(rows.label, rows.item, past[:, -1])
     with pytest.raises(leanrec.DataError, match="holds the row's own 'item'"):
-        corpus_of(rows.assign(past=past.tolist()), history="past:item", group="user")
+        dataset_of(rows.assign(past=past.tolist()), history="past:item", group="user")
 
 
 def test_a_column_of_other_ids_is_no_history():
     rows = coin_flips(1500, 30, 30).assign(last_item=np.arange(1500) % 30)
     with pytest.raises(leanrec.DataError, match="one ID in each row"):
-        corpus_of(rows, history="user:item", valid=rows[:200])
-    assert corpus_of(rows, history="last_item:item", valid=rows[:200]).schema.histories
+        dataset_of(rows, history="user:item", valid=rows[:200])
+    assert dataset_of(rows, history="last_item:item", valid=rows[:200]).schema.histories
 
 
 @pytest.mark.parametrize("time", ["at", None])
 def test_an_event_is_held_out_with_its_copies(time):
     events = pd.DataFrame({"user": np.arange(300) // 6, "item": np.arange(300) % 41})
     events = pd.concat([events.assign(at=range(300))] * 2)
-    corpus = read(events, TrainOptions.parse(user="user", item="item", time=time))
-    train, valid = ({row for row, label in side if label} for side in sides(corpus))
+    dataset = read(events, TrainOptions.parse(user="user", item="item", time=time))
+    train, valid = ({row for row, label in side if label} for side in sides(dataset))
     assert len(valid) == 50 and len(train) == 250 and not train & valid

@@ -11,14 +11,14 @@ from leanrec.options import TrainOptions
 from leanrec.pipeline.build import read
 from leanrec.testing import planted_log
 from leanrec.training.fit import Fit, Run
-from leanrec.training.loader import Feed
+from leanrec.training.loader import Loader
 
 
 def feed_of(embedding, log, **options):
     options = TrainOptions.parse(label="label", embedding=embedding, model="fm", **options)
-    corpus = read(log, options)
-    network = Fit(corpus, plan(corpus, options).recipe, None, Run(torch.device("cpu"))).network
-    return Feed(corpus, network, [0], np.random.default_rng(0)), network
+    dataset = read(log, options)
+    network = Fit(dataset, plan(dataset, options).recipe, None, Run(torch.device("cpu"))).network
+    return Loader(dataset, network, [0], np.random.default_rng(0)), network
 
 
 @pytest.mark.parametrize(
@@ -27,14 +27,14 @@ def feed_of(embedding, log, **options):
 )
 def test_a_batch_of_codes_scores_as_its_keys_do(embedding, columns):
     options = {"history": "history:item", "group": "user", "columns": columns}
-    feed, network = feed_of(embedding, planted_log(1500, seed=0), **options)
+    loader, network = feed_of(embedding, planted_log(1500, seed=0), **options)
     for weight in network.parameters():
         weight.data.normal_()
-    batch, dictionary = next(feed.batches(500, 1)), feed.corpus.dictionary
-    owners = np.repeat(network.layout.owners, np.diff(batch.starts))
-    inside = (dictionary.starts[owners] <= batch.ids) & (batch.ids < dictionary.starts[owners + 1])
-    batch.ids[~inside] = dictionary.starts[owners[~inside] + 1] - 1
-    keyed = batch._replace(ids=dictionary.keys[batch.ids], codes=None)
+    batch, vocabulary = next(loader.batches(500, 1)), loader.dataset.vocabulary
+    vocabs = np.repeat(network.layout.vocabs, np.diff(batch.starts))
+    inside = (vocabulary.starts[vocabs] <= batch.ids) & (batch.ids < vocabulary.starts[vocabs + 1])
+    batch.ids[~inside] = vocabulary.starts[vocabs[~inside] + 1] - 1
+    keyed = batch._replace(ids=vocabulary.keys[batch.ids], codes=None)
     assert_close(network(batch), network(keyed))
 
 
@@ -43,11 +43,11 @@ def test_ids_that_have_no_code_hash_apart_and_read_the_unseen_row(monkeypatch):
     random = np.random.default_rng(0)
     users = np.r_[random.integers(20, size=1000), 1000 + np.arange(1000)]
     log = {"user": [f"u{user}" for user in users], "label": random.integers(2, size=2000)}
-    feed, network = feed_of("hashemb", log, categorical="user")
-    dictionary, network.embedder.tap = feed.corpus.dictionary, []
-    rare = dictionary.counts[dictionary.keys == RARE].sum()
+    loader, network = feed_of("hashemb", log, categorical="user")
+    vocabulary, network.embedder.tap = loader.dataset.vocabulary, []
+    rare = vocabulary.counts[vocabulary.keys == RARE].sum()
     assert rare > 500
-    network(next(feed.batches(feed.corpus.rows, 1)))
+    network(next(loader.batches(loader.dataset.rows, 1)))
     ((ids, _),) = network.embedder.tap
     assert len(ids.keys[~ids.known].unique()) == rare
     assert set(ids.rows[~ids.known].tolist()) == {0}

@@ -12,7 +12,7 @@ from leanrec.budget import search
 from leanrec.dataset import memory
 from leanrec.dataset.vocab.counts import Counts, trim
 from leanrec.io import sources
-from leanrec.io.spill import Shelf
+from leanrec.io.spill import SpillFile
 from leanrec.options import TrainOptions
 from leanrec.pipeline.build import read
 from leanrec.runtime import evaluation
@@ -28,8 +28,8 @@ def cramped(monkeypatch):
     return cramp
 
 
-def rows_of(corpus):
-    parts = [examples.translate(corpus.dictionary.keys) for examples in corpus.train]
+def rows_of(dataset):
+    parts = [examples.translate(dataset.vocabulary.keys) for examples in dataset.train]
     return sorted(
         (*part.singles[row, :2], *part.lists[0].at(row), part.labels[row])
         for part in parts
@@ -65,10 +65,10 @@ def test_the_most_frequent_ids_are_admitted_wherever_they_stand(cramped):
     ids = np.r_[np.arange(1000, 7000) // 2, random.integers(20, size=1000)]
     cramped(ids=50)
     rows = {"label": random.integers(2, size=7000), "id": [f"x{one}" for one in ids]}
-    corpus = read(rows, TrainOptions(label="label"))
-    ((_, counts),) = corpus.dictionary.entries()
+    dataset = read(rows, TrainOptions(label="label"))
+    ((_, counts),) = dataset.vocabulary.entries()
     assert len(counts) <= 50 and np.sum(counts > 25) == 20
-    assert corpus.dictionary.counts.sum() == corpus.rows
+    assert dataset.vocabulary.counts.sum() == dataset.rows
 
 
 def test_one_odd_cell_outside_the_sample_still_sets_the_role(cramped):
@@ -76,10 +76,10 @@ def test_one_odd_cell_outside_the_sample_still_sets_the_role(cramped):
     cells = [str(one) for one in random.geometric(0.05, 20_000)]
     cells[15_001] = "x7"
     cramped()
-    corpus = read(
+    dataset = read(
         {"label": random.integers(2, size=20_000), "count": cells}, TrainOptions(label="label")
     )
-    assert [(column.role, column.whole) for column in corpus.schema.columns] == [
+    assert [(column.role, column.whole) for column in dataset.schema.columns] == [
         ("categorical", False)
     ]
 
@@ -89,9 +89,9 @@ def test_validation_does_not_leak_across_chunks(cramped, rule):
     random = np.random.default_rng(0)
     rows = {"label": random.integers(2, size=20_000), "a": random.integers(50, size=20_000)}
     cramped()
-    corpus = read(rows, TrainOptions(label="label", categorical="a", **{rule: "a"}))
-    trained = {code for shard in corpus.train for code in shard.singles[:, 0]}
-    assert len(corpus.valid) > 100 and not trained & set(corpus.valid.singles[:, 0])
+    dataset = read(rows, TrainOptions(label="label", categorical="a", **{rule: "a"}))
+    trained = {code for shard in dataset.train for code in shard.singles[:, 0]}
+    assert len(dataset.valid) > 100 and not trained & set(dataset.valid.singles[:, 0])
 
 
 def test_the_search_uses_a_sample_and_the_winner_all_the_rows(
@@ -146,7 +146,10 @@ def test_too_little_memory_and_too_many_events_are_refused(cramped, quick, log):
 
 
 def test_a_shelf_gives_the_same_arrays_from_memory_and_from_its_file():
-    shelf, arrays = Shelf(room=1000), [np.arange(size * 3).reshape(-1, 3) for size in (30, 30, 5)]
-    held = list(map(shelf.put, arrays))
+    spill_file, arrays = (
+        SpillFile(capacity=1000),
+        [np.arange(size * 3).reshape(-1, 3) for size in (30, 30, 5)],
+    )
+    held = list(map(spill_file.put, arrays))
     assert [isinstance(one, np.ndarray) for one in held] == [True, False, True]
     assert all(np.array_equal(one[2:9], own[2:9]) for one, own in zip(held, arrays, strict=True))

@@ -12,9 +12,9 @@ def run(dim):
     for step in range(4):
         picked = torch.randperm(50, generator=generator)[:20]
         seen.append(rows.gather(records, picked, 0.1 * step))
-        slope = torch.randn(20, dim, generator=generator)
-        rows.update(records, picked, 0.1 * step, seen[-1], slope, 0.3)
-    rows.settle(records, 0.5)
+        grad = torch.randn(20, dim, generator=generator)
+        rows.update(records, picked, 0.1 * step, seen[-1], grad, 0.3)
+    rows.apply_decay(records, 0.5)
     return seen, records
 
 

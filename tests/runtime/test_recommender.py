@@ -21,8 +21,8 @@ def taste(item):
 def events():
     """User u takes only the items of taste u mod 4, the first ones most. None takes the last 8."""
     random = np.random.default_rng(0)
-    chances = np.linspace(2, 1, 18) / 27
-    picks = [(user, random.choice(18, 9, replace=False, p=chances)) for user in range(200)]
+    probs = np.linspace(2, 1, 18) / 27
+    picks = [(user, random.choice(18, 9, replace=False, p=probs)) for user in range(200)]
     rows = [(user, f"i{4 * n + user % 4}", at) for user, ns in picks for at, n in enumerate(ns)]
     return pd.DataFrame(rows, columns=["user", "item", "at"]).sample(frac=1, random_state=0)
 
@@ -45,11 +45,9 @@ def test_users_get_real_items_of_their_taste(trained, events):
     assert list(map(taste, items(rows))) == [0] * 5 + [1] * 5 + [2] * 5
     seen = set(zip(events["user"], events["item"], strict=True))
     assert not seen & {(int(row["user"]), row["item"]) for row in rows}
-    chances = trained.predict(rows)
-    assert [row["score"] for row in rows] == pytest.approx(
-        np.log(chances / (1 - chances)), abs=1e-4
-    )
-    assert list(chances[:5]) == sorted(chances[:5], reverse=True)
+    probs = trained.predict(rows)
+    assert [row["score"] for row in rows] == pytest.approx(np.log(probs / (1 - probs)), abs=1e-4)
+    assert list(probs[:5]) == sorted(probs[:5], reverse=True)
 
 
 def test_items_to_leave_out_come_in_any_collection(trained):
@@ -113,9 +111,9 @@ def test_the_last_event_is_held_out_and_no_history_holds_the_future(events):
     from leanrec.pipeline.build import read
 
     steps = events.assign(item=events["at"] + 100 * (events["user"] % 5))
-    corpus = read(steps, TrainOptions(**OPTIONS, time="at", model="din"))
-    for examples, places in ((corpus.train.load(0), set(range(8))), (corpus.valid, {8})):
-        keys = examples.translate(corpus.dictionary.keys)
+    dataset = read(steps, TrainOptions(**OPTIONS, time="at", model="din"))
+    for examples, places in ((dataset.train.load(0), set(range(8))), (dataset.valid, {8})):
+        keys = examples.translate(dataset.vocabulary.keys)
         positives = np.flatnonzero(keys.labels)
         assert set(keys.singles[positives, 1] % 100) == places
         for row in positives[::17]:

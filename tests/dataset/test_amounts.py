@@ -26,11 +26,12 @@ def test_both_the_order_and_the_exact_values_are_learned(quick, options):
     assert model.predict({"x": [*(SUMS[70:] + 1), 10**7]}).min() > 0.7
 
 
-@pytest.mark.parametrize("ids", ["dense", "scattered", "long"])
+@pytest.mark.parametrize("ids", ["dense", "clustered", "scattered", "long"])
 def test_ids_in_which_0_stands_for_none_stay_ids(ids):
     random = np.random.default_rng(0)
     values = {
         "dense": np.arange(1, 101),
+        "clustered": np.unique(1 + (1000 * random.random(250) ** 3).astype(int)),
         "scattered": np.sort(random.choice(10**6, 100, replace=False)),
         "long": 10**7 + SUMS,
     }[ids]

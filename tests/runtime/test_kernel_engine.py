@@ -92,7 +92,7 @@ def test_threads_can_share_a_model(model, fresh):
 def test_the_example_scores_on_ray(model, fresh, tmp_path):
     model.save(tmp_path / "model")
     pq.write_table(fresh, tmp_path / "rows.parquet")
-    script = Path(__file__).parents[1] / "examples" / "ray_scoring.py"
+    script = Path(__file__).parents[2] / "examples" / "ray_scoring.py"
     local = {
         "RAY_ADDRESS": "local",
         "RAY_USAGE_STATS_ENABLED": "0",

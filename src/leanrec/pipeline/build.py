@@ -46,7 +46,7 @@ def read(data: Any, options: TrainOptions, world: ProcessGroup = SINGLE, **how: 
     chosen, backbones = methods(options), list(map(backbone_named, models(options)))
     width = (options.dim or 16) * any(backbone.has_vectors for backbone in backbones) + 1
     how.setdefault("continuous", any(method.continuous for method in chosen))
-    how |= {"team": world, "checksums": options.checkpoint is not None}
+    how |= {"world": world, "checksums": options.checkpoint is not None}
     reading = Reading(Allowance.of(options.memory), width, options.min_count or 2, **how)
     with progress("Reading") as advance:
         if options.user or options.item:

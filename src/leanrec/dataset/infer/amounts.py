@@ -148,7 +148,7 @@ def _spiked_amount(values: np.ndarray, counts: np.ndarray, positives: np.ndarray
         return False
     trend = abs(ranks @ rates) / max(np.linalg.norm(ranks) * rates.std(), 1e-9)
     unevenness = np.abs((values - values[0]) / span - (ranks + 1) / 2).max() * len(values) ** 0.5
-    return bool(trend > _SURE or (len(values) < span / 4 and unevenness > _SURE / 2))
+    return bool(trend > _SURE or (len(values) < span / 30 and unevenness > _SURE / 2))
 
 
 def is_quantity(name: str, values: np.ndarray, label_counts: LabelCounts) -> bool:

@@ -31,7 +31,9 @@ class BudgetError(LeanRecError):
         mend: str = "Raise --budget, or drop columns with --ignore.",
     ) -> None:
         super().__init__(budget, smallest, mend)
-        self.budget, self.smallest, self._mend = budget, smallest, mend
+        self.budget = budget
+        self.smallest = smallest
+        self._mend = mend
 
     def __str__(self) -> str:
         return (

@@ -51,7 +51,8 @@ class Model(Scorer):
         return _unpickle, (type(self), self._data, self._device), {"config": self.config}
 
     def __repr__(self) -> str:
-        recipe, auc = self._file.recipe, self.metrics["auc"]
+        recipe = self._file.recipe
+        auc = self.metrics["auc"]
         size = format_size(self.nbytes)
         return (
             f"<leanrec.Model {recipe.embedding} {recipe.model}, {size}, validation AUC {auc:.4f}>"

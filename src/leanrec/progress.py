@@ -13,11 +13,13 @@ _log = logging.getLogger(__name__)
 @contextmanager
 def notes(shown: bool) -> Iterator[None]:
     """Within the block, show leanrec's notes and progress on stderr."""
-    logger, handler = logging.getLogger("leanrec"), logging.StreamHandler()
+    logger = logging.getLogger("leanrec")
+    handler = logging.StreamHandler()
     if not shown or logger.handlers:
         yield
         return
-    level, propagate = logger.level, logger.propagate
+    level = logger.level
+    propagate = logger.propagate
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False
@@ -48,7 +50,8 @@ def progress(
             task = bar.add_task(title, total=total)
             yield lambda rows: bar.advance(task, rows)
     else:
-        done, spoke = 0, time.monotonic()
+        done = 0
+        spoke = time.monotonic()
 
         def advance(rows: int) -> None:
             nonlocal done, spoke

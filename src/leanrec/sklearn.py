@@ -22,7 +22,8 @@ with extra("sklearn"):
         validate_data,
     )
 
-_LABEL, _WEIGHT = "(label)", "(weight)"
+_LABEL = "(label)"
+_WEIGHT = "(weight)"
 _ROLES = ("categorical", "numeric", "list", "ignore")
 
 
@@ -61,11 +62,22 @@ class LeanRecClassifier(ClassifierMixin, BaseEstimator):
         random_state: int | np.random.RandomState | None = 0,
         options: dict[str, Any] | None = None,
     ) -> None:
-        self.budget, self.embedding, self.model, self.effort = budget, embedding, model, effort
-        self.dim, self.hidden, self.lr, self.l2, self.epochs = dim, hidden, lr, l2, epochs
-        self.batch_size, self.min_count = batch_size, min_count
-        self.categorical, self.numeric, self.ignore = categorical, numeric, ignore
-        self.random_state, self.options = random_state, options
+        self.budget = budget
+        self.embedding = embedding
+        self.model = model
+        self.effort = effort
+        self.dim = dim
+        self.hidden = hidden
+        self.lr = lr
+        self.l2 = l2
+        self.epochs = epochs
+        self.batch_size = batch_size
+        self.min_count = min_count
+        self.categorical = categorical
+        self.numeric = numeric
+        self.ignore = ignore
+        self.random_state = random_state
+        self.options = options
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -86,7 +98,8 @@ class LeanRecClassifier(ClassifierMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train on `X` and the labels `y`. Some of the rows are held out for validation."""
-        columns, y = self._columns(X, fitting=True), column_or_1d(y, warn=True)
+        columns = self._columns(X, fitting=True)
+        y = column_or_1d(y, warn=True)
         check_consistent_length(X, y)
         check_classification_targets(y)
         if (kind := type_of_target(y, input_name="y")) != "binary":
@@ -102,7 +115,8 @@ class LeanRecClassifier(ClassifierMixin, BaseEstimator):
                 role = "numeric" if columns[name].dtype.kind == "f" else "categorical"
                 options[role] = [*comma_separated(options[role] or ()), name]
         if sample_weight is not None:
-            columns[_WEIGHT], options["weight"] = _check_sample_weight(sample_weight, y), _WEIGHT
+            columns[_WEIGHT] = _check_sample_weight(sample_weight, y)
+            options["weight"] = _WEIGHT
         self.model_ = leanrec.train(columns | {_LABEL: labels}, _LABEL, **options)
         return self
 

@@ -24,9 +24,11 @@ __all__ = ["check_embedding", "check_method", "planted_log"]
 
 def planted_log(rows: int, seed: int) -> pa.Table:
     """A generated log in which `label` depends on each column, and on user and item together."""
-    random, world = np.random.default_rng(seed), np.random.default_rng(0).normal(size=(5, 60))
+    random = np.random.default_rng(seed)
+    world = np.random.default_rng(0).normal(size=(5, 60))
     users, items = random.integers(60, size=(2, rows))
-    history, lengths = random.integers(60, size=(rows, 3)), random.integers(4, size=rows)
+    history = random.integers(60, size=(rows, 3))
+    lengths = random.integers(4, size=rows)
     price = random.lognormal(size=rows)
     logit = 1.5 * (world[0, users] + world[1, items]) + 2 * world[2, users] * world[3, items]
     logit += np.log(price) + world[4, history[:, 0]] * (lengths == 1)
@@ -55,7 +57,8 @@ def check_method(embedding: str, model: str | None = None, budget: int = 12_000)
     The method must learn the pattern, take no more bytes than it claims at its smallest budget and
     at `budget`, score the same after saving, and give a finite score to any row.
     """
-    dim, model = parse_method(embedding).dim or 8, model or parse_method(embedding).models[0]
+    dim = parse_method(embedding).dim or 8
+    model = model or parse_method(embedding).models[0]
     settings = {"label": "label", "embedding": embedding, "model": model, "history": "history:item"}
     options = TrainOptions.parse(**settings, dim=dim, hidden=[16], l2=3e-4, epochs=6, budget=budget)
     test = planted_log(2000, seed=2)
@@ -63,7 +66,8 @@ def check_method(embedding: str, model: str | None = None, budget: int = 12_000)
     valid = dataset.valid.translate(dataset.vocabulary.keys)
 
     network = _fit(dataset, options)
-    before, stored = network.logits(valid), section.encode(parts(network.embedder)[0].state())
+    before = network.logits(valid)
+    stored = section.encode(parts(network.embedder)[0].state())
     network.embedder = Embedder.from_state(section.decode(memoryview(stored)))
     change = np.abs(metrics.probabilities(network.logits(valid)) - metrics.probabilities(before))
     require(change.mean() < 0.02, "saving changed its scores")

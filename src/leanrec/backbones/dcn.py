@@ -21,7 +21,8 @@ class DeepAndCross(Backbone, name="dcn"):
             nn.Sequential(nn.Linear(width, rank, bias=False), nn.Linear(rank, width))
             for _ in range(_CROSSES)
         )
-        self.out, self.tower = nn.Linear(width, 1, bias=False), Tower(shape)
+        self.out = nn.Linear(width, 1, bias=False)
+        self.tower = Tower(shape)
 
     def forward(self, fields: Fields) -> Tensor:
         first = crossed = fields.flat()

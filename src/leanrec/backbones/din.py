@@ -18,7 +18,8 @@ class _Interest(nn.Module):
 
     def __init__(self, dim: int, width: int) -> None:
         super().__init__()
-        self.item, self.target = nn.Linear(2 * dim, width, bias=False), nn.Linear(dim, width)
+        self.item = nn.Linear(2 * dim, width, bias=False)
+        self.target = nn.Linear(dim, width)
         self.out = nn.Linear(width, 1)
 
     def forward(self, fields: Fields, history: int, target: Tensor) -> Tensor:
@@ -34,7 +35,8 @@ class DeepInterest(Backbone, name="din"):
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
-        self.pairs, width = shape.layout.histories, min(shape.hidden[-1], 16)
+        self.pairs = shape.layout.histories
+        width = min(shape.hidden[-1], 16)
         self.interests = nn.ModuleList(_Interest(shape.dim, width) for _ in self.pairs)
         self.tower = Tower(shape, 2 * shape.dim * len(self.pairs))
 

@@ -24,7 +24,8 @@ class Items:
     """
 
     def __init__(self, matrix: Tensor, rows: Tensor, offsets: Tensor, dim: int) -> None:
-        self._bags, self.vectors = (matrix, rows, offsets), take(matrix, padded(rows))[:, :dim]
+        self._bags = (matrix, rows, offsets)
+        self.vectors = take(matrix, padded(rows))[:, :dim]
         self._examples = padded(torch.repeat_interleave(offsets.diff(), output_size=len(rows)))
         self.lengths = offsets.diff()[:, None]
 
@@ -101,9 +102,11 @@ def arrange(
     vocabs = np.array(layout.vocabs)
     if not batch.offsets:
         return inverse.view(len(vocabs), batch.size), vocabs, starts, {}
-    rows, lists = list(inverse.split(np.diff(batch.starts).tolist())), {}
+    rows = list(inverse.split(np.diff(batch.starts).tolist()))
+    lists = {}
     for field, bounds in zip(layout.lists.tolist(), batch.offsets, strict=True):
         lists[field] = rows[field], torch.from_numpy(bounds).to(inverse.device)
-        vocabs[field], starts = len(starts) - 1, np.append(starts, starts[-1] + batch.size)
+        vocabs[field] = len(starts) - 1
+        starts = np.append(starts, starts[-1] + batch.size)
         rows[field] = torch.arange(*starts[-2:].tolist(), dtype=torch.int32, device=inverse.device)
     return torch.stack(rows), vocabs, starts, lists

@@ -10,7 +10,8 @@ from leanrec.backbones.fields import Fields
 
 
 class FactorisationMachine(Backbone, name="fm"):
-    has_linear, has_hidden = True, False
+    has_linear = True
+    has_hidden = False
 
     def forward(self, fields: Fields) -> Tensor:
         return fields.linear() + fields.pairwise()

@@ -7,7 +7,9 @@ from leanrec.backbones.fields import Fields
 
 
 class LogisticRegression(Backbone, name="lr"):
-    has_linear, has_vectors, has_hidden = True, False, False
+    has_linear = True
+    has_vectors = False
+    has_hidden = False
 
     def forward(self, fields: Fields) -> Tensor:
         return fields.linear()

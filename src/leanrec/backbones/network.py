@@ -21,7 +21,8 @@ from leanrec.ops.distinct import compose, distinct
 from leanrec.ops.tensors import array, empty
 from leanrec.storage.keyindex import KeyIndex
 
-_BATCH, _FUSED_BATCH = 8192, 32_768  # the kernel holds no layer's output for the whole batch
+_BATCH = 8192  # the kernel holds no layer's output for the whole batch
+_FUSED_BATCH = 32_768
 
 
 class Head(nn.Module):
@@ -29,7 +30,8 @@ class Head(nn.Module):
 
     def __init__(self, backbone: Backbone) -> None:
         super().__init__()
-        self.backbone, self.bias = backbone, nn.Parameter(torch.zeros(1))
+        self.backbone = backbone
+        self.bias = nn.Parameter(torch.zeros(1))
         self.scale = nn.Parameter(torch.ones(1), requires_grad=False)
 
     def forward(self, fields: Fields) -> Tensor:
@@ -46,8 +48,11 @@ class Network(nn.Module):
 
     def __init__(self, embedder: Embedder | Mixed, head: Head, side: Side | None = None) -> None:
         super().__init__()
-        self.embedder, self.head, self.side = embedder, head, side
-        self.layout, self.dim = head.backbone.shape.layout, head.backbone.shape.dim
+        self.embedder = embedder
+        self.head = head
+        self.side = side
+        self.layout = head.backbone.shape.layout
+        self.dim = head.backbone.shape.dim
         self.fused: Fused | None = None
 
     def fuse(self) -> None:
@@ -84,7 +89,8 @@ class Network(nn.Module):
 
     def fields(self, batch: Batch) -> Fields:
         """The batch's fields."""
-        ids, device = torch.from_numpy(batch.ids).to(self.device), self.device
+        ids = torch.from_numpy(batch.ids).to(self.device)
+        device = self.device
         values, starts, inverse = distinct(ids, batch.starts[self.layout.first_fields])
         counts = torch.bincount(inverse) if self.training and self.embedder.costly else None
         if batch.codes:
@@ -101,7 +107,8 @@ class Network(nn.Module):
             # Most rare keys share an unseen row, so there are fewer distinct rows than keys.
             rows = torch.from_numpy(self.index.find(values.cpu().numpy(), starts))
             values, starts, shared = distinct(rows.to(device), starts)
-            matrix, inverse = self.embedder(values, None), compose(shared, inverse)
+            matrix = self.embedder(values, None)
+            inverse = compose(shared, inverse)
         else:
             matrix = self.embed(values, starts, counts)
         numbers = None if batch.numbers is None else torch.from_numpy(batch.numbers).to(device)
@@ -122,7 +129,8 @@ class Network(nn.Module):
         """`[2, fields]`: how many keys have no row of their own, and how many are not missing."""
         batch = examples.batch(np.arange(len(examples)))
         shared = ~self.embedder.has_row(batch.ids, batch.starts[self.layout.first_fields])
-        given, counts = batch.ids != MISSING, np.zeros((2, len(batch.ids) + 1), np.int64)
+        given = batch.ids != MISSING
+        counts = np.zeros((2, len(batch.ids) + 1), np.int64)
         np.cumsum([shared & given, given], 1, out=counts[:, 1:])
         return np.diff(counts[:, batch.starts])
 

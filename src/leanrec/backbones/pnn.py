@@ -18,7 +18,8 @@ class ProductNetwork(Backbone, name="pnn"):
         self.tower = Tower(shape, shape.fields * (shape.fields - 1) // 2)
 
     def forward(self, fields: Fields) -> Tensor:
-        vectors, count = fields.stacked(), self.shape.fields
+        vectors = fields.stacked()
+        count = self.shape.fields
         left, right = torch.triu_indices(count, count, 1, device=vectors.device)
         if count <= _FEW_FIELDS:
             products = (vectors.index_select(1, left) * vectors.index_select(1, right)).sum(2)

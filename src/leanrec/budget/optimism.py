@@ -29,7 +29,8 @@ def optimism(
     """What choosing `logits[winner]` has added to its AUC, and taken off its log loss."""
     labels = valid.labels
     weights = np.ones(len(labels)) if valid.weights is None else valid.weights
-    random, gaps = np.random.default_rng(0), np.zeros(2)
+    random = np.random.default_rng(0)
+    gaps = np.zeros(2)
     for _ in range(_SPLITS):
         half = random.random(len(labels)) < 0.5
         for choosing, other in ((half, ~half), (~half, half)):

@@ -15,9 +15,11 @@ from leanrec.options import TrainOptions
 from leanrec.storage.packed import Bits
 from leanrec.training.recipe import Recipe, backbone_named
 
-_PRIOR_PER_FIELD, _PRIORS = 3, (10, 80)  # the first L2 to try, times the training rows
+_PRIOR_PER_FIELD = 3  # the first L2 to try, times the training rows
+_PRIORS = (10, 80)
 _LINEAR_PRIOR = 5
-_RATE, _RATE_FIELDS = 0.005, 10  # more fields move the logit further, so they step more gently
+_RATE = 0.005  # more fields move the logit further, so they step more gently
+_RATE_FIELDS = 10
 _DENSE_SHARE = 0.2  # of the budget
 _SHAPES = (
     (32, (128, 64)),  # only for a search that has effort to spare
@@ -90,7 +92,9 @@ def shapes(options: TrainOptions, model: str, first: int = 0) -> list[tuple[int,
 
 def _recipes(dataset: Dataset, options: TrainOptions, model: str) -> list[Recipe]:
     """The backbone's recipes that the options allow, from the largest to the smallest."""
-    rows, fields, backbone = dataset.rows, len(dataset.schema.fields), backbone_named(model)
+    rows = dataset.rows
+    fields = len(dataset.schema.fields)
+    backbone = backbone_named(model)
     batch_size = 2 ** round(math.log2(np.clip(4 * math.sqrt(rows), 32, 4096)))
     penalty = (
         np.clip(_PRIOR_PER_FIELD * fields, *_PRIORS) if backbone.has_vectors else _LINEAR_PRIOR
@@ -130,12 +134,14 @@ def _share(sites: list[tuple[Method, Site]], capacity: int) -> tuple[int, ...]:
 
 def plan(dataset: Dataset, options: TrainOptions) -> Plan:
     """The largest of the backbone's recipes that leaves the embedding most of the budget."""
-    recipes, budget = _recipes(dataset, options, options.model), options.budget
+    recipes = _recipes(dataset, options, options.model)
+    budget = options.budget
     _check_fit(dataset, recipes[0])
     bits = methods(options)[0].precision(budget is not None)
     if budget is None:
         return Plan(recipes[0], bits, None)
-    plans, smallest = [], math.inf
+    plans = []
+    smallest = math.inf
     fixed = [fixed_bytes(dataset, recipe, bits) for recipe in recipes]
     for recipe, cost in zip(recipes, fixed, strict=True):
         budgets = _share(recipe.sites(dataset, [budget] * (len(recipe.columns) + 1)), budget - cost)
@@ -169,7 +175,8 @@ def starters(dataset: Dataset, options: TrainOptions) -> list[TrainOptions]:
     if dataset.schema.histories and (options.embedding, options.model) == ("auto", "auto"):
         packed = "residual" if options.budget else "residual:bits=8,tolerance=0.001"
         changes.insert(0, {"model": "pnn", "embedding": packed})
-    found, refusals = [], []
+    found = []
+    refusals = []
     for change in changes:
         try:
             plan(dataset, candidate := options.model_copy(update=change))

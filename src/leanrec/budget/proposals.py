@@ -13,7 +13,9 @@ from leanrec.objectives import metrics
 from leanrec.objectives.calibration import calibrate
 
 _ROWS = 1_000_000
-_PAIRED_COLUMNS, _CONTEXT_COLUMNS, _MOST_COUNTERS = 5, 16, 3
+_PAIRED_COLUMNS = 5
+_CONTEXT_COLUMNS = 16
+_MOST_COUNTERS = 3
 _LEAST_GAIN = 0.01  # of the loss
 _MANY_IDS = 200
 
@@ -22,7 +24,8 @@ class Proposals:
     """It looks at one shard of rank 0, and gives every rank the same answers."""
 
     def __init__(self, dataset: Dataset) -> None:
-        self._dataset, examples = dataset, dataset.train.load(0)
+        self._dataset = dataset
+        examples = dataset.train.load(0)
         self._rows = examples.take(np.arange(0, len(examples), len(examples) // _ROWS + 1))
         schema = dataset.schema
         names = [column.name for column in schema.columns if column.role != "list"]
@@ -32,7 +35,8 @@ class Proposals:
 
     def _follows(self, name: str, leader: str) -> bool:
         """Whether the leader's value gives the other column's, as a user gives their age."""
-        codes, leaders = self._codes[name], self._codes[leader]
+        codes = self._codes[name]
+        leaders = self._codes[leader]
         usual = np.zeros(leaders.max(initial=0) + 1, codes.dtype)
         usual[leaders] = codes
         repeats = len(codes) - self._sizes[leader]
@@ -55,7 +59,8 @@ class Proposals:
 
     def _combinations(self) -> list[tuple[str, ...]]:
         """Pairs of the largest columns and, for each of the top two, its whole context."""
-        order, ranked = list(self._codes).index, self._ranked
+        order = list(self._codes).index
+        ranked = self._ranked
         pairs = itertools.combinations(ranked[:_PAIRED_COLUMNS], 2)
         found = [list(pair) for pair in pairs if not self._follows(pair[1], pair[0])]
         for leader in ranked[:2] if len(ranked) <= _CONTEXT_COLUMNS else ():
@@ -63,7 +68,8 @@ class Proposals:
         return list(dict.fromkeys(tuple(sorted(one, key=order)) for one in found if len(one) > 1))
 
     def _levels(self, columns: tuple[str, ...]) -> np.ndarray:
-        counts, keys = Counts(2), combined(self._dataset, self._rows, columns)
+        counts = Counts(2)
+        keys = combined(self._dataset, self._rows, columns)
         counts.add(keys, np.ones(len(keys)), self._rows.labels)
         return levels(*counts.of(combined(self._dataset, self._dataset.valid, columns)))
 
@@ -73,10 +79,12 @@ class Proposals:
         scale, shift = calibrate(valid.labels, logits, valid.weights)
         weights = np.ones(len(valid)) if valid.weights is None else valid.weights
         found = {columns: self._levels(columns) for columns in self._combinations()}
-        logits, chosen = scale * logits + shift, list[tuple[str, ...]]()
+        logits = scale * logits + shift
+        chosen = list[tuple[str, ...]]()
         least = _LEAST_GAIN * (weights @ metrics.losses(valid.labels, logits)) + LEVELS / 2
         while found and len(chosen) < _MOST_COUNTERS:
-            probability, steps = metrics.probabilities(logits), {}
+            probability = metrics.probabilities(logits)
+            steps = {}
             for columns, level in found.items():
                 grad = np.bincount(level, weights * (valid.labels - probability), LEVELS)
                 curve = np.bincount(level, weights * probability * (1 - probability), LEVELS) + 5

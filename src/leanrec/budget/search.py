@@ -25,7 +25,8 @@ from leanrec.training.fit import Fit, Run
 _TIE = 0.0005  # of the loss
 _WITHIN_REACH = 0.03  # of the loss: what tuning another backbone may gain
 _TIGHT = 0.008  # of the loss: if packing costs more, a model with less to pack may do better
-_L2_STEP, _RATE_STEP = 3, 2.5
+_L2_STEP = 3
+_RATE_STEP = 2.5
 
 _log = logging.getLogger(__name__)
 
@@ -68,7 +69,9 @@ class Search:
     """Trials on one dataset. What `given` fixes is never changed."""
 
     def __init__(self, dataset: Dataset, given: TrainOptions, run: Run) -> None:
-        self._dataset, self._given, self._run = dataset, given, run
+        self._dataset = dataset
+        self._given = given
+        self._run = run
         self._effort = _EFFORTS[given.effort]
         self.logits: list[np.ndarray] = []
         """Each trial's, on the validation rows."""
@@ -113,7 +116,8 @@ class Search:
         """Narrow a model that packs badly. Otherwise, with effort to spare, widen it."""
         step = 1 if best.tight else -1
         for _ in range(self._effort.steps if best.tight or self._effort.thorough else 0):
-            ladder, before = shapes(self._given, best.options.model), best.number
+            ladder = shapes(self._given, best.options.model)
+            before = best.number
             at = ladder.index((best.plan.recipe.dim, best.plan.recipe.hidden)) + step
             if not 0 <= at < len(ladder):
                 break
@@ -125,7 +129,8 @@ class Search:
         return best
 
     def _change_features(self, best: Trial) -> Trial:
-        given, schema = self._given, self._dataset.schema
+        given = self._given
+        schema = self._dataset.schema
         if (given.embedding, given.model) != ("auto", "auto") or self._dataset.catalogue:
             return best
         proposals = Proposals(self._dataset)
@@ -177,7 +182,8 @@ def search(dataset: Dataset, options: TrainOptions, run: Run) -> Trial:
         # The penalty on the summed loss stays as it was.
         factor = 1 if options.l2 is not None else sample.rows / dataset.rows
         chosen = [trial.options for trial in finalists]
-        searching, finalists = Search(dataset, options, run), []
+        searching = Search(dataset, options, run)
+        finalists = []
         for one in chosen:
             bar = min((trial.loss for trial in finalists), default=math.inf) * (1 + _TIE)
             l2 = short((one.l2 or 0) * factor) if factor < 1 else one.l2

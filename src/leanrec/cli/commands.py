@@ -176,7 +176,8 @@ def predict(
     from leanrec.io.sources import check_output
     from leanrec.progress import notes
 
-    loaded, kept = leanrec.load(model, device), comma_separated(",".join(keep or ()))
+    loaded = leanrec.load(model, device)
+    kept = comma_separated(",".join(keep or ()))
     if out:
         check_output(out, data, model)
         check_no_model(out)

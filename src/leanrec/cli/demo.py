@@ -39,7 +39,9 @@ def run_demo(rows: int, budget: str, out: Path | None) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = out or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
-        log, new, path = folder / "clicks.csv", folder / "new.csv", folder / "clicks.leanrec"
+        log = folder / "clicks.csv"
+        new = folder / "new.csv"
+        path = folder / "clicks.leanrec"
         print(f"Generating {rows:,} rows shaped like Criteo's click log.", file=sys.stderr)
         _write_log(log, rows, seed=0)
         labels, truth = _write_log(new, _NEW_ROWS, seed=1)

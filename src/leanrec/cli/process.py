@@ -7,8 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
-_PIECE, _MOST = 32_000_000, 700_000_000
+_TRIM_THRESHOLD = -1  # from glibc's malloc.h
+_MMAP_MAX = -4
+_ARENA_MAX = -8
+_PIECE = 32_000_000
+_MOST = 700_000_000
 _HELD = 0.4  # of a log's bytes, at the least, once it is read
 
 

@@ -39,7 +39,8 @@ def _line(title: str, text: object) -> None:
 
 
 def _summary(model: dict[str, Any]) -> None:
-    recipe, quality = model["recipe"], model["validation"]
+    recipe = model["recipe"]
+    quality = model["validation"]
     recipe = recipe | {"hidden": ",".join(map(str, recipe["hidden"])), "columns": None}
     flags = [f"--{k.replace('_', '-')} {v}" for k, v in recipe.items() if v or k == "l2"]
     _line("Recipe", " ".join(flags))
@@ -49,7 +50,8 @@ def _summary(model: dict[str, Any]) -> None:
     )
     if model["held_out_rows"]:
         _line("", "Measured before the model learned those rows too.")
-    size, plain = model["bytes"], model["float32_bytes"]
+    size = model["bytes"]
+    plain = model["float32_bytes"]
     ratio = f", {plain / size:,.1f} times as large" if plain > 1.05 * size else ""
     _line("Size", f"{size:,} bytes; the plain float32 model is {format_size(plain)}{ratio}")
 
@@ -95,7 +97,8 @@ def recommendations(rows: list[dict[str, Any]]) -> None:
 def inspection(model: dict[str, Any]) -> None:
     """What `inspect` found."""
     _summary(model)
-    size, columns = model["bytes"], model["columns"].items()
+    size = model["bytes"]
+    columns = model["columns"].items()
     print()
     table(
         ["Part", "Bytes", "Share"],

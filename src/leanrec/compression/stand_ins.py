@@ -21,8 +21,11 @@ class _Weight:
     """Has a table's `dtype`, `device` and `shape`, and refuses any use of its values."""
 
     def __init__(self, name: str, like: Tensor, shape: tuple[int, int]) -> None:
-        self._name, self.dtype, self.device = name, like.dtype, like.device
-        self.shape, self.requires_grad = torch.Size(shape), False
+        self._name = name
+        self.dtype = like.dtype
+        self.device = like.device
+        self.shape = torch.Size(shape)
+        self.requires_grad = False
 
     def _refuse(self, *_: Any) -> NoReturn:
         raise OptionError(
@@ -48,8 +51,11 @@ class StandIn(nn.Module):
 
     def __init__(self, name: str, table: Table, source: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self.name, self.source, self.training = name, source, table.training
-        self.num_embeddings, self.embedding_dim = table.num_embeddings, table.embedding_dim
+        self.name = name
+        self.source = source
+        self.training = table.training
+        self.num_embeddings = table.num_embeddings
+        self.embedding_dim = table.embedding_dim
         self.padding_idx = table.padding_idx
         self.mode: str | None = getattr(table, "mode", None)
         self.include_last_offset: bool = getattr(table, "include_last_offset", False)
@@ -116,10 +122,8 @@ class PackedTable(CustomState):
             embedder = Embedder.from_state(tree["table"])
             if embedder.shape[0] != 1:
                 raise ModelFileError("A packed table is damaged.")
-            self.embedder, self._exact = (
-                embedder,
-                dict(zip(tree["rows"], tree["vectors"], strict=True)),
-            )
+            self.embedder = embedder
+            self._exact = dict(zip(tree["rows"], tree["vectors"], strict=True))
 
     def forward(self, rows: Tensor) -> Tensor:
         vectors = self.embedder(rows, np.array([0, len(rows)]))

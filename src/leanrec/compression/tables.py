@@ -153,7 +153,8 @@ class _Probe:
         return self.read[-1][1]
 
     def add(self, rows: Tensor, grads: Tensor) -> None:
-        places, wide = rows.cpu().numpy(), grads.double().cpu().numpy()
+        places = rows.cpu().numpy()
+        wide = grads.double().cpu().numpy()
         self._squares[places] += np.square(wide).mean(1)
         self._counts[places] += 1
         self._products += wide.T @ wide
@@ -267,11 +268,10 @@ def compress(
     row matters to `loss(net, batch)`. Modules named in `exclude` stay as they are. If anything
     fails, so does all of `net`.
     """
-    limit, groups = (
-        parse_size(budget),
-        _groups(net, [exclude] if isinstance(exclude, str) else exclude),
-    )
-    stream, probes = iter(batches), [_Probe(group) for group in groups]
+    limit = parse_size(budget)
+    groups = _groups(net, [exclude] if isinstance(exclude, str) else exclude)
+    stream = iter(batches)
+    probes = [_Probe(group) for group in groups]
     if not (first := list(itertools.islice(stream, _CHECKED_BATCHES))):
         raise OptionError(
             "`batches` is empty. Give some of the rows that the model was trained on."
@@ -312,10 +312,8 @@ def restore(net: nn.Module, state: Mapping[str, Any] | str | os.PathLike[str]) -
     }
     if not stored:
         raise ModelFileError("The state has no packed table. Load it with net.load_state_dict.")
-    modules, groups = (
-        dict(net.named_modules(remove_duplicate=False)),
-        dict[bytes, dict[str, Table]](),
-    )
+    modules = dict(net.named_modules(remove_duplicate=False))
+    groups = dict[bytes, dict[str, Table]]()
     for name, data in stored.items():
         if not isinstance(table := modules.get(name), Table):
             raise ModelFileError(f"The state has a packed table {name!r}, and the model has none.")

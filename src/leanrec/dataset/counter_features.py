@@ -68,7 +68,8 @@ def _worth_storing(seen: np.ndarray, stored: np.ndarray, capacity: float) -> np.
     kept = np.zeros(worth.shape, bool)
     for at in np.argsort(-worth, None, kind="stable"):
         if worth.flat[at] > _LEAST_GAIN and stored.flat[at] * _KEY_BYTES <= capacity:
-            kept.flat[at], capacity = True, capacity - stored.flat[at] * _KEY_BYTES
+            kept.flat[at] = True
+            capacity = capacity - stored.flat[at] * _KEY_BYTES
     return kept
 
 
@@ -83,10 +84,8 @@ def with_counters(
         for own, (columns, counts) in zip(seen, counted.items(), strict=True):
             found = _others(dataset, examples, columns, counts)
             own += np.bincount(found, None, LEVELS), np.bincount(found, examples.labels, LEVELS)
-    seen, whole = (
-        dataset.world.all_reduce(seen),
-        [levels(*counts.sums) for counts in counted.values()],
-    )
+    seen = dataset.world.all_reduce(seen)
+    whole = [levels(*counts.sums) for counts in counted.values()]
     kept = _worth_storing(
         seen, np.array([np.bincount(one, None, LEVELS) for one in whole]), capacity
     )
@@ -95,7 +94,8 @@ def with_counters(
         [counts.keys[mask] for counts, mask in zip(counted.values(), masks, strict=True)],
         [level[mask] for level, mask in zip(whole, masks, strict=True)],
     )
-    schema, old = dataset.schema.changed(counters=tuple(counted)), dataset.vocabulary
+    schema = dataset.schema.changed(counters=tuple(counted))
+    old = dataset.vocabulary
     starts = len(old.keys) + LEVELS * np.arange(len(counted) + 1)
     merged = kept * np.arange(LEVELS)
     rows = [np.bincount(into, own[0], LEVELS) for into, own in zip(merged, seen, strict=True)]

@@ -17,7 +17,8 @@ from leanrec.features.schema import Schema
 
 def draw_negatives(examples: Examples, pool: np.ndarray, random: np.random.Generator) -> Examples:
     """Examples of events, with an item from `pool`, at random, in each negative."""
-    singles, negative = examples.singles.copy(), examples.labels == 0
+    singles = examples.singles.copy()
+    negative = examples.labels == 0
     singles[negative, ITEM] = pool[random.integers(len(pool), size=np.count_nonzero(negative))]
     return replace(examples, singles=singles)
 

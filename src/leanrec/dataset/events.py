@@ -28,7 +28,8 @@ from leanrec.kernels.ids.tally import Tally
 from leanrec.options import DataOptions
 from leanrec.storage.keyindex import KeyIndex
 
-_VALID_EVENTS, _VALID_NEGATIVES = 10_000, 20
+_VALID_EVENTS = 10_000
+_VALID_NEGATIVES = 20
 
 _log = logging.getLogger(__name__)
 
@@ -36,7 +37,8 @@ _log = logging.getLogger(__name__)
 def _number(parts: list[Scanned]) -> tuple[Column, np.ndarray, pa.Array, list[np.ndarray]]:
     """The ID column that `parts` all are, its keys, their texts, and each part's rows as codes."""
     column = Column(name=parts[0].name, whole=all(map(roles.integer_valued, parts)))
-    cells, tally = pa.concat_arrays([part.cells for part in parts]), Tally()
+    cells = pa.concat_arrays([part.cells for part in parts])
+    tally = Tally()
     with in_column(column.name):
         codes, firsts = tally.add(column.keys(cells)[0])
     starts = np.cumsum([0, *(len(part.cells) for part in parts)])
@@ -106,7 +108,8 @@ def _names(source: Source, options: DataOptions) -> tuple[str, str, str | None]:
             raise OptionError(f"--{name} is for labelled rows, and --user and --item for events.")
     if not (options.user and options.item):
         raise OptionError("A log of events needs both --user and --item.")
-    user, item = source.name(options.user), source.name(options.item)
+    user = source.name(options.user)
+    item = source.name(options.item)
     time = source.name(options.time) if options.time else None
     if len({user, item, time, "history"}) < 4:
         raise OptionError("--user, --item and --time need three columns, none called 'history'.")
@@ -130,7 +133,8 @@ def read_events(
     copies = (1 + options.negatives) * (HISTORY_LENGTH // 3 if with_history else 1)
     most = (how.allowance.table + how.allowance.chunk + how.allowance.buffer) / copies
     columns = scan_whole(source, dict.fromkeys(names), names[:2], advance, most)
-    parts, size = [columns], columns.rows
+    parts = [columns]
+    size = columns.rows
     if options.valid is not None:
         given = Source(options.valid, names[:2], options, None, source.supplied_header)
         parts.append(scan_whole(given, dict.fromkeys(names[:2]), names[:2], advance, most))
@@ -142,12 +146,15 @@ def read_events(
     # Events in order, user after user. An item's code follows all the users'.
     moments = _order(columns, time, size, options)
     order = np.lexsort((moments, user_rows[0]))
-    users, items = user_rows[0][order], item_rows[0][order] + np.int32(len(user_keys))
+    users = user_rows[0][order]
+    items = item_rows[0][order] + np.int32(len(user_keys))
     bounds = np.searchsorted(users, np.arange(len(user_keys) + 1))
-    random, training = np.random.default_rng(options.seed), np.ones(size, bool)
+    random = np.random.default_rng(options.seed)
+    training = np.ones(size, bool)
     if options.valid is None:
         valid_ends, training = _hold_out(users, items, moments[order] if time else None, random)
-        valid_users, valid_items = users[valid_ends], items[valid_ends]
+        valid_users = users[valid_ends]
+        valid_items = items[valid_ends]
         which = f"the last by {time!r}" if time else "one at random"
         _log.info("Held out an event of each of %s users: %s.", f"{len(valid_ends):,}", which)
     else:
@@ -155,7 +162,8 @@ def read_events(
         valid_users = user_rows[1][picks]
         valid_items = item_rows[1][picks] + np.int32(len(user_keys))
         valid_ends = bounds[valid_users + 1]
-    keys, events = np.concatenate([user_keys, item_keys]), np.flatnonzero(training)
+    keys = np.concatenate([user_keys, item_keys])
+    events = np.flatnonzero(training)
     pool = np.unique(items[events])
     if not len(valid_users) or len(pool) < 2:
         raise DataError("There are too few events: it takes two items, and a user with two events.")
@@ -180,7 +188,8 @@ def read_events(
         return np.bincount(np.r_[users[events], items[events]], minlength=len(keys)).astype(float)
 
     valid = examples(valid_users, valid_items, valid_ends, _VALID_NEGATIVES)
-    train, held_out = own_examples(events), None
+    train = own_examples(events)
+    held_out = None
     if len(held := np.flatnonzero(~training)):
         rows = len(held) * (1 + options.negatives)
         held_out = HeldOut(own_examples(held), rows, occurrences(held))

@@ -14,7 +14,8 @@ def _new_events(histories: Ragged, places: np.ndarray) -> np.ndarray:
     Rows name no user, so an event is known by its item and the few before it. The longest
     histories may have been cut, and then their first items lack that context and are passed over.
     """
-    items, lengths = histories.items.astype(np.int64), np.diff(histories.offsets)
+    items = histories.items.astype(np.int64)
+    lengths = np.diff(histories.offsets)
     marks = items
     for back in range(1, _CONTEXT + 1):
         marks = crossed(marks, np.where(places >= back, np.roll(items, back), -1))
@@ -33,7 +34,8 @@ def interest_graph(
     """
     lengths = np.diff(histories.offsets)
     places = np.arange(len(histories.items)) - np.repeat(histories.offsets[:-1], lengths)
-    events, pairs = _new_events(histories, places), []
+    events = _new_events(histories, places)
+    pairs = []
     for back in range(1, window + 1):
         later = events[places[events] >= back]
         one, other = (histories.items[at].astype(np.int64) for at in (later, later - back))
@@ -43,10 +45,10 @@ def interest_graph(
     # Most counts tie at 1. The tie goes to the rarer neighbour, which says more about the item.
     order = np.lexsort((np.bincount(item, counts, items)[neighbour], -counts, item))
     rank = np.arange(len(order)) - np.searchsorted(item, item[order])
-    order, rank = order[rank < neighbours], rank[rank < neighbours]
-    found, weights = (
-        np.zeros((items, neighbours), np.int64),
-        np.zeros((items, neighbours), np.float32),
-    )
-    found[item[order], rank], weights[item[order], rank] = neighbour[order], counts[order]
+    order = order[rank < neighbours]
+    rank = rank[rank < neighbours]
+    found = np.zeros((items, neighbours), np.int64)
+    weights = np.zeros((items, neighbours), np.float32)
+    found[item[order], rank] = neighbour[order]
+    weights[item[order], rank] = counts[order]
     return found, weights

@@ -96,7 +96,8 @@ def _moments(
 ) -> Callable[[Scanned], np.ndarray]:
     """What puts the column's cells in order. Rows without a time come first, and are trained on."""
     timed = (one for one in features if (one.name, one.role) == (column.name, "time"))
-    feature, day_first = next(timed, None), options.day_first
+    feature = next(timed, None)
+    day_first = options.day_first
     if feature is None and day_first is None:
         day_first = times.day_comes_first(column.cells)
 
@@ -110,7 +111,8 @@ def _moments(
 def choose(log: Unsplit, features: Sequence[Column], options: DataOptions) -> Holdout:
     """A tenth of the rows; up to a fifth of a small log, whose validation would be noisy."""
     sample = log.sample
-    columns, rows = sample.columns, round(len(sample.given) / sample.share)
+    columns = sample.columns
+    rows = round(len(sample.given) / sample.share)
     share = min(max(rows // 10, min(rows // 5, 2_000), 1), MOST_ROWS) / rows
 
     def lots(column: Scanned) -> np.ndarray:

@@ -45,9 +45,13 @@ def read_items(data: Any, item: str, options: DataOptions) -> Items:
     lists |= {name for name in names if given.get(plain(name)) == "list"}
     singles = {item, *(name for name in names if plain(name) in given)} - lists
     chunk = scan_whole(source, separators(source, names, lists, singles), [item], lambda _: None)
-    columns, size = {name: chunk[name] for name in names}, chunk.rows
+    columns = {name: chunk[name] for name in names}
+    size = chunk.rows
     ids = columns.pop(item)
-    rows, features, count, used = [], [], 0, []
+    rows = []
+    features = []
+    count = 0
+    used = []
     for name, column in columns.items():
         counts = np.bincount(column.codes, minlength=len(column.keys))
         label_counts = roles.LabelCounts(counts, np.zeros(len(counts)))

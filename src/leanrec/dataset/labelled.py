@@ -88,18 +88,22 @@ class _Log:
     """This rank's rows as chunks. Those that memory cannot hold are in a spill file."""
 
     def __init__(self, options: DataOptions, how: Reading, advance: Callable[[int], None]) -> None:
-        self.options, self.how, self._advance = options, how, advance
+        self.options = options
+        self.how = how
+        self._advance = advance
         self.train: list[Chunk] = []
         self.valid: list[Chunk] = []
         self.checksums: list[int] = []
-        self._spill_file, self._cost = SpillFile(how.allowance.buffer // 2), 0
+        self._spill_file = SpillFile(how.allowance.buffer // 2)
+        self._cost = 0
 
     @property
     def spilled(self) -> bool:
         return self._cost > self.how.allowance.chunk
 
     def read(self, source: Source, columns: dict[str, str | None], into: list[Chunk]) -> None:
-        world, most = self.how.world, self.how.allowance.chunk
+        world = self.how.world
+        most = self.how.allowance.chunk
         batches = source.filled_batches(
             list(columns), [str(self.options.label)], rank=world.rank, world_size=world.size
         )
@@ -127,14 +131,17 @@ class _Log:
 
     def settle(self, source: Source) -> "_Settled":
         """Decide all that a sample of the rows can."""
-        options, how, earlier = self.options, self.how, self.how.earlier
+        options = self.options
+        how = self.how
+        earlier = self.how.earlier
         sample = draw(self.train, self.valid, str(options.label), how.allowance.chunk, how.world)
         schema = (
             earlier.schema.written_as(options)
             if earlier
             else infer_schema(sample, source, options, how.continuous)
         )
-        weights, decimal = np.ones(len(sample.given)), options.decimal
+        weights = np.ones(len(sample.given))
+        decimal = options.decimal
         if options.weight:
             with in_column(options.weight):
                 cells = sample.columns[options.weight].cells
@@ -195,7 +202,8 @@ class _Pile:
     """Examples, chunk after chunk, and their totals. With a `spill_file`, they are kept there."""
 
     def __init__(self, spill_file: SpillFile | None) -> None:
-        self._spill_file, self._chunks = spill_file, list[Examples]()
+        self._spill_file = spill_file
+        self._chunks = list[Examples]()
         self.totals = np.zeros(4)
         """The rows, the positives, and the weight of each of those."""
 
@@ -215,11 +223,14 @@ class _Pile:
 
 def _encode(log: _Log, settled: _Settled, numbers: numbering.Numbering) -> Dataset:
     """The chunks as examples. Those of a spilled log are shuffled, and spilled in their turn."""
-    options, world = log.options, log.how.world
+    options = log.options
+    world = log.how.world
     spared = sum(world.gather(sum(int(np.sum(~mask)) for *_, mask in log.split(settled))))
     random = np.random.default_rng([options.seed, world.rank])
     spill_file = SpillFile(log.how.allowance.buffer // 2) if log.spilled else None
-    train, held, valids = _Pile(spill_file), _Pile(spill_file), []
+    train = _Pile(spill_file)
+    held = _Pile(spill_file)
+    valids = []
     counts, held_counts = np.zeros((2, len(numbers.vocabulary.keys)))
     for chunk, labels, training in log.split(settled):
         weights = None
@@ -278,12 +289,14 @@ def read_dataset(
     kept = how.earlier.schema if how.earlier else None
     hints = [*kept.names, str(options.label)] if kept else options.named()
     commas = kept.written_as(options).commas_with(options.weight) if kept else None
-    header, apart = kept.header if kept else (), all_files(options.valid)
+    header = kept.header if kept else ()
+    apart = all_files(options.valid)
     source = Source(data, hints, options, options.label, header, apart, commas)
     if not source.names:
         raise DataError(f"There are no rows in {source.where}.")
     options = options if kept else in_own_spelling(options, source)
-    columns, log = _columns(source, options, kept), _Log(options, how, advance)
+    columns = _columns(source, options, kept)
+    log = _Log(options, how, advance)
     log.read(source, columns, log.train)
     if options.valid is not None:
         hints = [*(name for name in columns if name != options.label), str(options.label)]
@@ -291,7 +304,8 @@ def read_dataset(
             options.valid, hints, options, options.label, source.supplied_header, (), commas
         )
         log.read(valid, columns, log.valid)
-    settled, rows = log.settle(source), sum(how.world.gather(sum(one.rows for one in log.train)))
+    settled = log.settle(source)
+    rows = sum(how.world.gather(sum(one.rows for one in log.train)))
     earlier = how.earlier.entries(rows) if how.earlier else []
     pa.default_memory_pool().release_unused()
 

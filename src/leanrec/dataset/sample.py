@@ -49,15 +49,18 @@ def draw(
     train: Sequence[Chunk], valid: Sequence[Chunk], label: str, most: int, world: ProcessGroup
 ) -> Sample:
     """The same sample on every rank, at a cost of at most `most`. A small log is taken whole."""
-    chunks, random = [*train, *valid], np.random.default_rng(world.rank)
+    chunks = [*train, *valid]
+    random = np.random.default_rng(world.rank)
     cost = sum(world.gather(sum(chunk.cost for chunk in chunks)))
     share = 1 if cost <= most else min(most, _AMPLE) / cost
     parts = []
     for at, chunk in enumerate(chunks):
-        rows, whole = np.arange(chunk.rows), share == 1
+        rows = np.arange(chunk.rows)
+        whole = share == 1
         if not whole:
             # Each class is in the sample, however rare.
-            kept, codes = random.random(chunk.rows) < share, chunk[label].codes
+            kept = random.random(chunk.rows) < share
+            codes = chunk[label].codes
             kept[[np.argmax(codes == code) for code in range(min(codes.max(), 7) + 1)]] = True
             rows = np.flatnonzero(kept)
         taken = in_parallel(partial(_part, chunk, None if whole else rows), chunk.readers)

@@ -24,7 +24,8 @@ from leanrec.io.spill import SpillFile
 from leanrec.kernels.compiler.jit import in_parallel
 from leanrec.kernels.ids.tally import Tally
 
-_CODE_BYTES, _CELL_BYTES = 16, 100  # with their copies, and a distinct cell's hash slots
+_CODE_BYTES = 16  # with their copies, and a distinct cell's hash slots
+_CELL_BYTES = 100
 
 
 @dataclass
@@ -50,7 +51,8 @@ class Scanned:
         used = np.zeros(len(self.keys), bool)
         used[codes] = used[extra] = True
         codes = (np.cumsum(used, dtype=np.int32) - np.int32(1))[codes]
-        cells, keys = self.cells.filter(used), self.keys[used]
+        cells = self.cells.filter(used)
+        keys = self.keys[used]
         return replace(self, cells=cells, keys=keys, codes=codes, offsets=offsets)
 
     @staticmethod
@@ -67,7 +69,9 @@ class Scanned:
 
     def spill(self, spill_file: SpillFile) -> Callable[[], "Scanned"]:
         """Move the column to the spill file. Gives the function that reads it back."""
-        name, separator, text = self.name, self.separator, reading.buffers(self.cells)
+        name = self.name
+        separator = self.separator
+        text = reading.buffers(self.cells)
         offsets = [] if self.offsets is None else [self.offsets]
         narrow = self.codes.astype(np.min_scalar_type(len(self.keys)), copy=False)
         spilled = [spill_file.put(part) for part in (*text, self.keys, narrow, *offsets)]
@@ -89,7 +93,8 @@ def _as_text(cells: pa.Array) -> pa.Array:
 
 class _Scanner:
     def __init__(self, name: str, separator: str | None) -> None:
-        self._name, self._tally = name, Tally()
+        self._name = name
+        self._tally = Tally()
         self._list = Column(name=name, role="list", separator=separator) if separator else None
         self._cells: list[pa.Array] = []
         self._codes: list[np.ndarray] = []
@@ -208,11 +213,13 @@ def scan(
     for batch in batches:
         scanners = scanners or [_Scanner(*column) for column in columns.items()]
         added = in_parallel(methodcaller("take_in", batch), scanners)[0]
-        rows, cost = rows + added, sum(scanner.cost for scanner in scanners)
+        rows = rows + added
+        cost = sum(scanner.cost for scanner in scanners)
         advance(added)
         if cost >= most:
             yield Chunk.of(rows, cost, in_parallel(methodcaller("result", True), scanners))
-            rows, scanners = 0, []
+            rows = 0
+            scanners = []
     if rows:
         yield Chunk.of(rows, cost, in_parallel(_Scanner.result, scanners))
 

@@ -21,8 +21,11 @@ SIZES = (
 PAIRS = ((2, 17), (7, 20), (12, 15), (16, 22), (18, 21))
 """The ID columns that interact, counted from 0."""
 
-_COUNTS, _RANK, _BLOCK = 13, 2, 65_536
-_BLANK_COUNTS, _BLANK_IDS = {0: 0.4, 3: 0.2, 9: 0.05}, {5: 0.1, 19: 0.3}
+_COUNTS = 13
+_RANK = 2
+_BLOCK = 65_536
+_BLANK_COUNTS = {0: 0.4, 3: 0.2, 9: 0.05}
+_BLANK_IDS = {5: 0.1, 19: 0.3}
 _HEX = np.frombuffer(b"0123456789abcdef", np.uint8)
 
 
@@ -44,7 +47,8 @@ def _names(ids: np.ndarray, salt: int) -> pa.Array:
 def _block(
     random: np.random.Generator, rows: int, sizes: Sequence[int]
 ) -> tuple[pa.RecordBatch, np.ndarray]:
-    columns, logit = {}, np.full(rows, -1.7)
+    columns = {}
+    logit = np.full(rows, -1.7)
     for column in range(_COUNTS):
         count = np.floor(random.lognormal(1 + column / 4, 1.3, rows))
         blank = random.random(rows) < _BLANK_COUNTS.get(column, 0)

@@ -18,12 +18,15 @@ class Exchange:
     """Every rank ends with the same sums, so their weights never part."""
 
     def __init__(self, world: ProcessGroup) -> None:
-        self._world, self.sent, self.steps = world, 0, 0
+        self._world = world
+        self.sent = 0
+        self.steps = 0
 
     def _rows(self, touched: Touched, sizes: list[int]) -> Touched:
         rows, grads = touched
         own = grads.new_zeros(max(sizes), grads.shape[1] + 1)
-        own[: len(rows), 0], own[: len(rows), 1:] = rows.int().view(torch.float32), grads
+        own[: len(rows), 0] = rows.int().view(torch.float32)
+        own[: len(rows), 1:] = grads
         every = [torch.empty_like(own) for _ in sizes]
         torch.distributed.all_gather(every, own)
         self.sent += own.nbytes
@@ -42,7 +45,8 @@ class Exchange:
         grads = [torch.zeros_like(w) if w.grad is None else w.grad for w in weights]
         flat = torch.cat([part.flatten() for part in (*grads, sizes)])
         torch.distributed.all_reduce(flat)
-        self.sent, self.steps = self.sent + flat.nbytes, self.steps + 1
+        self.sent = self.sent + flat.nbytes
+        self.steps = self.steps + 1
         *sums, counts = flat.split([part.numel() for part in (*grads, sizes)])
         for weight, total in zip(weights, sums, strict=True):
             weight.grad = total.view_as(weight)

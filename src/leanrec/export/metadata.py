@@ -2,7 +2,8 @@
 
 import zlib
 
-VERSION, SCHEMA = "leanrec_format_version", "leanrec_schema"
+VERSION = "leanrec_format_version"
+SCHEMA = "leanrec_schema"
 
 # One more entry of `metadata_props`, in protobuf's encoding, up to its value of eight characters.
 _CHECKSUM = b"\x72\x19\x0a\x0dleanrec_crc32\x12\x08"

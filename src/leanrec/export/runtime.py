@@ -87,7 +87,8 @@ class ExportedModel(Scorer):
                 inputs = inputs | {column.name: np.where(np.isnan(seconds), MISSING, whole)}
         lengths = [np.diff(one.offsets) for one in inputs.values() if isinstance(one, Ragged)]
         rows = len(lengths[0] if lengths else next(iter(inputs.values())))
-        step, parts = _KEYS // (len(inputs) + sum(int(one.max()) for one in lengths)) + 1, []
+        step = _KEYS // (len(inputs) + sum(int(one.max()) for one in lengths)) + 1
+        parts = []
         for first in range(0, rows, step):
             last = min(first + step, rows)
             feed = {

@@ -59,8 +59,12 @@ class Catalogue:
         features: Ragged | None,
         feature_count: int,
     ) -> None:
-        self.ids, self._popularity, self.users = ids, popularity, users
-        self.histories, self.features, self.feature_count = histories, features, feature_count
+        self.ids = ids
+        self._popularity = popularity
+        self.users = users
+        self.histories = histories
+        self.features = features
+        self.feature_count = feature_count
         self.keys = reading.keys(pa.array(map(str, ids), pa.large_string()))
         self._by_key = np.argsort(self.keys)
         self._sorted = self.keys[self._by_key]
@@ -94,7 +98,8 @@ class Catalogue:
         """The items' side features. An item that is not listed has none."""
         assert self.features is not None
         places = self.places(keys)
-        listed, lengths = self.features.take(places[places >= 0]), np.zeros(len(keys), np.int64)
+        listed = self.features.take(places[places >= 0])
+        lengths = np.zeros(len(keys), np.int64)
         lengths[places >= 0] = np.diff(listed.offsets)
         return Ragged.of(listed.items, lengths)
 
@@ -116,7 +121,8 @@ class Catalogue:
     @classmethod
     def from_state(cls, state: Tree) -> Self:
         """The catalogue that `state` describes. Raises ValueError if it is inconsistent."""
-        ids, users = json.loads(zlib.decompress(state["ids"])), KeyIndex.from_state(state["users"])
+        ids = json.loads(zlib.decompress(state["ids"]))
+        users = KeyIndex.from_state(state["users"])
         if not ids or len(users.starts) != 2:
             raise ValueError("an inconsistent catalogue")
         return cls(

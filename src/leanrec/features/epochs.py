@@ -22,7 +22,8 @@ Compact = Literal[
 """How the digits of a date are laid out. `days` are counted from 1900, as spreadsheets count."""
 Unit = Literal[1, 1_000, 1_000_000, 1_000_000_000]
 
-EARLIEST, LATEST = 5e8, 5e9
+EARLIEST = 5e8
+LATEST = 5e9
 """Epoch times between these seconds (1985 and 2128) show their unit by their size."""
 _SELF_EVIDENT: tuple[Compact, ...] = (
     "yyyymmdd",
@@ -77,7 +78,9 @@ def _from_compact(values: np.ndarray, form: Compact) -> np.ndarray:
     month = days // 100 % 100 - 1
     months = ((days // 10_000 - 1970) * 12 + month).astype("datetime64[M]")
     dates = months.astype("datetime64[D]") + (days % 100 - 1)
-    hours, minutes, seconds = clock // 10_000, clock // 100 % 100, clock % 100
+    hours = clock // 10_000
+    minutes = clock // 100 % 100
+    seconds = clock % 100
     real &= (month >= 0) & (month < 12) & (dates.astype(months.dtype) == months)
     real &= (days >= 19_000_000) & (days < 21_000_000)
     real &= (hours < 24) & (minutes < 60) & (seconds < 60)

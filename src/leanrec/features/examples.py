@@ -213,15 +213,18 @@ class Examples:
 
     def batches_of(self, picks: np.ndarray, bounds: np.ndarray) -> Iterator[Batch]:
         """A batch of each `picks[bounds[b]:bounds[b + 1]]`, which is quicker than one at a time."""
-        layout, ranges = self.layout, list(starmap(slice, pairwise(bounds.tolist())))
+        layout = self.layout
+        ranges = list(starmap(slice, pairwise(bounds.tolist())))
         lists = [[ragged.take(picks[own]) for ragged in self.lists] for own in ranges]
         sizes = np.zeros((len(ranges), len(layout.vocabs) + 1), np.int64)
         sizes[:, 1:] = (bounds[1:] - bounds[:-1])[:, None]
         if self.lists:
             sizes[:, layout.lists + 1] = [[len(one.items) for one in own] for own in lists]
-        places, starts = sizes.cumsum().reshape(sizes.shape), sizes.cumsum(1)
+        places = sizes.cumsum().reshape(sizes.shape)
+        starts = sizes.cumsum(1)
         every = np.empty(places[-1, -1], self.singles.dtype)
-        columns, labels = places.take(layout.singles, 1), np.empty(len(picks), self.labels.dtype)
+        columns = places.take(layout.singles, 1)
+        labels = np.empty(len(picks), self.labels.dtype)
         take_columns(self.singles, self.labels, picks, bounds, columns, every, labels)
         for at, own in enumerate(ranges):
             ids = every[places[at, 0] : places[at, -1]]

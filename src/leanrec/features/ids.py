@@ -46,7 +46,8 @@ def _tidy(cells: pa.Array) -> pa.Array:
 
 def held_by(cells: pa.Array, counts: np.ndarray) -> Holds:
     """What the distinct, filled cells of an ID column are. Each is in `counts` rows."""
-    written, cells = cells, _tidy(cells)
+    written = cells
+    cells = _tidy(cells)
     # A few spaces are slips. Many are how these IDs are written, and may tell them apart.
     if counts[pc.not_equal(written, cells).to_numpy(False)].sum() > _SLIPS * counts.sum():
         return "exact"

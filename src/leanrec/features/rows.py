@@ -21,7 +21,8 @@ from leanrec.features.examples import Ragged
 from leanrec.features.schema import MAX_LIST_LENGTH, Column, Inputs, Schema
 from leanrec.kernels.ids.hashing import CELL_END, ITEM_END, KIND, joined_keys
 
-_CELL, _ITEM = chr(CELL_END), chr(ITEM_END)
+_CELL = chr(CELL_END)
+_ITEM = chr(ITEM_END)
 _AS_WRITTEN = frozenset((str, int))
 _PADDED = re.compile(f"[{ids.PADDING}](?:[{_CELL}{_ITEM}]|(?<![^{_CELL}{_ITEM}].))", re.DOTALL)
 _PLAIN_NUMBER = re.compile(r"-?\d+(\.\d+)?", re.ASCII)
@@ -101,7 +102,8 @@ class RowReader:
         if self._respelled or type(rows) is not list or set(map(type, rows)) != {dict}:
             return None
         try:
-            cells, step = list(chain.from_iterable(map(self._pick, rows))), len(self.ids)
+            cells = list(chain.from_iterable(map(self._pick, rows)))
+            step = len(self.ids)
             for at in self._lists:
                 cells[at::step] = map(_items, cells[at::step])
             if not _AS_WRITTEN.issuperset(map(type, cells)):
@@ -118,12 +120,14 @@ class RowReader:
 
     def inputs(self, rows: PlainRows) -> Inputs:
         """The same as `Schema.read` gives."""
-        step, numbers = len(self.ids), rows.numbers.reshape(rows.size, -1).T.copy()
+        step = len(self.ids)
+        numbers = rows.numbers.reshape(rows.size, -1).T.copy()
         inputs: Inputs = {
             column.name: own for column, own in zip(self.numeric, numbers, strict=True)
         }
         for at, column in enumerate(self.ids):
-            firsts, ends = rows.ends[at:-1:step], rows.ends[at + 1 :: step]
+            firsts = rows.ends[at:-1:step]
+            ends = rows.ends[at + 1 :: step]
             if column.role == "list":
                 inputs[column.name] = Ragged.of_slices(rows.keys, firsts, ends)
             else:

@@ -23,7 +23,8 @@ from leanrec.kernels.compiler.simd import WINDOW
 from leanrec.kernels.data.records import BAD_QUOTE, WELL_FORMED, copy_cells, find_cells
 
 MAX_LINE_BYTES = 2_000_000
-_BLOCK, _BLOCK_CELLS = 12_000_000, 2_600_000
+_BLOCK = 12_000_000
+_BLOCK_CELLS = 2_600_000
 _STAND_IN = b"\x1f"  # for a separator of several bytes
 
 
@@ -119,9 +120,13 @@ def read(
     waiting = 0  # empty rows, which may be the last
     labelled = False
     mark = header.separator.encode() if len(header.separator.encode()) == 1 else _STAND_IN
-    line, fields, rest, ended = header.line + 1, len(header.names), 0, False
+    line = header.line + 1
+    fields = len(header.names)
+    rest = 0
+    ended = False
     bounds = np.empty((_BLOCK_CELLS // (fields + 8), fields + 1), np.int32)
-    buffer, first = np.empty(_BLOCK + 2 * MAX_LINE_BYTES + WINDOW + 1, np.uint8), header.line == 0
+    buffer = np.empty(_BLOCK + 2 * MAX_LINE_BYTES + WINDOW + 1, np.uint8)
+    first = header.line == 0
     with _open_utf8(path, header, encoding) as stream:
         while not ended:
             ended = not (size := _fill(stream, header, mark, buffer[rest:]))
@@ -129,7 +134,9 @@ def read(
             text[rest + size :] = ord("\n")
             if first and text[:3].tobytes() == codecs.BOM_UTF8:
                 text = text[3:]
-            rows, fault, first = len(bounds), WELL_FORMED, False
+            rows = len(bounds)
+            fault = WELL_FORMED
+            first = False
             while rows == len(bounds) and fault == WELL_FORMED:
                 rows, done, lines, fault = find_cells(text, len(text) - WINDOW, ord(mark), bounds)
                 if rows and fault == WELL_FORMED:
@@ -140,7 +147,8 @@ def read(
                         labelled = label is not None and sizes[label] > 0
                         waiting = 0
                     waiting += rows - filled
-                line, text = line + lines, text[done:]
+                line = line + lines
+                text = text[done:]
             rest = len(text) - WINDOW
             buffer[:rest] = text[:rest]
             if cause := _cause(fault, rest, ended, header):

@@ -43,7 +43,8 @@ def _query(path: Path, encoding: str | None, sql: str, **parameters: Any) -> Ite
     import duckdb  # slow to import, and most runs never need it
 
     with ExitStack() as stack:
-        source, compression = path.resolve(), "gzip" if is_gzip(path) else "uncompressed"
+        source = path.resolve()
+        compression = "gzip" if is_gzip(path) else "uncompressed"
         if encoding:  # DuckDB reads JSON as UTF-8 only
             source = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "utf8"
             with open_text(path, encoding) as old, source.open("w", encoding="utf-8") as new:

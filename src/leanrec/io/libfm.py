@@ -78,7 +78,8 @@ class _Block:
         chosen = self.values != 0
         if field and self.fields is not None:
             chosen &= self.fields == int(field)
-        counts, indices = self.counts(chosen), self.indices[chosen]
+        counts = self.counts(chosen)
+        indices = self.indices[chosen]
         if many or not field:
             return pa.LargeListArray.from_arrays(np.r_[0, counts.cumsum()], indices)
         self.refuse(counts > 1, f"field {field} has several features, and had one in training")
@@ -90,7 +91,8 @@ def _parse(path: Path, texts: list[str], first: int) -> _Block:
         pc.replace_substring_regex(pa.array(texts, pa.large_string()), r"#.*", ""), "\ufeff \t\r\n"
     )
     filled = pc.not_equal(words, "")
-    words, lines = words.filter(filled), first + np.flatnonzero(filled)
+    words = words.filter(filled)
+    lines = first + np.flatnonzero(filled)
     forms = [pc.match_substring_regex(words, form).to_numpy(False) for form in _LINES]
     with_fields = bool(forms[1].sum() > forms[0].sum())
     head = pc.extract_regex(words, r"^(?:(?P<label>[^\s:]+)(?:\s+|$))?(?:qid:(?P<qid>\d+))?")
@@ -98,13 +100,16 @@ def _parse(path: Path, texts: list[str], first: int) -> _Block:
     form = "label field:index:value ..." if with_fields else "label index:value ..."
     block.refuse(~forms[with_fields], f"the row is not of the form `{form}`")
     tokens = pc.ascii_split_whitespace(words)
-    rows, tokens = pc.list_parent_indices(tokens), pc.list_flatten(tokens)
+    rows = pc.list_parent_indices(tokens)
+    tokens = pc.list_flatten(tokens)
     pairs = pc.match_substring_regex(tokens, r"^\d+:")
-    rows, parts = rows.filter(pairs).to_numpy(), pc.split_pattern(tokens.filter(pairs), ":")
+    rows = rows.filter(pairs).to_numpy()
+    parts = pc.split_pattern(tokens.filter(pairs), ":")
     *fields, indices, values = (pc.list_element(parts, at) for at in range(2 + with_fields))
     indices = indices.cast(pa.int64()).to_numpy()
     order = np.lexsort((indices, rows))
-    block.rows, block.indices = rows[order], indices[order]
+    block.rows = rows[order]
+    block.indices = indices[order]
     block.values = values.cast(pa.float64()).to_numpy()[order]
     block.fields = fields[0].cast(pa.int64()).to_numpy()[order] if fields else None
     return block
@@ -132,7 +137,8 @@ def names(
         return list(dict.fromkeys([label, *known, "qid"]))
     most: dict[int, int] = {}  # of each field's entries in one row
     valued: set[int] = set()
-    ranges, queries = [], False  # of the indices at each place
+    ranges = []  # of the indices at each place
+    queries = False
     for block in (block for path in paths for block in _blocks(path, encoding) if len(block.lines)):
         queries |= pc.any(pc.not_equal(block.queries, "")).as_py()
         numbers = block.indices if block.fields is None else block.fields

@@ -25,8 +25,10 @@ from leanrec.io.partitions import partitions, range_index
 from leanrec.options import FileOptions
 from leanrec.storage.atomic import check_writable
 
-BATCH_ROWS, _BATCH_CELLS = 65_536, 2_600_000
-PARQUET, JSON = {".parquet", ".pq", ".parq"}, {".jsonl", ".ndjson", ".json"}
+BATCH_ROWS = 65_536
+_BATCH_CELLS = 2_600_000
+PARQUET = {".parquet", ".pq", ".parq"}
+JSON = {".jsonl", ".ndjson", ".json"}
 _DATA = PARQUET | JSON | libfm.SUFFIXES | {".csv", ".tsv", ".tab"}
 
 _log = logging.getLogger(__name__)
@@ -120,8 +122,12 @@ class _File:
         label: str | None,
         header: Sequence[str],
     ) -> None:
-        self.where, self.path, self._encoding = str(path), path, dialect.encoding
-        self.header, self.sparse, self.names = None, False, []
+        self.where = str(path)
+        self.path = path
+        self._encoding = dialect.encoding
+        self.header = None
+        self.sparse = False
+        self.names = []
         self.kinds: dict[str, str] = {}
         self.implied: dict[str, str | range] = {}
         """The last of `names`, which are not among the file's cells."""
@@ -130,7 +136,8 @@ class _File:
         with self.reading():
             if suffix(path) in PARQUET:
                 schema = pq.read_schema(path)
-                self.names, self._types = schema.names, schema.types
+                self.names = schema.names
+                self._types = schema.types
                 rows = pq.read_metadata(path).num_rows
                 self.imply({n: v for n, v in range_index(schema).items() if len(v) == rows})
             elif suffix(path) in JSON:
@@ -176,7 +183,8 @@ class _File:
             raise DataError(f"Cannot read {self.path}: {error}") from None
 
     def _stored(self, picks: list[int], commas: Collection[int]) -> Iterator[pa.RecordBatch]:
-        names, rows = [self.names[pick] for pick in picks], _batch_rows(len(picks))
+        names = [self.names[pick] for pick in picks]
+        rows = _batch_rows(len(picks))
         if self.header:
             label = _place(self._label, self.header.names) if self._label else None
             return delimited.read(self.path, self.header, picks, self._encoding, label)
@@ -385,7 +393,8 @@ class Source:
         Ranks take turns at the files or, if there are too few of those, at the rows.
         """
         parts = self._check(names, required)
-        mine, every = slice(rank, None, world_size), slice(None)
+        mine = slice(rank, None, world_size)
+        every = slice(None)
         own_parts, own_rows = (mine, every) if len(parts) >= world_size else (every, mine)
         for part in parts[own_parts]:
             done = 0

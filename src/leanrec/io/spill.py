@@ -24,7 +24,9 @@ class SpillFile:
     """
 
     def __init__(self, capacity: int = 0) -> None:
-        self._capacity, self._size, self.lock = capacity, 0, threading.Lock()
+        self._capacity = capacity
+        self._size = 0
+        self.lock = threading.Lock()
 
     @cached_property
     def file(self) -> IO[bytes]:
@@ -38,7 +40,8 @@ class SpillFile:
                 if values.nbytes < self._capacity:
                     self._capacity -= values.nbytes
                     return values
-                start, self._size = self._size, self._size + values.nbytes
+                start = self._size
+                self._size = self._size + values.nbytes
                 self.file.seek(start)
                 self.file.write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
                 self.file.flush()
@@ -75,7 +78,9 @@ class Narrow:
     """`narrow[first:last]` gives those rows as they were. Most columns take one byte or two."""
 
     def __init__(self, codes: np.ndarray, spill_file: SpillFile) -> None:
-        self._shape, self._dtype, self._groups = codes.shape, codes.dtype, []
+        self._shape = codes.shape
+        self._dtype = codes.dtype
+        self._groups = []
         least, most = column_ranges(codes)
         kinds = np.array([np.min_scalar_type(span).char for span in most - least])
         for kind in np.unique(kinds):

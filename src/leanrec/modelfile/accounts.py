@@ -21,8 +21,10 @@ def _apportion(total: int, weights: np.ndarray) -> list[int]:
 
 def _spent(embedder: Embedder) -> tuple[int, list[dict[str, int]]]:
     """The bytes that all its vocabularies share, and each one's IDs, key bytes and row bytes."""
-    index, state = embedder.index, embedder.state()
-    row_bits, rows = np.zeros(len(index.starts) - 1), 0
+    index = embedder.index
+    state = embedder.state()
+    row_bits = np.zeros(len(index.starts) - 1)
+    rows = 0
     for name, table in embedder.layer.named_children():
         if isinstance(table, PackedRows) and table.shape[0] == index.rows:
             row_bits += np.add.reduceat(table.row_bits(), index.starts[:-1])
@@ -43,9 +45,11 @@ def accounts(model: ModelFile, size: int) -> dict[str, Any]:
 
     Arrays are compressed across columns, so a column's bytes are its share of theirs.
     """
-    schema, (methods, choices) = model.schema, model.recipe.methods(model.schema)
+    schema = model.schema
+    methods, choices = model.recipe.methods(model.schema)
     shared, spending = zip(*map(_spent, parts(model.network.embedder)), strict=True)
-    roles, columns = {column.name: column.role for column in schema.columns}, {}
+    roles = {column.name: column.role for column in schema.columns}
+    columns = {}
     counters = schema.fields[len(schema.fields) - len(schema.counters) :]
     for fields, choice in zip(schema.vocabularies, choices, strict=True):
         spent: dict[str, Any] = spending[choice].pop(0)

@@ -48,7 +48,8 @@ def _sections(dataset: Dataset) -> tuple[str, ...]:
 
 def fixed_bytes(dataset: Dataset, recipe: Recipe, bits: Bits) -> int:
     """The most that a file takes beside its embedders."""
-    schema, catalogue = dataset.schema, dataset.catalogue
+    schema = dataset.schema
+    catalogue = dataset.catalogue
     with torch.device("meta"):
         dense = weights_template(recipe.head(schema.layout), bits)
     if catalogue and catalogue.features:
@@ -84,7 +85,8 @@ def _network(
     dense: section.Tree,
     sections: dict[str, memoryview],
 ) -> Network:
-    layout, side = schema.layout, None
+    layout = schema.layout
+    side = None
     with torch.device("meta"):
         head = recipe.head(layout)
     load_weights(head, dense)
@@ -136,6 +138,7 @@ class ModelFile:
             if count := len(schema.counters):
                 counters = Counters.from_state(section.decode(sections["counters"]), count)
             dense = section.decode(sections["dense"])
-            network, bits = _network(schema, recipe, catalogue, dense, sections), dense["bits"]
+            network = _network(schema, recipe, catalogue, dense, sections)
+            bits = dense["bits"]
         sizes = {part: len(sections[part]) for part in sections}
         return cls(schema, recipe, numbers, network, catalogue, counters, bits, sizes)

@@ -29,7 +29,8 @@ _STRETCHES = np.array([0.55, 0.8, 1.0, 1.3, 1.8])
 _CHOICE_BITS = np.r_[0, np.repeat(np.arange(1, 9), len(_STRETCHES))].astype(np.uint8)
 _CHOICE_STEPS = np.r_[1, np.outer(_GAUSSIAN_STEPS, _STRETCHES).ravel()]
 _STEP_BITS = 11  # what an axis in use adds to its tier's description
-_TIER_BITS, _FRAME_BITS = 24, 16  # to describe a tier, and one number of a frame
+_TIER_BITS = 24  # to describe a tier, and one number of a frame
+_FRAME_BITS = 16
 
 
 @dataclass
@@ -91,7 +92,8 @@ def _worthwhile(costs: np.ndarray, dropping: np.ndarray, overheads: np.ndarray) 
     tiers = np.arange(len(costs))
     while len(tiers) > 1:
         mine = costs[tiers]
-        best, (first, second) = mine.argmin(0), np.partition(mine, 1, axis=0)[:2]
+        best = mine.argmin(0)
+        first, second = np.partition(mine, 1, axis=0)[:2]
         margin = np.minimum(second, dropping) - np.minimum(first, dropping)
         gains = np.bincount(best, margin, len(tiers)) - overheads[tiers]
         if gains.min() > 0:
@@ -123,8 +125,10 @@ def _share(table: Table, price: float, turned: bool) -> tuple[float, Share]:
         default = absent @ table.values / absent.sum()
         dropping = np.where(fixed, np.inf, _distances(table, default))
         rows = np.flatnonzero(kept | (dropping > price * key_bits))
-        values, weights = table.values[rows], table.weights[rows]
-        values[0], weights[0] = default, absent.sum()
+        values = table.values[rows]
+        weights = table.weights[rows]
+        values[0] = default
+        weights[0] = absent.sum()
         frame = None
         if turned:
             values, frame = _principal_axes(values, weights * kept[rows], table.metric)
@@ -141,7 +145,8 @@ def _share(table: Table, price: float, turned: bool) -> tuple[float, Share]:
         best = costs[used].argmin(0)
         stays = costs[used].min(0) < dropping[rows]
         kept = np.zeros_like(kept)
-        kept[rows], tiers[rows] = stays, best
+        kept[rows] = stays
+        tiers[rows] = best
     chosen = used[best[stays]], np.flatnonzero(stays)
     lost = float(dropping[~kept].sum())
     total = float(costs[chosen].sum() + overheads[used].sum()) + lost
@@ -176,7 +181,9 @@ def allocate(
     """
     # Prices known to be too low and too high. Size and damage are close to powers of the price,
     # so how far they miss their mark says how far to move.
-    low, high, best = 0.0, math.inf, None
+    low = 0.0
+    high = math.inf
+    best = None
     price = 2 * tolerance / sum(table.values.size for table in tables) ** 0.9
     for _ in range(40):
         shares = [share(table, price) for table in tables]

@@ -16,7 +16,8 @@ class Bag(nn.Module):
 
     def __init__(self, layer: Layer, mode: Literal["sum", "mean", "max"] = "mean") -> None:
         super().__init__()
-        self.layer, self.mode = layer, mode
+        self.layer = layer
+        self.mode = mode
 
     def forward(
         self, ids: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None

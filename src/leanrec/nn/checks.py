@@ -26,7 +26,8 @@ def _same(got: Any, wanted: Any, failure: str, tolerance: float = 1e-4) -> None:
 
 def _check_learning(layer: Layer, ids: Tensor) -> None:
     targets = torch.randn(_IDS, layer.embedding_dim)[ids]
-    optimiser, losses = torch.optim.Adam(layer.train().parameters(), lr=0.02), []
+    optimiser = torch.optim.Adam(layer.train().parameters(), lr=0.02)
+    losses = []
     for _ in range(120):
         loss = nn.functional.mse_loss(layer(ids), targets)
         losses.append(loss.item())
@@ -38,7 +39,8 @@ def _check_learning(layer: Layer, ids: Tensor) -> None:
 
 
 def _check_copies(layer: Layer, fresh: Layer, ids: Tensor) -> None:
-    copied, stream = copy.deepcopy(layer), io.BytesIO()
+    copied = copy.deepcopy(layer)
+    stream = io.BytesIO()
     wanted = layer.eval()(ids)
     torch.save(layer.state_dict(), stream)
     fresh.load_state_dict(torch.load(io.BytesIO(stream.getvalue()), weights_only=True))
@@ -62,7 +64,8 @@ def _check_padding(layer: Layer) -> None:
     require(
         not any(part.any() for part in _gradients(layer, torch.tensor([3, 3]))), "padding learns"
     )
-    vectors, bags = layer.eval()(torch.tensor([1, 2])), Bag(layer, "mean")
+    vectors = layer.eval()(torch.tensor([1, 2]))
+    bags = Bag(layer, "mean")
     wanted = torch.stack([vectors.mean(0), torch.zeros_like(vectors[0])])
     _same(bags(torch.tensor([[1, 3, 2], [3, 3, 3]])), wanted, "padding counts in a bag")
 
@@ -75,7 +78,8 @@ def check_embedding(make: Callable[..., Layer], backend: str = "aot_eager") -> N
     """
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        layer, ids = make(padding_idx=None), torch.randint(_IDS, (200,))
+        layer = make(padding_idx=None)
+        ids = torch.randint(_IDS, (200,))
         require(layer(ids[:1].repeat(8)).isfinite().all(), "a batch of one ID gives no vector")
         _check_learning(layer, ids)
         _check_copies(layer, make(padding_idx=None), ids)

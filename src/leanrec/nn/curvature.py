@@ -26,7 +26,8 @@ def table(
 
     `measured` sums each row's mean squared gradients, and `products` their outer products.
     """
-    seen, width = np.maximum(counts, 1), values.shape[1]
+    seen = np.maximum(counts, 1)
+    width = values.shape[1]
     # A rare row's few gradients say little.
     usual = measured.sum() / np.sum(share * seen)
     weights = (measured + _LEANING * usual) * seen / (share * seen + _LEANING) + 1e-12
@@ -42,13 +43,15 @@ def measure(
 
     The embedder must hold one plain table under an exact index.
     """
-    index, vocabulary = embedder.index, site.dictionary
+    index = embedder.index
+    vocabulary = site.dictionary
     weights = torch.zeros(index.rows, dtype=torch.float64)
     metrics = torch.zeros(len(index.starts) - 1, site.width, site.width, dtype=torch.float64)
     starts = torch.from_numpy(index.starts)
     side = torch.zeros(index.rows, site.side_dim) if site.side_dim else None
     for ids, grads in hooks.grads(embedder):
-        rows, grads = ids.rows.cpu(), grads.cpu()
+        rows = ids.rows.cpu()
+        grads = grads.cpu()
         weights.index_add_(0, rows, grads.square().mean(1).double())
         vocabs = torch.bucketize(rows, starts[1:], right=True)
         parts = grads.split(torch.bincount(vocabs, minlength=len(metrics)).tolist())
@@ -56,16 +59,15 @@ def measure(
         if side is not None and ids.side is not None:
             side[rows] = ids.side.detach().cpu()
             side[starts[:-1]] = 0
-    keys, places = site.keys_by_row(index), vocabulary.rows(index)
+    keys = site.keys_by_row(index)
+    places = vocabulary.rows(index)
     counts = np.bincount(places, vocabulary.counts, index.rows)
     share = np.full(index.rows, hooks.measured_share)
     if (own := hooks.own_counts()) is not None:  # a row that is absent today still matters
         share *= (np.bincount(places, own, index.rows) + 1e-9) / np.maximum(counts, 1)
     values = embedder.layer.get_parameter("table.weight").detach().cpu().numpy()
-    measured, products = (
-        hooks.world.all_reduce(weights.numpy()),
-        hooks.world.all_reduce(metrics.numpy()),
-    )
+    measured = hooks.world.all_reduce(weights.numpy())
+    products = hooks.world.all_reduce(metrics.numpy())
     tables = [
         table(values[a:b], measured[a:b], counts[a:b], share[a:b], product, keys[a + 1 : b], hashed)
         for (a, b), product, hashed in zip(

@@ -39,7 +39,9 @@ class Embedder(nn.Module):
 
     def __init__(self, index: KeyIndex, layer: Layer, bits: Bits) -> None:
         super().__init__()
-        self.index, self.layer, self.bits = index, layer, bits
+        self.index = index
+        self.layer = layer
+        self.bits = bits
         self.tap: list[tuple[Ids, Tensor]] | None = None
         """If it is a list, each look-up adds its IDs and vectors, cut off from the weights."""
 
@@ -78,7 +80,8 @@ class Embedder(nn.Module):
         rows if the caller has them, in which 0 may stand for any unseen row.
         """
         if starts is None:
-            rows, known = ids, None
+            rows = ids
+            known = None
         else:
             keys = ids.cpu().numpy()
             found = self.index.find(keys, starts) if found is None else found

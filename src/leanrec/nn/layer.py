@@ -67,7 +67,8 @@ class Layer(nn.Module):
             raise ValueError(f"embedding_dim must be at least 1, not {embedding_dim}")
         if padding_idx is not None and padding_idx < 0 and not self.keyed:
             padding_idx += settings["num_embeddings"]
-        self.embedding_dim, self.padding_idx = embedding_dim, padding_idx
+        self.embedding_dim = embedding_dim
+        self.padding_idx = padding_idx
         self.settings = {"embedding_dim": embedding_dim, **settings}
 
     def lookup(self, ids: Ids) -> Tensor:

@@ -231,7 +231,8 @@ def parse_method(text: str) -> Method:
         raise OptionError(
             f"There is no embedding {name!r}. {choices(name, ['auto', *Method.registry])}"
         )
-    method, options = Method.registry[name], {}
+    method = Method.registry[name]
+    options = {}
     for item in filter(str.strip, rest.split(",")):
         option, _, value = (part.strip() for part in item.partition("="))
         if option not in method.model_fields:

@@ -16,7 +16,8 @@ class Mixed(nn.Module):
 
     def __init__(self, embedders: list[Embedder], choices: list[int]) -> None:
         super().__init__()
-        self.embedders, self.choices = embedders, np.array(choices, np.int64)
+        self.embedders = embedders
+        self.choices = np.array(choices, np.int64)
         self._registered = nn.ModuleList(embedders)
         shapes = [(choices.count(at), embedders[0].shape[1]) for at in range(max(choices) + 1)]
         if min(choices) < 0 or shapes != [embedder.shape for embedder in embedders]:

@@ -35,7 +35,9 @@ class Rows(nn.Module):
     ) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(rows, width))
-        self.distinct, self.decay, self.rate = distinct, decay, rate
+        self.distinct = distinct
+        self.decay = decay
+        self.rate = rate
         self.reader: Callable[[Tensor], tuple[Tensor, Tensor | None]] | None = None
         """Gives the rows asked for, or their distinct ones and each one's place among those."""
         if not self.weight.is_meta:

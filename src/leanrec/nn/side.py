@@ -24,7 +24,8 @@ class Side(nn.Module):
 
     def __init__(self, catalogue: Catalogue, width: int, random: np.random.Generator) -> None:
         super().__init__()
-        self._catalogue, self._random = catalogue, random
+        self._catalogue = catalogue
+        self._random = random
         self.table: Rows | UniformRows = Rows(catalogue.feature_count, width)
 
     def forward(self, keys: Tensor, starts: np.ndarray) -> tuple[Tensor, Tensor]:

@@ -15,11 +15,13 @@ def calibrate(
 ) -> tuple[float, float]:
     """The positive `scale`, unless it is given, and the `shift` that best fit the logits."""
     every = len(labels) // _MOST_ROWS + 1
-    labels, logits = labels[::every], logits[::every].astype(np.float64)
+    labels = labels[::every]
+    logits = logits[::every].astype(np.float64)
     weights = np.ones(len(labels)) if weights is None else weights[::every]
     probability = probabilities(logits)
     pivot = np.average(logits, weights=weights * probability * (1 - probability) + 1e-12)
-    inputs, change = np.array([logits - pivot, np.ones_like(logits)]), np.zeros(2)
+    inputs = np.array([logits - pivot, np.ones_like(logits)])
+    change = np.zeros(2)
     free = slice(0 if scale is None else 1, None)
     if scale is not None:
         change[0] = scale - 1

@@ -26,13 +26,16 @@ def group_aucs(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The AUC and the weight of each group that holds both classes. A tie counts as half."""
     order = np.lexsort((logits, groups))
-    labels, logits, groups = labels[order], logits[order], groups[order]
+    labels = labels[order]
+    logits = logits[order]
+    groups = groups[order]
     weights = np.ones(len(order)) if weights is None else weights[order].astype(np.float64)
     opens = np.r_[True, groups[1:] != groups[:-1]]
     ties = np.flatnonzero(opens | np.r_[True, logits[1:] != logits[:-1]])
     good, bad = (np.add.reduceat(weights * share, ties) for share in (labels, 1 - labels))
     firsts = np.flatnonzero(opens[ties])
-    goods, bads = np.add.reduceat(good, firsts), np.add.reduceat(bad, firsts)
+    goods = np.add.reduceat(good, firsts)
+    bads = np.add.reduceat(bad, firsts)
     wins = np.add.reduceat(good * (np.cumsum(bad) - bad / 2), firsts)
     wins -= goods * (np.cumsum(bads) - bads)
     both = (goods > 0) & (bads > 0)
@@ -49,10 +52,8 @@ def summary(
     labels: np.ndarray, logits: np.ndarray, weights: _Weights = None
 ) -> dict[str, float | None]:
     """Rows, AUC, log loss, that loss over the base rate's, and predicted over actual positives."""
-    rate, loss = (
-        float(np.average(labels.astype(np.float64), weights=weights)),
-        log_loss(labels, logits, weights),
-    )
+    rate = float(np.average(labels.astype(np.float64), weights=weights))
+    loss = log_loss(labels, logits, weights)
     entropy = -rate * np.log(rate) - (1 - rate) * np.log1p(-rate) if 0 < rate < 1 else None
     predicted = float(np.average(probabilities(logits), weights=weights))
     return {

@@ -25,8 +25,10 @@ class _Pool(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (matrix, *bags, weights), gradient = ctx.inputs, array(gradients[0])
-        matrix_grad, weights_grad = empty(*matrix.shape), None
+        matrix, *bags, weights = ctx.inputs
+        gradient = array(gradients[0])
+        matrix_grad = empty(*matrix.shape)
+        weights_grad = None
         kernels.spread(*bags, weights, gradient, matrix_grad.numpy())
         if ctx.needs_input_grad[3]:
             weights_grad = empty(len(weights)).zero_()
@@ -74,15 +76,18 @@ class _Dots(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, matrix: Tensor, index: Tensor, queries: Tensor) -> Tensor:
-        offsets, out = np.arange(len(index) + 1) * index.shape[1], empty(*index.shape)
-        ctx.bags, ctx.queries = (array(matrix), array(index).ravel(), offsets), array(queries)
+        offsets = np.arange(len(index) + 1) * index.shape[1]
+        out = empty(*index.shape)
+        ctx.bags = (array(matrix), array(index).ravel(), offsets)
+        ctx.queries = array(queries)
         kernels.dots(*ctx.bags, ctx.queries, out.numpy().ravel())
         return out
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         weights = array(gradients[0]).ravel()
-        matrix_grad, queries_grad = empty(*ctx.bags[0].shape), empty(*ctx.queries.shape)
+        matrix_grad = empty(*ctx.bags[0].shape)
+        queries_grad = empty(*ctx.queries.shape)
         kernels.pool_into(*ctx.bags, weights, queries_grad.numpy())
         kernels.spread(*ctx.bags[1:], weights, ctx.queries, matrix_grad.numpy())
         return matrix_grad, None, queries_grad

@@ -13,15 +13,15 @@ from leanrec.ops.tensors import array, use_kernels
 class _NormMish(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, shares: Tensor, weight: Tensor, bias: Tensor) -> Any:
-        inputs, parts = array(values), array(shares)
+        inputs = array(values)
+        parts = array(shares)
         offset, square = kernels.totals(kernels.moments, inputs, parts)
-        mean, variance = array(values[0].float()) + offset, np.maximum(square - offset**2, 0)
+        mean = array(values[0].float()) + offset
+        variance = np.maximum(square - offset**2, 0)
         inverse = 1 / np.sqrt(variance + np.float32(kernels.EPSILON))
         scale = array(weight) * inverse
-        affine, out = (
-            np.array([scale, array(bias) - mean * scale, mean]),
-            values.new_empty(values.shape),
-        )
+        affine = np.array([scale, array(bias) - mean * scale, mean])
+        out = values.new_empty(values.shape)
         kernels.activate(inputs, affine, array(out))
         ctx.inputs = inputs, parts, affine, inverse
         statistics = torch.from_numpy(np.array([mean, variance]))
@@ -31,7 +31,8 @@ class _NormMish(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         inputs, parts, affine, inverse = ctx.inputs
-        out, (scale, _, mean) = gradients[0].new_empty(inputs.shape), affine
+        out = gradients[0].new_empty(inputs.shape)
+        scale, _, mean = affine
         bias_grad, spread = kernels.totals(
             kernels.grads, inputs, affine, array(gradients[0]), array(out)
         )

@@ -27,24 +27,28 @@ class _Project(torch.autograd.Function):
         runs: np.ndarray,
         others: np.ndarray,
     ) -> Tensor:
-        dtype, blocks = compute_dtype(matrix), weight.view(len(weight), len(index), -1)
-        many, places = torch.from_numpy(others), np.empty((index.shape[1], len(runs)), np.int32)
-        wide, rest = index.index_select(0, many), blocks.index_select(1, many).flatten(1).to(dtype)
+        dtype = compute_dtype(matrix)
+        blocks = weight.view(len(weight), len(index), -1)
+        many = torch.from_numpy(others)
+        places = np.empty((index.shape[1], len(runs)), np.int32)
+        wide = index.index_select(0, many)
+        rest = blocks.index_select(1, many).flatten(1).to(dtype)
         flat = gather_fields(matrix, wide, blocks.shape[2], dtype).flatten(1)
         ctx.plain = many, wide, vocabs[others], flat, rest
-        ctx.few, out = (
-            (array(matrix), array(blocks), runs, places),
-            flat.new_empty(len(flat), len(bias)),
-        )
+        ctx.few = (array(matrix), array(blocks), runs, places)
+        out = flat.new_empty(len(flat), len(bias))
         recurring.forward(*ctx.few, array(index), array(bias), array(out))
         return out.addmm_(flat, rest.T)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        gradient, (many, wide, vocabs, flat, rest) = gradients[0].contiguous(), ctx.plain
-        matrix_grad, blocks_grad = empty(*ctx.few[0].shape).zero_(), empty(*ctx.few[1].shape)
+        gradient = gradients[0].contiguous()
+        many, wide, vocabs, flat, rest = ctx.plain
+        matrix_grad = empty(*ctx.few[0].shape).zero_()
+        blocks_grad = empty(*ctx.few[1].shape)
         recurring_grads = recurring.backward(ctx.few, array(gradient), blocks_grad.numpy())
-        (units, _, dim), vectors = blocks_grad.shape, matrix_grad.numpy()
+        units, _, dim = blocks_grad.shape
+        vectors = matrix_grad.numpy()
         for _, first, source, rows in ctx.few[2].tolist():
             vectors[first : first + rows, :dim] += recurring_grads[source : source + rows, :dim]
         blocks_grad.index_copy_(1, many, (flat.T @ gradient).float().T.view(units, len(many), dim))
@@ -70,7 +74,8 @@ def project(
     """`linear(stacked.flatten(1), weight, bias)`, for a `weight` of `[units, fields * dim]`."""
     if not use_kernels(matrix):
         return project_torch(matrix, index, weight, bias)
-    dim, half = weight.shape[1] // len(index), compute_dtype(matrix) == torch.bfloat16
+    dim = weight.shape[1] // len(index)
+    half = compute_dtype(matrix) == torch.bfloat16
     runs, many = recurring.split(vocabs, starts, index.shape[1], len(weight), dim, half)
     if len(runs):
         return _Project.apply(matrix, weight, bias, index, vocabs, runs, many)

@@ -12,7 +12,8 @@ from leanrec.ops.tensors import array, empty, use_kernels
 class _Shrink(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, s: Tensor, offset: float) -> Tensor:
-        out, ctx.grads = empty(*values.shape), empty(*values.shape)
+        out = empty(*values.shape)
+        ctx.grads = empty(*values.shape)
         kernels.forward(array(values), array(s), offset, out.numpy(), ctx.grads.numpy())
         return out
 

@@ -27,7 +27,9 @@ class _Stack(torch.autograd.Function):
     def forward(
         ctx: Any, matrix: Tensor, index: Tensor, vocabs: np.ndarray, dim: int, dtype: torch.dtype
     ) -> Tensor:
-        ctx.shape, ctx.index, ctx.vocabs = matrix.shape, index, vocabs
+        ctx.shape = matrix.shape
+        ctx.index = index
+        ctx.vocabs = vocabs
         return gather_fields(matrix, index, dim, dtype)
 
     @staticmethod

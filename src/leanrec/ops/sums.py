@@ -41,13 +41,15 @@ class _Sums(torch.autograd.Function):
     def forward(
         ctx: Any, matrix: Tensor, index: Tensor, vocabs: np.ndarray, starts: np.ndarray, dim: int
     ) -> tuple[Tensor, Tensor]:
-        ctx.summary, ctx.dim = summarise(matrix, index, vocabs, starts, dim, True, Workspace()), dim
+        ctx.summary = summarise(matrix, index, vocabs, starts, dim, True, Workspace())
+        ctx.dim = dim
         ctx.set_materialize_grads(False)
         return torch.from_numpy(ctx.summary.terms[0]), torch.from_numpy(ctx.summary.terms[1])
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        summary, times = ctx.summary, np.eye(2, dtype=np.float32)
+        summary = ctx.summary
+        times = np.eye(2, dtype=np.float32)
         parts = [
             summary_grad(summary, GradParts(ctx.dim, sums, array(grads), own))
             for sums, grads, own in zip(

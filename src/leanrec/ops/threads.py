@@ -14,7 +14,8 @@ import torch
 
 from leanrec.host.threads import asked, usable_threads
 
-_LOOK, _LONGEST_HOLD = 0.1, 4  # seconds
+_LOOK = 0.1  # seconds
+_LONGEST_HOLD = 4
 _CROWDED = 0.3  # of a look, spent waiting for a core
 
 
@@ -35,7 +36,8 @@ def _hold_team(stop: threading.Event, seconds: float) -> None:
 
 def _watch(stop: threading.Event) -> None:
     """The first holds are short, because the process's own threads can crowd it for a moment."""
-    before, hold = _queued(), _LOOK
+    before = _queued()
+    hold = _LOOK
     while not stop.wait(_LOOK):
         crowded = _queued() - before >= _CROWDED * _LOOK
         hold = min(2 * hold, _LONGEST_HOLD) if crowded else _LOOK

@@ -40,7 +40,9 @@ def decode_torch(packed: Tiered, rows: Tensor) -> Tensor:
     tier = first_tier + packed.tiers[rows]
     bits = packed.bits[tier]
     position = start[:, None] + bits.cumsum(1) - bits
-    data, byte, levels = packed.words.view(torch.uint8), position // 8, 2**bits
+    data = packed.words.view(torch.uint8)
+    byte = position // 8
+    levels = 2**bits
     codes = (data[byte].long() + 256 * data[byte + 1].long()) // 2 ** (position % 8) % levels
     axes = (codes - (levels - 1).float() * 0.5) * packed.steps[tier]
     return packed.centre[group] + (axes[:, None] @ packed.basis[group]).squeeze(1)
@@ -57,7 +59,8 @@ def decode(packed: Tiered, rows: Tensor) -> Tensor:
 
 def decoder(packed: Tiered) -> Callable[[np.ndarray], np.ndarray]:
     """`decode` for a few rows at a time, as arrays."""
-    parts, width = [part.numpy() for part in packed], packed.centre.shape[1]
+    parts = [part.numpy() for part in packed]
+    width = packed.centre.shape[1]
 
     def read(rows: np.ndarray) -> np.ndarray:
         kernels.decode(*parts, rows, out := np.empty((len(rows), width), np.float32), few=True)

@@ -43,7 +43,8 @@ class Built(NamedTuple):
 
 def read(data: Any, options: TrainOptions, world: ProcessGroup = SINGLE, **how: Any) -> Dataset:
     """The log, with what the chosen methods and backbone need of it. See `Reading` for `how`."""
-    chosen, backbones = methods(options), list(map(backbone_named, models(options)))
+    chosen = methods(options)
+    backbones = list(map(backbone_named, models(options)))
     width = (options.dim or 16) * any(backbone.has_vectors for backbone in backbones) + 1
     how.setdefault("continuous", any(method.continuous for method in chosen))
     how |= {"world": world, "checksums": options.checkpoint is not None}
@@ -153,7 +154,8 @@ def _updated(dataset: Dataset, options: TrainOptions, run: Run, warm_start: Warm
         best.advance()
         rival.advance(best.loss)
         if rival.loss < best.loss:
-            best, run = rival, firmer
+            best = rival
+            run = firmer
         del rival
     saved = saving.save(best, found, options)
     del best
@@ -181,10 +183,8 @@ def rebuild(folder: Path, data: Any, changes: dict[str, Any]) -> Built:
         # The penalty on the summed loss stays as it was.
         l2 = float(f"{(options.l2 or 0) * warm_start.rows / rows:.4g}")
         options = options.model_copy(update={"l2": l2})
-        stage_cache, prior = (
-            checkpoint.stage_cache(dataset.source),
-            warm_start.prior.faded(warm_start.fade(rows)),
-        )
+        stage_cache = checkpoint.stage_cache(dataset.source)
+        prior = warm_start.prior.faded(warm_start.fade(rows))
         run = replace(run, seed=options.seed, stage_cache=stage_cache, earlier=prior)
         saved = _updated(dataset, options, run, warm_start)
         # How this file was written says nothing about the next.

@@ -56,7 +56,8 @@ def _float32_bytes(dataset: Dataset, recipe: Recipe) -> int:
 
 
 def _valid_logits(network: Network, dataset: Dataset) -> np.ndarray:
-    ids, valid = network.ids_of(dataset.vocabulary), dataset.valid
+    ids = network.ids_of(dataset.vocabulary)
+    valid = dataset.valid
     parts = (valid.slice(at, at + _SCORED_ROWS) for at in range(0, len(valid), _SCORED_ROWS))
     return np.concatenate([network.logits(part.translate(ids)) for part in parts])
 
@@ -79,8 +80,11 @@ def save(fit: Fit, found: Plan, options: TrainOptions, before: Saved | None = No
     A fit that has learned the validation rows would flatter itself on them, so it takes its
     figures and its scale from the one `before` it.
     """
-    network, recipe, dataset = fit.finish(), fit.recipe, fit.dataset
-    valid, logits = dataset.valid, _valid_logits(network, dataset)
+    network = fit.finish()
+    recipe = fit.recipe
+    dataset = fit.dataset
+    valid = dataset.valid
+    logits = _valid_logits(network, dataset)
     scale, shift = calibrate(valid.labels, logits, valid.weights, before.scale if before else None)
     network.head.rescale(scale, shift + math.log(options.negative_rate))
     sections = contents.encode(dataset, network, found.dense_bits)

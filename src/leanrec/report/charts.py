@@ -76,7 +76,8 @@ def charts(result: Result) -> dict[str, str]:
             ("time", _time, (4.6, 3.4)),
             ("calibration", _calibration, (4.6, 3.4)),
         ):
-            figure, text = Figure(size, layout="constrained"), io.StringIO()
+            figure = Figure(size, layout="constrained")
+            text = io.StringIO()
             draw(axes := figure.subplots(), result)
             axes.grid(color="#e6e6e6")
             axes.legend(frameon=False, loc="best" if name == "time" else "lower right")

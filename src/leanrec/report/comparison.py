@@ -53,7 +53,8 @@ def _names(embeddings: str | Sequence[str] | None) -> list[str]:
 
 def _halves(dataset: Dataset, seed: int) -> tuple[Dataset, Examples]:
     """The dataset with half of its validation rows, and the other half as keys."""
-    labels, random = dataset.valid.labels, np.random.default_rng(seed)
+    labels = dataset.valid.labels
+    random = np.random.default_rng(seed)
     if min(labels.sum(), (1 - labels).sum()) < 2:
         raise DataError("The validation rows need two of each class. Give more rows, or --test.")
     order = np.lexsort((random.random(len(labels)), labels))
@@ -67,7 +68,8 @@ def _read(test: Any, schema: Schema, options: TrainOptions) -> Examples:
     """The test rows, as keys."""
     label = schema.label
     assert label
-    names, parts = [*schema.names, label.name, *filter(None, [options.weight])], []
+    names = [*schema.names, label.name, *filter(None, [options.weight])]
+    parts = []
     commas = schema.commas_with(options.weight)
     source = Source(test, names, options, label.name, schema.header, commas=commas)
     decimal = options.decimal or schema.decimal
@@ -99,7 +101,8 @@ def _one(
     dataset: Dataset, base: Schema, test: Examples, options: TrainOptions, run: Run, data: Any
 ) -> dict[str, Any]:
     _log.info("Training %s at %s.", options.embedding, format_size(options.budget or 0))
-    start, read_before = time.perf_counter(), run.stage_cache.spared
+    start = time.perf_counter()
+    read_before = run.stage_cache.spared
     built = fit_dataset(dataset, options, run)
     seconds = time.perf_counter() - start + run.stage_cache.spared - read_before
     model = ModelFile.read(built.data, "The new model")
@@ -148,7 +151,8 @@ def compare(
             check_output(path, data, given.valid, test, options.get("config"))
             outputs.check_replaces(path, kind)
 
-    models, skipped = [], []
+    models = []
+    skipped = []
     with notes(not given.quiet), threads(given.threads), tempfile.TemporaryDirectory() as folder:
         dataset = read(data, given, continuous=any(continuous))
         dataset, rows = (

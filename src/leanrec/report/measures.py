@@ -20,7 +20,8 @@ def auc_interval(
 ) -> tuple[float, float]:
     """A 95% interval for the AUC over rows like these, by DeLong's variance."""
     weights = np.ones(len(labels)) if weights is None else weights.astype(np.float64)
-    ranks, variance = np.unique(logits, return_inverse=True)[1], 0.0
+    ranks = np.unique(logits, return_inverse=True)[1]
+    variance = 0.0
     auc = metrics.auc(labels, logits, weights) or 0
     for own, centre in ((labels > 0, auc), (labels == 0, 1 - auc)):
         others = np.bincount(ranks, weights * ~own)
@@ -31,7 +32,8 @@ def auc_interval(
 
 def familiarity(dataset: Dataset, keys: Examples) -> dict[str, np.ndarray]:
     """Masks of the rows whose rarest single ID was frequent, rare and unseen in training."""
-    schema, vocabulary = dataset.schema, dataset.vocabulary
+    schema = dataset.schema
+    vocabulary = dataset.vocabulary
     index = vocabulary.index(vocabulary.frequent(1), fingerprints=False)
     counts = np.bincount(vocabulary.rows(index), vocabulary.counts, index.rows)
     counts[index.starts[:-1]] = 0

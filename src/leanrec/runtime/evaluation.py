@@ -33,8 +33,11 @@ class _Scores:
     """
 
     def __init__(self, grouped: bool) -> None:
-        self._grouped, self._spill_file, self.count = grouped, SpillFile(), 0
-        self._merged, self._fresh = np.empty(0, _ROW), [np.empty(0, _ROW)]
+        self._grouped = grouped
+        self._spill_file = SpillFile()
+        self.count = 0
+        self._merged = np.empty(0, _ROW)
+        self._fresh = [np.empty(0, _ROW)]
         self._blocks: list[tuple[Spilled | np.ndarray, np.ndarray]] = []
 
     def add(self, rows: np.ndarray) -> None:
@@ -44,7 +47,8 @@ class _Scores:
         self.count += len(rows)
 
     def _merge(self) -> None:
-        rows, self._fresh = np.concatenate(self._fresh), [self._merged[:0]]
+        rows = np.concatenate(self._fresh)
+        self._fresh = [self._merged[:0]]
         if self._grouped:
             parts = (mixed(rows["group"].copy()) >> np.uint64(64 - _PART_BITS)).astype(np.uint16)
             bounds = np.r_[0, np.bincount(parts, minlength=2**_PART_BITS).cumsum()]
@@ -55,7 +59,8 @@ class _Scores:
             return_inverse=True,
         )
         self._merged = np.zeros(len(cells), _ROW)
-        self._merged["label"], self._merged["logit"] = cells % 2, cells // 2 * _GRID
+        self._merged["label"] = cells % 2
+        self._merged["logit"] = cells // 2 * _GRID
         self._merged["weight"] = np.bincount(places, rows["weight"])
 
     def rows(self) -> np.ndarray:
@@ -99,7 +104,8 @@ def evaluate(
     if weight:
         readers["weight"] = weight, partial(reading.weights, decimal=schema.decimal)
     names = [*schema.names, *(name for name, _ in readers.values())]
-    scores, unseen = _Scores(bool(group)), np.zeros((2, len(schema.fields)), np.int64)
+    scores = _Scores(bool(group))
+    unseen = np.zeros((2, len(schema.fields)), np.int64)
     with progress("Scoring") as advance:
         for cells in source.filled_batches(names, [label.name]):
             rows = np.ones(len(cells[label.name]), _ROW)

@@ -21,14 +21,14 @@ MOST_ROWS = 512
 def _plan(schema: Schema, reader: RowReader) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The `fields`, `sources` and `edges` of `few.table_rows`."""
     places = {column.name: (at, 0) for at, column in enumerate(reader.ids)}
-    ranges, edges = dict.fromkeys(places, (0, 0)), list[float]()
+    ranges = dict.fromkeys(places, (0, 0))
+    edges = list[float]()
     for at, column in enumerate(reader.numeric):
-        places[column.name], ranges[column.name] = (
-            (-1, at),
-            (len(edges), len(edges) + len(column.edges)),
-        )
+        places[column.name] = (-1, at)
+        ranges[column.name] = (len(edges), len(edges) + len(column.edges))
         edges += column.edges
-    fields, sources = [], list[tuple[int, ...]]()
+    fields = []
+    sources = list[tuple[int, ...]]()
     for at, (field, vocab) in enumerate(zip(schema.fields, schema.layout.vocabs, strict=True)):
         counter = at - len(schema.fields) + len(schema.counters)
         fields.append((vocab, counter, len(sources), len(sources) + len(field.columns)))
@@ -44,17 +44,16 @@ def compile_quick(
     schema: Schema, reader: RowReader, network: Network, counters: Counters | None
 ) -> Quick | None:
     """The quick form of a loaded model, if it has one."""
-    embedder, fused = network.embedder, network.fused
+    embedder = network.embedder
+    fused = network.fused
     if not (fused and isinstance(embedder, Embedder) and network.side is None):
         return None
     layer = embedder.layer
     if not isinstance(layer, TableEmbedding) or type(layer).lookup is not TableEmbedding.lookup:
         return None
     assert isinstance(layer.table, PackedRows)
-    counted, read = (
-        counters or Counters(embedder.index, np.empty(0, np.uint8)),
-        layer.table.reader(),
-    )
+    counted = counters or Counters(embedder.index, np.empty(0, np.uint8))
+    read = layer.table.reader()
     tables = *_plan(schema, reader), embedder.index.tables, counted.index.tables, counted.levels
 
     def logits(rows: PlainRows, unseen: np.ndarray) -> np.ndarray:

@@ -35,7 +35,8 @@ class Ranker:
         self, users: np.ndarray, items: np.ndarray, histories: Ragged | None = None
     ) -> Iterator[np.ndarray]:
         """Each user's scores for all of `items`. `histories` replace the stored ones."""
-        known, places = self.catalogue.user_rows(users) > 0, self.catalogue.places(items)
+        known = self.catalogue.user_rows(users) > 0
+        places = self.catalogue.places(items)
         popular = np.append(self.catalogue.popular_scores, self.catalogue.popular_scores[-1] - 1)[
             places
         ]
@@ -43,7 +44,8 @@ class Ranker:
         if self.catalogue.histories is None:
             histories = None
         else:
-            histories, size = histories or self.catalogue.history_of(users), _PAIRS // 32
+            histories = histories or self.catalogue.history_of(users)
+            size = _PAIRS // 32
             known |= np.diff(histories.offsets) > 0
         step = max(size // max(len(items), 1), 1)
         with progress("Ranking") as advance:
@@ -75,13 +77,18 @@ class Ranker:
 
         An item that the catalogue does not list can never be recommended, and counts as a miss.
         """
-        users, catalogue = np.unique(events[0]), self.catalogue
-        wanted, past = by_user(events, users), by_user(seen, users)
-        gains, results = 1 / np.log2(np.arange(k) + 2), []
+        users = np.unique(events[0])
+        catalogue = self.catalogue
+        wanted = by_user(events, users)
+        past = by_user(seen, users)
+        gains = 1 / np.log2(np.arange(k) + 2)
+        results = []
         for user, scores in enumerate(self.scores(users, catalogue.keys)):
-            targets, untouched = catalogue.places(wanted.at(user)), np.ones(len(scores) + 1, bool)
+            targets = catalogue.places(wanted.at(user))
+            untouched = np.ones(len(scores) + 1, bool)
             untouched[targets] = untouched[catalogue.places(past.at(user))] = False
-            others, own = np.sort(scores[untouched[:-1]]), -np.sort(-scores[targets[targets >= 0]])
+            others = np.sort(scores[untouched[:-1]])
+            own = -np.sort(-scores[targets[targets >= 0]])
             below = (
                 np.searchsorted(others, own, "left") + np.searchsorted(others, own, "right")
             ) / 2

@@ -34,7 +34,9 @@ class Recommender:
     """What `Model` does with a catalogue."""
 
     def __init__(self, schema: Schema, ranker: Ranker) -> None:
-        self._columns, self._ranker, self._catalogue = schema.columns, ranker, ranker.catalogue
+        self._columns = schema.columns
+        self._ranker = ranker
+        self._catalogue = ranker.catalogue
         self._schema = schema
 
     def _keys(self, column: int, cells: pa.Array) -> np.ndarray:
@@ -106,13 +108,16 @@ class Recommender:
         """See `Model.recommend`."""
         _check_k(k)
         users = frames.as_list(users)
-        keys, past, histories = self._keys(USER, frames.values(users)), _NO_EVENTS[0], None
+        keys = self._keys(USER, frames.values(users))
+        past = _NO_EVENTS[0]
+        histories = None
         if history is not None:
             if len(users) != 1:
                 raise OptionError("A fresh history belongs to one user. Ask for one at a time.")
             past = self._keys(ITEM, frames.values(history))
             histories = Ragged.of(past, np.array([len(past)])).last(HISTORY_LENGTH)
-        ids, items = self._catalogue.ids, self._catalogue.keys
+        ids = self._catalogue.ids
+        items = self._catalogue.keys
         if candidates is not None:
             ids = frames.as_list(candidates)
             items, firsts = np.unique(self._keys(ITEM, frames.values(ids)), return_index=True)

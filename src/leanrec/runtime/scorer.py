@@ -30,7 +30,8 @@ class Scorer:
     """
 
     def __init__(self, data: bytes, schema: Schema) -> None:
-        self._data, self._schema = data, schema
+        self._data = data
+        self._schema = schema
 
     def __reduce__(self) -> tuple[type, tuple[bytes]]:
         return type(self), (self._data,)
@@ -137,7 +138,8 @@ class Scorer:
         **file_options: Any,
     ) -> dict[str, Any]:
         """Quality on labelled rows. `label` is needed only if that column has another name here."""
-        dialect, known = FileOptions.parse(**file_options), self._schema.label
+        dialect = FileOptions.parse(**file_options)
+        known = self._schema.label
         if known is None:
             raise OptionError("The export of a model of events only scores. Use the model file.")
         known = known.model_copy(update={"name": label or known.name})

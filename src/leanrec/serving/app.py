@@ -61,7 +61,8 @@ def _rows(body: bytes) -> list[dict[str, Any]]:
 
 class _Service:
     def __init__(self, settings: Settings) -> None:
-        self._settings, self.watch = settings, Watch(settings.model)
+        self._settings = settings
+        self.watch = Watch(settings.model)
         self._bearer = settings.token and f"bearer {settings.token}".encode()
 
     def authorise(self, request: Request) -> None:
@@ -73,7 +74,9 @@ class _Service:
                 raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
 
     async def _body(self, request: Request) -> bytes:
-        most, parts, size = self._settings.max_body, [], 0
+        most = self._settings.max_body
+        parts = []
+        size = 0
         too_long = HTTPException(413, f"body: it is over the limit of {most:,} bytes.")
         if int(request.headers.get("content-length", 0)) > most:
             raise too_long
@@ -90,13 +93,15 @@ class _Service:
         self, name: str, answer: Callable[[Scorer, bytes], Any], inline: int
     ) -> Callable[[Request], Awaitable[Response]]:
         """An endpoint that checks, answers and counts a request."""
-        latency, answered = meters.LATENCY.labels(name), meters.REQUESTS.labels(name, "200")
+        latency = meters.LATENCY.labels(name)
+        answered = meters.REQUESTS.labels(name, "200")
 
         async def endpoint(request: Request) -> Response:
             start = time.perf_counter()
             try:
                 self.authorise(request)
-                body, model = await self._body(request), self.watch.model
+                body = await self._body(request)
+                model = self.watch.model
                 try:
                     if len(body) < inline:
                         content = answer(model, body)
@@ -114,7 +119,8 @@ class _Service:
         return endpoint
 
     def predict(self, model: Scorer, body: bytes) -> Any:
-        rows, most = _rows(body), self._settings.max_rows
+        rows = _rows(body)
+        most = self._settings.max_rows
         if len(rows) > most:
             raise HTTPException(413, f"rows: there are {len(rows):,}, and the limit is {most:,}.")
         unseen = np.zeros((2, len(model.fields)), np.int64)

@@ -33,9 +33,11 @@ class Watch:
     """`model` is replaced whole, so a request that has read it keeps one model to its end."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._stopping = path, threading.Event()
+        self._path = path
+        self._stopping = threading.Event()
         self._seen = self._stamp()
-        self.model, self.loads = _warm(path), 1
+        self.model = _warm(path)
+        self.loads = 1
         self._thread = threading.Thread(target=self._run, name="leanrec-watch", daemon=True)
 
     def _stamp(self) -> tuple[int, ...] | None:
@@ -51,7 +53,8 @@ class Watch:
                 continue
             self._seen = stamp
             try:
-                self.model, self.loads = _warm(self._path), self.loads + 1
+                self.model = _warm(self._path)
+                self.loads = self.loads + 1
             except Exception as error:  # whatever it is, the old model must go on serving
                 meters.RELOADS.labels("failed").inc()
                 _log.warning("The old model is still serving. %s", error)

@@ -35,7 +35,8 @@ def fingerprinted(keys: np.ndarray) -> np.ndarray:
 
 def _sets(keys: np.ndarray, lossy: bool) -> _Sets:
     cut = fingerprinted(keys) & lossy
-    exact, hashes = np.sort(keys[~cut]), np.sort(mixed(keys[cut]))
+    exact = np.sort(keys[~cut])
+    hashes = np.sort(mixed(keys[cut]))
     present = exact[exact != MISSING]
     least = int(present[0]) if len(present) else 0
     values = np.where(exact == MISSING, 0, exact - least + 1).view(np.uint64)

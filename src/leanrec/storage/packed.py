@@ -75,7 +75,8 @@ class UniformRows(PackedRows, kind="uniform"):
         return values if self.scale is None else values * self.scale
 
     def reader(self) -> Callable[[np.ndarray], np.ndarray]:
-        values, scale = self.values.numpy(), self.state().get("scale", np.float32(1))
+        values = self.values.numpy()
+        scale = self.state().get("scale", np.float32(1))
         return lambda rows: values.take(rows, 0) * scale
 
     def state(self) -> Tree:

@@ -97,7 +97,8 @@ def decode_all(data: memoryview) -> list[Tree]:
         dtype, *shape = node["@"]
         if dtype not in _DTYPES or min(shape, default=0) < 0:
             raise ValueError("an array of an unknown kind")
-        length, block = math.prod(shape) * np.dtype(dtype).itemsize, next(blocks, memoryview(b""))
+        length = math.prod(shape) * np.dtype(dtype).itemsize
+        block = next(blocks, memoryview(b""))
         raw = block if len(block) == length else _inflate(block, length)
         values = np.frombuffer(raw, dtype).reshape(shape).copy()
         if values.dtype.kind == "f" and not np.isfinite(values).all():

@@ -51,7 +51,8 @@ class SparseRows(PackedRows, kind="sparse"):
     @classmethod
     def pack(cls, table: Tensor, kept: Tensor, bits: Bits) -> Self:
         """The weights of `table` where `kept` is true, rounded to `bits`."""
-        dense, mask = UniformRows.pack(table * kept, bits).state(), kept.cpu().numpy()
+        dense = UniformRows.pack(table * kept, bits).state()
+        mask = kept.cpu().numpy()
         return cls(**cls._around(mask, dense, dense["values"][mask]))
 
     def forward(self, rows: Tensor) -> Tensor:
@@ -63,7 +64,8 @@ class SparseRows(PackedRows, kind="sparse"):
 
     def state(self) -> Tree:
         scale = {} if self.scale is None else {"scale": self.scale.cpu().numpy()}
-        values, mask = self.values.cpu().numpy()[1:], self.mask.cpu().numpy()
+        values = self.values.cpu().numpy()[1:]
+        mask = self.mask.cpu().numpy()
         return {"values": values, **scale, "width": self.shape[1], "mask": mask}
 
     def row_bits(self) -> np.ndarray:

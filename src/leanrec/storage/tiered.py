@@ -16,7 +16,8 @@ from leanrec.storage.packed import PackedRows
 from leanrec.storage.section import Tree, blank, expect
 
 MAX_BITS = 8
-_STEPS_PER_OCTAVE, _STEP_ONE = 6, 170
+_STEPS_PER_OCTAVE = 6
+_STEP_ONE = 170
 
 
 def step_codes(steps: np.ndarray) -> np.ndarray:
@@ -99,7 +100,8 @@ class TieredRows(PackedRows, kind="tiered"):
         centre = np.zeros((len(rows), width), np.float32)
         for group, frame in enumerate(np.split(frames, np.cumsum(lines)[:-1])):
             if len(frame):
-                centre[group], basis[group, : len(frame) - 1] = frame[0], frame[1:]
+                centre[group] = frame[0]
+                basis[group, : len(frame) - 1] = frame[1:]
         offsets = [
             ends[start : start + count : BLOCK] for start, count in np.c_[firsts[:-1, 0], rows]
         ]
@@ -117,7 +119,8 @@ class TieredRows(PackedRows, kind="tiered"):
         for name, part in zip(Tiered._fields, parts, strict=True):
             self.register_buffer(name, torch.from_numpy(np.ascontiguousarray(part)), False)
         self._small = {"groups": groups, "tiers": tiers, "bits": bits, "steps": steps}
-        self._frames, self._code_bytes = frames, len(codes)
+        self._frames = frames
+        self._code_bytes = len(codes)
 
     @staticmethod
     def size_template(groups: list[Group]) -> Tree:
@@ -127,7 +130,8 @@ class TieredRows(PackedRows, kind="tiered"):
     @classmethod
     def pack(cls, groups: list[Group]) -> Self:
         """Round the groups' coordinates."""
-        codes, widths = [], []
+        codes = []
+        widths = []
         for group in groups:
             bits = group.bits[group.tiers]
             half = half_range(group.bits)[group.tiers]

@@ -34,7 +34,8 @@ def weights_template(module: nn.Module, bits: Bits) -> Tree:
 def pack_weights(module: nn.Module, bits: Bits) -> Tree:
     """The stored form of the module's parameters."""
     dtype = np.float32 if bits == 32 else np.float16
-    codes, floats = [np.empty(0, np.int8)], [np.empty(0, dtype)]
+    codes = [np.empty(0, np.int8)]
+    floats = [np.empty(0, dtype)]
     for parameter in module.parameters():
         values = parameter.detach().cpu().numpy().clip(np.finfo(dtype).min, np.finfo(dtype).max)
         if _coded(parameter, bits):
@@ -60,10 +61,13 @@ def load_weights(module: nn.Module, state: Tree) -> None:
     for name, parameter in list(module.named_parameters()):
         count = parameter.numel()
         if _coded(parameter, state["bits"]):
-            scale, floats = floats[: len(parameter)] / _SCALE_UNIT, floats[len(parameter) :]
-            values, codes = codes[:count].view(len(scale), -1) * scale[:, None], codes[count:]
+            scale = floats[: len(parameter)] / _SCALE_UNIT
+            floats = floats[len(parameter) :]
+            values = codes[:count].view(len(scale), -1) * scale[:, None]
+            codes = codes[count:]
         else:
-            values, floats = floats[:count].clone(), floats[count:]
+            values = floats[:count].clone()
+            floats = floats[count:]
         parent, _, leaf = name.rpartition(".")
         weight = nn.Parameter(values.view(parameter.shape), requires_grad=False)
         setattr(module.get_submodule(parent), leaf, weight)

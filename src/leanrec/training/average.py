@@ -34,13 +34,15 @@ class Average:
             for live in self._live
         ]
         self._best: list[Tensor] = []
-        self._count, self._kept = 0, False
+        self._count = 0
+        self._kept = False
 
     def add(self, blend: Callable[[Tensor, Tensor, float], None]) -> None:
         """Take in the network's present weights, with `Trainer.blend`."""
         self._count += 1
         if self._kept:
-            self._mean, self._kept = [_copy(mean) for mean in self._mean], False
+            self._mean = [_copy(mean) for mean in self._mean]
+            self._kept = False
         for mean, live in zip(self._mean, self._live, strict=True):
             blend(mean, live, (_RECENCY + 1) / (self._count + _RECENCY))
 
@@ -70,7 +72,8 @@ class Average:
 
     def keep(self) -> None:
         """Remember the present average as the best. It is copied only if it changes again."""
-        self._best, self._kept = list(self._mean), True
+        self._best = list(self._mean)
+        self._kept = True
 
     def finish(self) -> None:
         """Give the network the best weights."""

@@ -62,12 +62,18 @@ class Fit:
     def __init__(
         self, dataset: Dataset, recipe: Recipe, budgets: Sequence[int] | None, run: Run
     ) -> None:
-        self.dataset, self.recipe, self.loss, self.world = dataset, recipe, math.inf, dataset.world
+        self.dataset = dataset
+        self.recipe = recipe
+        self.loss = math.inf
+        self.world = dataset.world
         self.prior: Prior | None = None
         self.epochs: dict[str, float] = {}
         """After how many each whole fit was at its best, by its stage's name."""
         self._replaying = True
-        self._run, self._budgets, self._stage, self._fitted = run, budgets, 0, False
+        self._run = run
+        self._budgets = budgets
+        self._stage = 0
+        self._fitted = False
         self._random = np.random.default_rng(0)
         self._taught: tuple[Dataset, list[np.ndarray]] | None = None
         earlier = len(run.earlier.vectors) if run.earlier else 0
@@ -79,7 +85,8 @@ class Fit:
         self._choices = recipe.methods(dataset.schema)[1]
         with self._seeded():
             self._parts = [(method, site, method.build(site)) for method, site in sites]
-            head, side = recipe.head(dataset.schema.layout), None
+            head = recipe.head(dataset.schema.layout)
+            side = None
             if dataset.catalogue and dataset.catalogue.features:
                 side = Side(dataset.catalogue, recipe.width, self._random)
         rate = min(max(dataset.rate, 1e-6), 1 - 1e-6)
@@ -95,7 +102,8 @@ class Fit:
     @property
     def _known_rows(self) -> float:
         """How many rows the model stands on: its own and, in an update, what is left of the old."""
-        earlier, dataset = self._run.earlier, self.dataset
+        earlier = self._run.earlier
+        dataset = self.dataset
         own = dataset.only_held_out().rows if self._run.resumes else dataset.rows
         return own + (earlier.rows if earlier else 0)
 
@@ -154,12 +162,14 @@ class Fit:
         return False
 
     def _run_linear(self, stage: Stage) -> None:
-        network, head = self.network, self.network.head
+        network = self.network
+        head = self.network.head
         network.head = Head(LogisticRegression(Shape(network.layout, 0, ())))
         network.head.rescale(1, head.bias.item())
         network.dim = self.recipe.width - 1
         self._run_stage(stage, math.inf)
-        network.head, network.dim = head, self.recipe.dim
+        network.head = head
+        network.dim = self.recipe.dim
 
     def _key(self, stage: Stage) -> str:
         """All that the stage's result depends on. A first fit serves any budget that it suits."""
@@ -186,7 +196,8 @@ class Fit:
         if first and self._run.earlier:
             linear = self.recipe.width > self.recipe.dim
             self._run.earlier.anchor(embedder, site, self._penalty, linear, self._run.pull)
-        network, key = self.network.to(self._run.device).train(), self._key(stage)
+        network = self.network.to(self._run.device).train()
+        key = self._key(stage)
         if self.world.size > 1:  # a graph of items comes from one rank's histories
             network.load_state_dict(self.world.broadcast(network.state_dict()))
         dataset, targets = self._taught or (self.dataset, None)
@@ -224,7 +235,8 @@ class Fit:
 
     def _loop(self, stage: Stage, bar: float, key: str, start: State | None) -> State:
         """Run the stage from `start`, and give its result as the stage cache now has it."""
-        stage_cache, network = self._run.stage_cache, self.network
+        stage_cache = self._run.stage_cache
+        network = self.network
 
         def pause(loop: Loop) -> None:
             if stage_cache.due:
@@ -285,7 +297,8 @@ class Fit:
         return self._run.earlier.later if self._run.earlier else {}
 
     def _sample(self) -> Loader:
-        dataset, seed = self.dataset.sample(_MEASURED_ROWS), [self._run.seed, self._stage, 1]
+        dataset = self.dataset.sample(_MEASURED_ROWS)
+        seed = [self._run.seed, self._stage, 1]
         return Loader(dataset, self.network.eval(), seed, self._random)
 
     def use_soft_labels(self) -> None:
@@ -313,7 +326,8 @@ class Fit:
             for batch in loader.batches(size, loader.steps_per_epoch(size)):
                 embedder.tap = []
                 logits = self.network(batch)
-                ((ids, vectors),), embedder.tap = embedder.tap, None
+                ((ids, vectors),) = embedder.tap
+                embedder.tap = None
                 # With a random sign for each example, the cross terms of a row's gradient cancel.
                 signs = self._random.choice(np.array([-1, 1], np.float32), batch.size)
                 signs *= 1 if batch.weights is None else np.sqrt(batch.weights)

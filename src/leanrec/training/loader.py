@@ -33,10 +33,18 @@ class Loader:
         noise: np.random.Generator,
         targets: Sequence[np.ndarray] | None = None,
     ) -> None:
-        self.dataset, self._seed, self._noise, self._targets = dataset, seed, noise, targets
-        vocabulary, vocabs = dataset.vocabulary, np.array(dataset.schema.layout.vocabs)
-        index, starts, keys = network.index, vocabulary.starts, vocabulary.keys
-        self._ids, self._codes, self._rare = network.ids_of(vocabulary), None, None
+        self.dataset = dataset
+        self._seed = seed
+        self._noise = noise
+        self._targets = targets
+        vocabulary = dataset.vocabulary
+        vocabs = np.array(dataset.schema.layout.vocabs)
+        index = network.index
+        starts = vocabulary.starts
+        keys = vocabulary.keys
+        self._ids = network.ids_of(vocabulary)
+        self._codes = None
+        self._rare = None
         if index:
             rows = vocabulary.rows(index) if network.keyed else self._ids
             unseen = index.starts[:-1]
@@ -45,7 +53,8 @@ class Loader:
             own = network.embedder.has_row(keys, starts)
         if network.keyed:  # codes are half the size of keys, and quicker to tell apart
             found = rows if index and own.any() else starts[:0]
-            self._codes, unseen = Codes(starts, keys, found.astype(np.int32)), starts[1:]
+            self._codes = Codes(starts, keys, found.astype(np.int32))
+            unseen = starts[1:]
             firsts = starts[vocabs]
             if (rare := (keys[firsts] == RARE) & (vocabulary.counts[firsts] > 0)).any():
                 self._rare = np.where(rare, firsts, -1)
@@ -57,7 +66,8 @@ class Loader:
         self._unseen = np.where(untrained, unseen, -1)[vocabs]
         self._share = untrained.any() * np.clip(_UNSEEN_EXAMPLES / dataset.rows, 0.0005, 0.02)
         self._shards = max(dataset.world.gather(len(dataset.train.sizes)))
-        self._train, self.valid = dataset.train.map(self._translated), self.to_score(dataset.valid)
+        self._train = dataset.train.map(self._translated)
+        self.valid = self.to_score(dataset.valid)
 
     def to_score(self, examples: Examples) -> Examples:
         """Examples of the dataset, as the network scores them."""
@@ -90,7 +100,8 @@ class Loader:
 
     def batches(self, size: int, steps: int, start: int = 0) -> Iterator[Batch]:
         """The batches from step `start` up to `steps`. A rank with fewer rows has smaller ones."""
-        per_epoch, count = self.steps_per_epoch(size), len(self._train.sizes)
+        per_epoch = self.steps_per_epoch(size)
+        count = len(self._train.sizes)
         for turn in itertools.count(start // per_epoch):
             seed = [*self._seed, self.dataset.world.rank, turn]
             for place, shard in enumerate(np.random.default_rng(seed).permutation(count).tolist()):
@@ -110,7 +121,8 @@ class Loader:
         self, examples: Examples, random: np.random.Generator, steps: int, wanted: range
     ) -> Iterator[Batch]:
         """The `wanted` ones of `steps` batches that hold each of the examples once."""
-        keys, rows = random.bit_generator.random_raw(_SHUFFLES), len(examples)
+        keys = random.bit_generator.random_raw(_SHUFFLES)
+        rows = len(examples)
         ids = examples.singles.size + sum(len(ragged.items) for ragged in examples.lists)
         together = max(_IDS_AT_ONCE * steps // max(ids, 1), 1)
         for first in wanted[::together]:

@@ -18,7 +18,8 @@ from leanrec.training.recipe import Recipe
 from leanrec.training.trainer import Trainer
 
 # Validation follows each round: a pass, a few passes of a small log, or part of a large one.
-_ROUND_STEPS, _ROUND_ROWS = 60, 2_000_000
+_ROUND_STEPS = 60
+_ROUND_ROWS = 2_000_000
 _MOST_ROUNDS = 60
 _PATIENCE = 2, 5  # rounds
 _LEAST_GAIN = 0.0015  # of the loss, over those rounds
@@ -26,7 +27,10 @@ _HOPE = 8  # rounds for which a fit may go on gaining as it has of late
 _WARM_UP_STEPS = 20
 _SNAPSHOTS = 8  # per round
 _NORM_STEPS = 30
-_SEARCH_EPOCHS, _SEARCH_ROWS, _SEARCH_STEPS, _STEERINGS = 12, 10_000_000, 400, 60
+_SEARCH_EPOCHS = 12
+_SEARCH_ROWS = 10_000_000
+_SEARCH_STEPS = 400
+_STEERINGS = 60
 _FINETUNE_LR_SCALE = 0.1
 _PAUSES = 16
 
@@ -35,7 +39,9 @@ _log = logging.getLogger(__name__)
 
 def valid_logits(network: Network, loader: Loader) -> np.ndarray:
     """The logits of the validation rows, of which each rank scores a part."""
-    world, rows, training = loader.dataset.world, len(loader.valid), network.training
+    world = loader.dataset.world
+    rows = len(loader.valid)
+    training = network.training
     part = loader.valid.slice(
         rows * world.rank // world.size, rows * (world.rank + 1) // world.size
     )
@@ -61,15 +67,21 @@ class Loop:
         pause: Callable[["Loop"], None],
         epochs: float | None = None,
     ) -> None:
-        self._stage, self._network, self._loader, self._recipe = stage, network, loader, recipe
-        self._bar, self._pause, self._rows = bar, pause, loader.dataset.rows
+        self._stage = stage
+        self._network = network
+        self._loader = loader
+        self._recipe = recipe
+        self._bar = bar
+        self._pause = pause
+        self._rows = loader.dataset.rows
         self._per_epoch = loader.steps_per_epoch(recipe.batch_size)
         decay = recipe.l2 * self._rows / self._per_epoch
         homes = {weight: weight.data for weight in network.parameters()}
         self.trainer = Trainer(network, recipe.lr, decay, loader.dataset.world)
         self._average = None if stage.kind == "search" else Average(network, homes)
         self._losses: list[float] = []
-        self.done, self.gave_up = 0, False
+        self.done = 0
+        self.gave_up = False
         fixed = epochs or recipe.epochs
         self._fixed_steps = max(round(fixed * self._per_epoch), 1) if fixed else None
 
@@ -93,7 +105,8 @@ class Loop:
         self.trainer.restore(within("trainer", state))
         if self._average:
             self._average.restore(within("average", state))
-        self.done, self._losses = state["notes"]["done"], state["notes"]["losses"]
+        self.done = state["notes"]["done"]
+        self._losses = state["notes"]["losses"]
         self._stage.notes.update(state["notes"]["stage"])
 
     def run(self) -> float:
@@ -138,7 +151,8 @@ class Loop:
 
     def _schedule(self) -> tuple[int, int, int]:
         """The most steps to take, and the steps between validations and between snapshots."""
-        per_epoch, recipe = self._per_epoch, self._recipe
+        per_epoch = self._per_epoch
+        recipe = self._recipe
         parts = -(-self._rows // _ROUND_ROWS)
         per_round = (
             -(-per_epoch // parts) if parts > 1 else -(-_ROUND_STEPS // per_epoch) * per_epoch
@@ -153,13 +167,15 @@ class Loop:
     def _should_stop(self) -> bool:
         # A second pass over a large log starts by getting worse, so a whole one is waited for.
         patience = min(max(-(-self._rows // _ROUND_ROWS), _PATIENCE[0]), _PATIENCE[1])
-        best, before = min(self._losses), min(self._losses[:-patience], default=math.inf)
+        best = min(self._losses)
+        before = min(self._losses[:-patience], default=math.inf)
         self.gave_up = best - _HOPE / patience * (before - best) > self._bar
         return self.gave_up or not best < before * (1 - _LEAST_GAIN)
 
     def _fit(self) -> float:
         total, per_round, between = self._schedule()
-        average, losses = self._average, self._losses
+        average = self._average
+        losses = self._losses
         assert average
         for done in self._steps(total, _warming, known=bool(self._fixed_steps)):
             check = done % per_round == 0 or done == total
@@ -179,7 +195,8 @@ class Loop:
         return min(losses)
 
     def _search(self) -> float:
-        stage, epochs = self._stage, min(_SEARCH_EPOCHS, max(_SEARCH_ROWS // self._rows, 1))
+        stage = self._stage
+        epochs = min(_SEARCH_EPOCHS, max(_SEARCH_ROWS // self._rows, 1))
         total = self._fixed_steps or max(epochs * self._per_epoch, _SEARCH_STEPS)
         for done in self._steps(total, _warming):
             if stage.steer and done * _STEERINGS % total < _STEERINGS:
@@ -200,7 +217,8 @@ class Loop:
         for _ in self._steps(total, lambda done: _FINETUNE_LR_SCALE * (1 - done / total)):
             pass
         self.trainer.apply_decay()
-        start, end = self._losses[0], self._validate()
+        start = self._losses[0]
+        end = self._validate()
         if not end < start:
             self._average.finish()
         self._report("%s: %s log loss %.4f, fine-tuned to %.4f.", start, min(start, end))

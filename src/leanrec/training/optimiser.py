@@ -27,7 +27,8 @@ class _SummedRows(torch.autograd.Function):
         ctx: Any, table: Tensor, picks: Tensor, weights: Tensor | None, optimiser: "RowAdagrad"
     ) -> Tensor:
         given = np.empty(0, np.float32) if weights is None else array(weights.float()).ravel()
-        ctx.optimiser, ctx.read = optimiser, (*optimiser.records, array(picks), given)
+        ctx.optimiser = optimiser
+        ctx.read = (*optimiser.records, array(picks), given)
         out = empty(len(picks), table.shape[1])
         shared.read(*ctx.read, out.numpy())
         return out
@@ -54,15 +55,20 @@ class RowAdagrad:
     def __init__(
         self, table: Rows, rate: float, l2: float, distinct: bool = False, eager: bool = False
     ) -> None:
-        self._table, self._rate, self._l2 = table, rate * table.rate, l2 * table.decay
+        self._table = table
+        self._rate = rate * table.rate
+        self._l2 = l2 * table.decay
         self._distinct = distinct
         rows, width = table.shape
         self._records = large_empty((rows, width + 2), table.weight.device)
         self._records[:, :width] = table.weight.detach()
         self._records[:, width:] = self._records.new_tensor([FIRST_SQUARES, 0])
-        table.weight.data, table.reader = self._records[:, :width], self._reader
+        table.weight.data = self._records[:, :width]
+        table.reader = self._reader
         table.summer = self._summer if eager and not distinct else None
-        self._time, self.lr_scale, self._asked = np.zeros(()), 1.0, False
+        self._time = np.zeros(())
+        self.lr_scale = 1.0
+        self._asked = False
         self._read: tuple[Tensor, Tensor] | None = None
 
     @property
@@ -119,7 +125,8 @@ class RowAdagrad:
     def tick(self) -> float:
         """Count a step, and give its learning rate."""
         self._time += self.rate * self._l2
-        self._read, self._asked = None, False
+        self._read = None
+        self._asked = False
         return self.rate
 
     @property
@@ -145,7 +152,9 @@ class RowAdagrad:
         """Leave the table as an ordinary parameter again."""
         self.apply_decay()
         table = self._table
-        table.weight.data, table.reader, table.summer = table.weight.data.contiguous(), None, None
+        table.weight.data = table.weight.data.contiguous()
+        table.reader = None
+        table.summer = None
 
 
 class AdamW:
@@ -156,7 +165,9 @@ class AdamW:
     """
 
     def __init__(self, weights: Sequence[Tensor], rate: float, decay: float) -> None:
-        self._weights, self._rate, self._decay = list(weights), rate, decay
+        self._weights = list(weights)
+        self._rate = rate
+        self._decay = decay
         self._moments = [[torch.zeros_like(weight) for weight in weights] for _ in range(2)]
         self._count = torch.zeros((), device=weights[0].device)
         self._counter = self._count.numpy() if self._count.is_cpu else self._count

@@ -56,7 +56,9 @@ class Recipe(BaseModel):
     def sites(self, dataset: Dataset, budgets: Sequence[int] | None) -> list[tuple[Method, Site]]:
         """Each method, with what it is to embed in its share of the bytes."""
         methods, choices = self.methods(dataset.schema)
-        layout, vocabulary, sites = dataset.schema.layout, dataset.vocabulary, []
+        layout = dataset.schema.layout
+        vocabulary = dataset.vocabulary
+        sites = []
         has_side = dataset.catalogue is not None and dataset.catalogue.features is not None
         for at, method in enumerate(map(parse_method, methods)):
             vocabs = [vocab for vocab, choice in enumerate(choices) if choice == at]

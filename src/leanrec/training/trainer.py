@@ -35,7 +35,9 @@ class Trainer:
     def __init__(
         self, network: Network, rate: float, l2: float, world: ProcessGroup = SINGLE
     ) -> None:
-        self._network, self._device, self._ranks = network, network.device, world.size
+        self._network = network
+        self._device = network.device
+        self._ranks = world.size
         self._exchange = Exchange(world) if world.size > 1 else None
         tables = [module for module in network.modules() if isinstance(module, Rows)]
         eager = world.size == 1 and self._device.type == "cpu"
@@ -47,7 +49,8 @@ class Trainer:
         by_table = dict(zip(tables, self._tables, strict=True))
         sparse: dict[torch.Tensor, RowAdagrad] = {t.weight: own for t, own in by_table.items()}
         dense = [w for w in network.parameters() if w.requires_grad and w not in sparse]
-        self._sparse, self._weights = sparse, dense
+        self._sparse = sparse
+        self._weights = dense
         matrices = {id(m.weight) for m in network.modules() if isinstance(m, torch.nn.Linear)}
         self._dense = [
             AdamW(group, rate, _DENSE_DECAY * decays)
@@ -55,10 +58,8 @@ class Trainer:
             if (group := [weight for weight in dense if (id(weight) in matrices) == decays])
         ]
         self._bfloat16 = bool(matrices) and hardware.has_bfloat16(self._device)
-        self._head_step, self._workspace = (
-            FusedHeadStep.of(network.head, network.dim, self._bfloat16),
-            Workspace(),
-        )
+        self._head_step = FusedHeadStep.of(network.head, network.dim, self._bfloat16)
+        self._workspace = Workspace()
         self._table_step = None
         if self._head_step and world.size == 1:
             self._table_step = FusedTableStep.of(network, by_table)

@@ -63,7 +63,8 @@ class Anchored(Rows):
         return values
 
     def forward(self, rows: Tensor) -> Tensor:
-        old, scale = self.old.index_select(0, rows), self.scale.index_select(0, rows)
+        old = self.old.index_select(0, rows)
+        scale = self.scale.index_select(0, rows)
         return self._moved(old, scale, super().forward(rows))
 
     def folded(self, gained: Tensor) -> tuple[Rows, Tensor]:
@@ -132,12 +133,15 @@ class Prior:
         self, embedder: Embedder, site: Site, penalty: float, linear: bool, pull: float
     ) -> None:
         """Give the embedder a table that starts from this one."""
-        vectors, fisher, starts = self.vectors, self.fisher, embedder.index.starts
+        vectors = self.vectors
+        fisher = self.fisher
+        starts = embedder.index.starts
         if not embedder.keyed:
             sources = self._sources(site.keys_by_row(embedder.index), starts)
             new = np.isin(sources, self.starts)
             new[starts[:-1]] = False
-            vectors, fisher = vectors[sources], fisher[sources] * torch.from_numpy(~new)
+            vectors = vectors[sources]
+            fisher = fisher[sources] * torch.from_numpy(~new)
         embedder.layer.load_state_dict(self.layer, strict=False)
         table = embedder.layer.get_submodule("table")
         embedder.layer.table = Anchored(

@@ -69,7 +69,8 @@ def _nats(rows: np.ndarray, positives: np.ndarray) -> np.ndarray:
 
 def _best_cut(counts: np.ndarray, positives: np.ndarray) -> tuple[float, list[int]]:
     """The most nats to be saved by halving a bucket or setting one value apart, and the cuts."""
-    rows, hits = counts.sum(), positives.sum()
+    rows = counts.sum()
+    hits = positives.sum()
     parts = np.r_[counts.cumsum(), counts], np.r_[positives.cumsum(), positives]
     saved = _nats(rows, hits) - _nats(*parts) - _nats(rows - parts[0], hits - parts[1])
     sets_apart, at = divmod(int(saved.argmax()), len(counts))
@@ -110,10 +111,13 @@ def _excess(groups: np.ndarray, counts: np.ndarray, positives: np.ndarray) -> tu
 
     Both are chi-square statistics in standard errors above what chance gives.
     """
-    sizes, hits = np.bincount(groups, counts), np.bincount(groups, positives)
-    overall, rates = hits.sum() / sizes.sum(), (hits + 0.5) / (sizes + 1)
+    sizes = np.bincount(groups, counts)
+    hits = np.bincount(groups, positives)
+    overall = hits.sum() / sizes.sum()
+    rates = (hits + 0.5) / (sizes + 1)
     between = np.sum((hits - sizes * overall) ** 2 / sizes) / max(overall * (1 - overall), 1e-9)
-    expected, spread = counts * rates[groups], (rates * (1 - rates))[groups]
+    expected = counts * rates[groups]
+    spread = (rates * (1 - rates))[groups]
     telling = (expected >= 1) & (counts >= 4)
     within = np.sum(((positives - expected) ** 2 / (counts * spread))[telling])
     spare = telling.sum() - np.sum((counts / sizes[groups])[telling])
@@ -142,8 +146,10 @@ def _spiked_amount(values: np.ndarray, counts: np.ndarray, positives: np.ndarray
     others = values != 0
     if counts[~others].sum() < _SPIKE * counts.sum() / 2 or others.sum() < _FEW_VALUES // 2:
         return False
-    values, rates = values[others], (positives / counts)[others]
-    span, ranks = values[-1] - values[0], np.linspace(-1, 1, len(values))
+    values = values[others]
+    rates = (positives / counts)[others]
+    span = values[-1] - values[0]
+    ranks = np.linspace(-1, 1, len(values))
     if values[0] > span:  # far from the zeros, as codes of a fixed length are
         return False
     trend = abs(ranks @ rates) / max(np.linalg.norm(ranks) * rates.std(), 1e-9)
@@ -158,11 +164,9 @@ def is_quantity(name: str, values: np.ndarray, label_counts: LabelCounts) -> boo
         return False
     known = np.flatnonzero(np.isfinite(values) & (label_counts.counts > 0))
     order = known[np.argsort(values[known])]
-    values, counts, positives = (
-        values[order],
-        label_counts.counts[order],
-        label_counts.positives[order],
-    )
+    values = values[order]
+    counts = label_counts.counts[order]
+    positives = label_counts.positives[order]
     if len(values) < 3 or np.abs(values).max() >= 2**53:
         return False
     if _AMOUNT_WORDS & set(words) or _spiked_amount(values, counts, positives):

@@ -53,7 +53,8 @@ def event_time(columns: Mapping[str, Scanned], features: Sequence[Column]) -> st
         moments = feature.values(columns[name].cells)[columns[name].codes]
         if np.isnan(moments).mean() >= _MOST_MISSING:
             continue
-        moments, named = np.nan_to_num(moments[:_ROWS]), _speaks_of_events(name)
+        moments = np.nan_to_num(moments[:_ROWS])
+        named = _speaks_of_events(name)
         if not named and any(_belongs_to(moments, ids) for ids in lasting):
             continue
         if len(columns[name].keys) > 1:

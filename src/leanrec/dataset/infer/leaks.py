@@ -19,7 +19,8 @@ _MOST_LISTS = 50_000
 def _auc(rows: np.ndarray, positives: np.ndarray, scores: np.ndarray) -> float:
     """The AUC of giving each group of `rows` its score."""
     ranks = np.unique(scores, return_inverse=True)[1]
-    good, bad = np.bincount(ranks, positives), np.bincount(ranks, rows - positives)
+    good = np.bincount(ranks, positives)
+    bad = np.bincount(ranks, rows - positives)
     return float(good @ (np.cumsum(bad) - bad / 2) / (good.sum() * bad.sum()))
 
 
@@ -33,7 +34,8 @@ def _gives_away(keys: np.ndarray, rows: np.ndarray, positives: np.ndarray) -> bo
     """Whether groups of equal keys tell the classes apart, and by more than memorising rows."""
     groups = np.unique(keys, return_inverse=True)[1]
     groups = np.where(np.bincount(groups, rows)[groups] >= 5, groups + 1, 0)  # rare keys as one
-    rows, positives = np.bincount(groups, rows), np.bincount(groups, positives)
+    rows = np.bincount(groups, rows)
+    positives = np.bincount(groups, positives)
     rows, positives = rows[rows > 0], positives[rows > 0]
     before = _entropy(rows.sum(keepdims=True), positives.sum(keepdims=True))
     # Saying which groups are positive costs about as much as giving one label from each.
@@ -51,7 +53,8 @@ def _tells(keys: np.ndarray, labels: np.ndarray) -> bool:
 def _single_leaks(column: Scanned, feature: Column, label_counts: LabelCounts) -> bool:
     seen = label_counts.counts > 0
     cells = column.cells.filter(seen)
-    rows, positives = label_counts.counts[seen], label_counts.positives[seen]
+    rows = label_counts.counts[seen]
+    positives = label_counts.positives[seen]
     if feature.role == "categorical":
         return _gives_away(column.keys[seen], rows, positives)
     if any(_gives_away(keys, rows, positives) for keys in feature.keys(cells)):
@@ -71,7 +74,9 @@ def _items_leak(lists: Ragged, labels: np.ndarray, learning: np.ndarray) -> bool
     tried = labels[~learning]
     if min(tried.sum(), (1 - tried).sum()) < _LEAST_ROWS:
         return False
-    lengths, usual, size = np.diff(lists.offsets), labels.mean(), int(lists.items.max()) + 1
+    lengths = np.diff(lists.offsets)
+    usual = labels.mean()
+    size = int(lists.items.max()) + 1
     rows = np.bincount(lists.items, np.repeat(learning, lengths), size)
     positives = np.bincount(lists.items, np.repeat(learning * labels, lengths), size)
     rates = ((positives + _SHRINKING * usual) / (rows + _SHRINKING))[lists.items]

@@ -60,7 +60,8 @@ def of_time(column: Scanned) -> Role:
 def _role(column: Scanned, label_counts: LabelCounts, decimal: reading.Decimal | None) -> Role:
     if column.offsets is not None:
         return "list"
-    cells, head = column.cells, column.cells[:200]
+    cells = column.cells
+    head = column.cells[:200]
     if times.look_like_dates(head) and times.look_like_dates(cells):
         return "time"
     if durations.look_like_durations(head) and durations.look_like_durations(cells):

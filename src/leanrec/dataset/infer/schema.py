@@ -85,7 +85,8 @@ def _check_history(column: Scanned, target: str) -> None:
 def _features(
     sample: Sample, source: Source, options: DataOptions, classes: np.ndarray
 ) -> list[Column]:
-    described, declared = [], declared_roles(options, source)
+    described = []
+    declared = declared_roles(options, source)
     needed = {name for pair in options.cross for name in pair}
     vouched = {*options.categorical, *options.numeric, *options.list, options.time}
     for history, target in options.history:

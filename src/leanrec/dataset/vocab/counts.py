@@ -12,7 +12,8 @@ class Counts:
     """For each distinct key, the sums of `columns` numbers. The first is how often it occurs."""
 
     def __init__(self, columns: int = 1) -> None:
-        self._tally, self._sums = Tally(), np.zeros((columns, 0))
+        self._tally = Tally()
+        self._sums = np.zeros((columns, 0))
 
     def __len__(self) -> int:
         return len(self._tally)
@@ -44,7 +45,9 @@ class Counts:
     def keep(self, kept: np.ndarray) -> None:
         """Forget the keys outside the mask."""
         if not kept.all():
-            keys, self._sums, self._tally = self.keys[kept], self.sums[:, kept], Tally()
+            keys = self.keys[kept]
+            self._sums = self.sums[:, kept]
+            self._tally = Tally()
             self._tally.add(keys)
 
     def merge(self, world: ProcessGroup) -> None:

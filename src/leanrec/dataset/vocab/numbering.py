@@ -28,7 +28,8 @@ def _cells(schema: Schema, chunk: Chunk, field: Field) -> _Cells:
     """Some keys, each of the field's cells as a place among them, and list offsets."""
 
     def keyed(name: str, part: int) -> _Cells:
-        column, feature = chunk[name], schema.by_name[name]
+        column = chunk[name]
+        feature = schema.by_name[name]
         with in_column(name):
             keys = feature.keys(column.cells)[part]
         return keys, column.codes, column.offsets
@@ -56,7 +57,8 @@ def hashed(schema: Schema, sample: Sample) -> list[bool]:
     """Which vocabularies hold hashed text, and not integers only."""
 
     def holds_text(field: Field) -> bool:
-        feature, cells = schema.by_name[field.columns[0]], sample.columns[field.columns[0]].cells
+        feature = schema.by_name[field.columns[0]]
+        cells = sample.columns[field.columns[0]].cells
         long = (pc.max(pc.binary_length(cells)).as_py() or 0) > 19
         ids = feature.role in ("categorical", "list")
         return len(field.columns) > 1 or (ids and (long or not feature.whole))
@@ -110,8 +112,10 @@ class Numbering:
     """Gives the admitted keys their codes. Each vocabulary's first code stands for all others."""
 
     def __init__(self, schema: Schema, admitted: list[np.ndarray], hashed: Sequence[bool]) -> None:
-        self._schema, self._index = schema, KeyIndex.build(admitted, [False] * len(admitted))
-        every, bounds = np.concatenate(admitted), np.cumsum([0, *map(len, admitted)])
+        self._schema = schema
+        self._index = KeyIndex.build(admitted, [False] * len(admitted))
+        every = np.concatenate(admitted)
+        bounds = np.cumsum([0, *map(len, admitted)])
         keys = np.full(self._index.rows, RARE)
         keys[self._index.find(every, bounds)] = every
         self.vocabulary = Vocabulary(keys, np.zeros(len(keys)), self._index.starts, hashed)
@@ -125,7 +129,8 @@ class Numbering:
         self, chunk: Chunk, train: np.ndarray, valid: np.ndarray, counts: np.ndarray
     ) -> list[Examples]:
         """The chunk's rows `train` and `valid`, without labels. The former add to `counts`."""
-        schema, layout = self._schema, self._schema.layout
+        schema = self._schema
+        layout = self._schema.layout
         coded: list[list[_Cells]] = [[] for _ in schema.vocabularies]
         for vocab, field in zip(layout.vocabs, schema.fields, strict=True):
             keys, places, offsets = _cells(schema, chunk, field)

@@ -46,7 +46,8 @@ def _repack(module: nn.Module, bits: int) -> None:
         stored = weight.half()
         if bits == 8 and weight.dim() == 2:
             scale = weight.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127
-            stored, form = (weight / scale).round().char(), _Stored(scale=scale.numpy())
+            stored = (weight / scale).round().char()
+            form = _Stored(scale=scale.numpy())
         setattr(parent := module.get_submodule(path), leaf, nn.Parameter(stored, False))
         parametrize.register_parametrization(parent, leaf, form, unsafe=True)
 
@@ -129,9 +130,13 @@ class Graph(nn.Module):
 
     def __init__(self, model: ModelFile) -> None:
         super().__init__()
-        network, schema = model.network, model.schema
-        self._schema, self._dim, self.head = schema, network.dim, network.head
-        self._choices, embedders = model.recipe.methods(schema)[1], parts(network.embedder)
+        network = model.network
+        schema = model.schema
+        self._schema = schema
+        self._dim = network.dim
+        self.head = network.head
+        self._choices = model.recipe.methods(schema)[1]
+        embedders = parts(network.embedder)
         _repack(self.head, model.dense_bits)
         for embedder in embedders:
             _repack(layer := embedder.layer, embedder.bits)
@@ -143,14 +148,16 @@ class Graph(nn.Module):
         self._numeric = [c for c in schema.columns if c.role in ("numeric", "time")]
         self.buckets = _Buckets(self._numeric) if self._numeric else None
         if model.counters:
-            self.counted, self.levels = Finder(model.counters.index), Numbers(model.counters.levels)
+            self.counted = Finder(model.counters.index)
+            self.levels = Numbers(model.counters.levels)
         self.side = None
         if network.side and model.catalogue:
             self.side = SideFeatures(model.catalogue, network.side.table)
 
     def _keys(self, inputs: dict[str, Tensor]) -> tuple[list[Tensor], Tensor | None]:
         """Each field's keys as `[batch, length]`, and the continuous features."""
-        schema, numbers = self._schema, None
+        schema = self._schema
+        numbers = None
         parts = {
             name: [keys if keys.dim() == 2 else keys[:, None]] for name, keys in inputs.items()
         }
@@ -182,7 +189,8 @@ class Graph(nn.Module):
 
     def _embed(self, part: int, fields: list[int], keys: list[Tensor]) -> Tensor:
         """`[batch, all the fields' lengths, width]`, from the embedder that serves them."""
-        layout, layer = self._schema.layout, self.layers[part]
+        layout = self._schema.layout
+        layer = self.layers[part]
         served = [vocab for vocab, choice in enumerate(self._choices) if choice == part]
         singles = [served.index(layout.vocabs[f]) for f in fields if not layout.is_list[f]]
         lists = [(served.index(layout.vocabs[f]), f) for f in fields if layout.is_list[f]]
@@ -203,7 +211,9 @@ class Graph(nn.Module):
     def forward(self, *columns: Tensor) -> Tensor:
         layout = self._schema.layout
         keys, numbers = self._keys(dict(zip(self._schema.names, columns, strict=True)))
-        blocks, order, lists = [], [], {}
+        blocks = []
+        order = []
+        lists = {}
         for part in range(len(self.layers)):
             fields = [f for f, vocab in enumerate(layout.vocabs) if self._choices[vocab] == part]
             singles, many = (
@@ -214,7 +224,8 @@ class Graph(nn.Module):
             blocks += [first] if singles else []
             for field, items in zip(many, rest, strict=True):
                 given = (keys[field] != PADDING).float()[..., None]
-                items, lengths = items * given, given.sum(1)
+                items = items * given
+                lengths = given.sum(1)
                 lists[field] = _Items(items[..., : self._dim], lengths)
                 blocks.append((items.sum(1) / lengths.clamp(min=1))[:, None])
             order += singles + many

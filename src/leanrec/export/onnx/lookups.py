@@ -86,7 +86,8 @@ def _below(
 
     ONNX has no search, so this is one of fixed length. No run is longer than `most`.
     """
-    places, lasts = firsts, (firsts + counts)[..., None]
+    places = firsts
+    lasts = (firsts + counts)[..., None]
     for power in reversed(range(0, most.bit_length(), _SEARCH_BITS)):
         probes = places[..., None] + torch.arange(1, 2**_SEARCH_BITS) * 2**power
         inside = probes <= lasts
@@ -101,7 +102,8 @@ class Numbers(Constants):
     def __init__(self, values: np.ndarray) -> None:
         width = max(int(values.max(initial=0)).bit_length(), 1)
         super().__init__(data=_padded(packing.pack(values, np.full(len(values), width))))
-        self._count, self._width = len(values), width
+        self._count = len(values)
+        self._width = width
 
     def forward(self) -> Tensor:
         positions = torch.arange(self._count) * self._width
@@ -113,7 +115,8 @@ class Finder(Constants):
 
     def __init__(self, index: KeyIndex) -> None:
         state = index.state()
-        counts, widths = np.array(state["n"]), np.array(state["w"])
+        counts = np.array(state["n"])
+        widths = np.array(state["w"])
         super().__init__(
             least=np.array(state["least"]),
             print_bits=np.array(state["print"]),
@@ -124,11 +127,9 @@ class Finder(Constants):
             low=_padded(state["low"]),
             high=_padded(state["high"]),
         )
-        self._count, self._most, self._widest = (
-            int(counts.sum()),
-            int(counts.max()),
-            int(widths.max()),
-        )
+        self._count = int(counts.sum())
+        self._most = int(counts.max())
+        self._widest = int(widths.max())
         self._hashed = any(state["print"])
 
     def _sorted(self) -> Tensor:
@@ -137,9 +138,11 @@ class Finder(Constants):
         ones = torch.onnx.ops.symbolic(
             "NonZero", (unary,), dtype=torch.int64, shape=(1, self._count)
         )
-        places, sets = torch.arange(self._count), _groups(self.starts, self._count)
+        places = torch.arange(self._count)
+        sets = _groups(self.starts, self._count)
         zeros = torch.cat([ones.new_zeros(1), ones[0] - places])  # before each one
-        firsts, widths = pick(self.starts, sets), pick(self.widths, sets)
+        firsts = pick(self.starts, sets)
+        widths = pick(self.widths, sets)
         highs = zeros[1:] - pick(zeros, firsts)
         positions = pick(self.bits_at, sets) + (places - firsts) * widths
         lows = _read(self.low, positions, widths, self._widest)
@@ -148,25 +151,24 @@ class Finder(Constants):
 
     def forward(self, keys: Tensor, vocabs: Tensor) -> tuple[Tensor, Tensor]:
         """Each key's row in its vocabulary `vocabs`, and whether it is its own."""
-        unseen, least, missing = (
-            pick(self.unseen, vocabs),
-            pick(self.least, vocabs),
-            keys == MISSING,
-        )
+        unseen = pick(self.unseen, vocabs)
+        least = pick(self.least, vocabs)
+        missing = keys == MISSING
         if not self._count:
             return unseen + torch.zeros_like(keys), missing & ~missing
-        values, possible = torch.where(missing, 0, keys - least + 1), missing | (keys >= least)
+        values = torch.where(missing, 0, keys - least + 1)
+        possible = missing | (keys >= least)
         sets = 2 * vocabs + torch.zeros_like(keys)
         if self._hashed:
             bits = pick(self.print_bits, vocabs)
             cut = (bits > 0) & ~missing & ((keys >= SMALL) | (keys <= -SMALL))
             prints = (mix_torch(keys) >> ((64 - bits) & 63)) & _lowest(bits)
-            values, possible, sets = torch.where(cut, prints, values), possible | cut, sets + cut
-        firsts, ends, values = (
-            pick(self.starts, sets),
-            pick(self.starts, sets + 1),
-            values ^ PADDING,
-        )
+            values = torch.where(cut, prints, values)
+            possible = possible | cut
+            sets = sets + cut
+        firsts = pick(self.starts, sets)
+        ends = pick(self.starts, sets + 1)
+        values = values ^ PADDING
         places = _below(every := self._sorted(), firsts, ends - firsts, values, self._most)
         known = possible & (places < ends) & (pick(every, places) == values)
         return torch.where(known, places + vocabs + 1, unseen), known
@@ -174,11 +176,14 @@ class Finder(Constants):
 
 class _Tiered(Constants):
     def __init__(self, table: TieredRows) -> None:
-        state, self.shape = table.state(), table.shape
+        state = table.state()
+        self.shape = table.shape
         rows, kinds, lines = np.array(state["groups"])
-        width, firsts = table.shape[1], np.cumsum(lines) - lines
+        width = table.shape[1]
+        firsts = np.cumsum(lines) - lines
         # After the stored lines come the identity and a line of zeros.
-        axes, stored = np.arange(width), len(state["frames"])
+        axes = np.arange(width)
+        stored = len(state["frames"])
         basis = np.where(axes + 1 < lines[:, None], firsts[:, None] + axes + 1, stored + axes)
         steps = np.zeros(state["bits"].shape, np.uint8)
         steps[state["bits"] > 0] = state["steps"]
@@ -196,14 +201,14 @@ class _Tiered(Constants):
         self.tiers = Numbers(state["tiers"])
 
     def forward(self, rows: Tensor) -> Tensor:
-        groups, bits, frames = (
-            _groups(self.starts, self.shape[0]),
-            self.bits.long(),
-            self.frames.float(),
-        )
-        tiers, ends = pick(self.first_tiers, groups) + self.tiers(), bits.cumsum(1)
+        groups = _groups(self.starts, self.shape[0])
+        bits = self.bits.long()
+        frames = self.frames.float()
+        tiers = pick(self.first_tiers, groups) + self.tiers()
+        ends = bits.cumsum(1)
         sizes = pick(ends[:, -1], tiers)
-        tier, group = pick(tiers, rows), pick(groups, rows)
+        tier = pick(tiers, rows)
+        group = pick(groups, rows)
         positions = pick(sizes.cumsum(0) - sizes, rows)[:, None] + pick(ends - bits, tier)
         codes = _read_byte(self.codes, positions) & pick(masks := _lowest(bits), tier)
         steps = pick(self.step_sizes, self.steps.long())
@@ -214,7 +219,8 @@ class _Tiered(Constants):
 
 class _Sparse(Constants):
     def __init__(self, table: SparseRows) -> None:
-        state, self.shape = table.state(), table.shape
+        state = table.state()
+        self.shape = table.shape
         scale = state.get("scale", np.ones(1, np.float32))
         super().__init__(mask=state["mask"], values=np.insert(state["values"], 0, 0), scale=scale)
 
@@ -242,14 +248,19 @@ class SideFeatures(nn.Module):
         index = KeyIndex.build([catalogue.keys], [False])
         keys = np.r_[PADDING, catalogue.keys[np.argsort(index.find_in(0, catalogue.keys))]]
         items, offsets = catalogue.features_of(keys)
-        self.finder, self.table = Finder(index), table
-        self.items, self.lengths = Numbers(np.r_[items, 0]), Numbers(np.diff(offsets))
+        self.finder = Finder(index)
+        self.table = table
+        self.items = Numbers(np.r_[items, 0])
+        self.lengths = Numbers(np.diff(offsets))
         self._longest = max(int(np.diff(offsets).max()), 1)
 
     def forward(self, keys: Tensor) -> Tensor:
-        rows, lengths = self.finder(keys, torch.zeros_like(keys))[0], self.lengths()
-        places, own = torch.arange(self._longest), pick(lengths, rows)[:, None]
-        firsts, given = pick(lengths.cumsum(0) - lengths, rows)[:, None], places < own
+        rows = self.finder(keys, torch.zeros_like(keys))[0]
+        lengths = self.lengths()
+        places = torch.arange(self._longest)
+        own = pick(lengths, rows)[:, None]
+        firsts = pick(lengths.cumsum(0) - lengths, rows)[:, None]
+        given = places < own
         vectors = self.table(pick(self.items(), (firsts + places) * given).flatten())
         sums = (vectors.unflatten(0, (-1, self._longest)) * given[..., None]).sum(1)
         return sums / own.float().clamp(min=1)

@@ -18,7 +18,8 @@ from leanrec.modelfile.contents import ModelFile
 from leanrec.storage import container
 
 op: Any = onnxscript.opset18
-_OPSET, _IR_VERSION = 18, 8
+_OPSET = 18
+_IR_VERSION = 8
 _FOLDED = 64  # elements. Larger constants are worked out by the runtime, and so stay packed here.
 
 
@@ -68,7 +69,8 @@ def _strip(graph: onnx.GraphProto, inputs: list[str]) -> None:
     for value in (*graph.input, *graph.output, *graph.initializer):
         value.name = short(value.name)
     for node in graph.node:
-        node.input[:], node.output[:] = map(short, list(node.input)), map(short, list(node.output))
+        node.input[:] = map(short, list(node.input))
+        node.output[:] = map(short, list(node.output))
         node.ClearField("name")
     for part in (graph, *graph.input, *graph.output, *graph.initializer, *graph.node):
         part.ClearField("metadata_props")
@@ -81,7 +83,9 @@ def _strip(graph: onnx.GraphProto, inputs: list[str]) -> None:
 
 def to_onnx(model: ModelFile) -> bytes:
     """The file's bytes. `model` is used up."""
-    schema, free, aten = model.schema, torch.export.Dim.DYNAMIC, torch.ops.aten
+    schema = model.schema
+    free = torch.export.Dim.DYNAMIC
+    aten = torch.ops.aten
     columns = tuple(
         torch.zeros(
             (3, 5 + at) if column.role == "list" else (3,),
@@ -114,7 +118,9 @@ def to_onnx(model: ModelFile) -> bytes:
         )
     proto = program.model_proto
     _strip(proto.graph, schema.names)
-    proto.ir_version, proto.producer_name, proto.producer_version = _IR_VERSION, "leanrec", ""
+    proto.ir_version = _IR_VERSION
+    proto.producer_name = "leanrec"
+    proto.producer_version = ""
     described = zlib.compress(schema.model_dump_json(exclude_defaults=True).encode(), 9)
     notes = {VERSION: str(container.VERSION), SCHEMA: base64.b64encode(described).decode()}
     onnx.helper.set_model_props(proto, notes)

@@ -54,7 +54,8 @@ def _borrowed(context: Any, builder: Any, kind: Any, value: Any) -> Any:
 def _work(context: Any, module: Any, compiled: Any, layout: Any) -> Any:
     """A C function that runs one task of a job: a failure flag, `tasks`, and the arguments."""
     work = ir.Function(module, _WORK, module.get_unique_name("work"))
-    work.linkage, builder = "internal", ir.IRBuilder(work.append_basic_block())
+    work.linkage = "internal"
+    builder = ir.IRBuilder(work.append_basic_block())
     job = builder.inttoptr(work.args[1], layout.as_pointer())
     _, *values = cgutils.unpack_tuple(builder, builder.load(job))
     failed = call_and_catch(context, builder, compiled, [work.args[0], *values])
@@ -74,10 +75,8 @@ def fork(_: Any, kernel: Any, tasks: Any, arguments: Any) -> Any:
         context.add_linking_libs([compiled.library])
         given = cgutils.unpack_tuple(builder, _borrowed(context, builder, arguments, args[2]))
         layout = cgutils.make_anonymous_struct(builder, [_WORD(0), args[1], *given])
-        job, work = (
-            cgutils.alloca_once(builder, layout.type),
-            _work(context, builder.module, compiled, layout.type),
-        )
+        job = cgutils.alloca_once(builder, layout.type)
+        work = _work(context, builder.module, compiled, layout.type)
         builder.store(layout, job)
         work_at, job_at = (builder.ptrtoint(place, _WORD) for place in (work, job))
         shared = builder.module.globals.get("leanrec_pool")

@@ -14,7 +14,9 @@ LANES = 16
 WIDE = 64 if AVX512 else 16
 """The lanes of a wide vector. Four of them take half of the registers."""
 
-I16, I32, FLOAT = ir.IntType(16), ir.IntType(32), ir.FloatType()
+I16 = ir.IntType(16)
+I32 = ir.IntType(32)
+FLOAT = ir.FloatType()
 FLOATS, INTS, HALVES = (ir.VectorType(kind, LANES) for kind in (FLOAT, I32, I16))
 WIDES = ir.VectorType(FLOAT, WIDE)
 

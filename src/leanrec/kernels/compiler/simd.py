@@ -202,7 +202,8 @@ def total(_: Any, value: Any) -> Any:
     """The sum of the lanes."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        lanes, size = args[0], LANES
+        lanes = args[0]
+        size = LANES
         while size := size // 2:
             picks = (ir.VectorType(I32, size)(list(range(at, at + size))) for at in (0, size))
             lanes = builder.fadd(*(builder.shuffle_vector(lanes, lanes, pick) for pick in picks))
@@ -257,7 +258,8 @@ def exp(_: Any, value: Any) -> Any:
 
         held = _held(builder, args[0], _all(-60), _all(20))
         whole = apply("rint", builder.fmul(held, _all(math.log2(math.e))))
-        rest, series = apply("fmuladd", whole, _all(-math.log(2)), held), _all(1 / 720)
+        rest = apply("fmuladd", whole, _all(-math.log(2)), held)
+        series = _all(1 / 720)
         for power in range(5, -1, -1):
             series = apply("fmuladd", series, rest, _all(1 / math.factorial(power)))
         exponent = builder.shl(builder.add(builder.fptosi(whole, INTS), INTS(127)), INTS(23))

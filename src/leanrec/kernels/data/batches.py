@@ -21,15 +21,18 @@ def shuffled(count: int, keys: np.ndarray, first: int, last: int) -> np.ndarray:
     half = uint64(1)
     while uint64(1) << (half + half) < uint64(count):
         half += uint64(1)
-    mask, waiting = (uint64(1) << half) - uint64(1), last - first
-    out, places = np.empty(waiting, np.int64), np.arange(waiting)
+    mask = (uint64(1) << half) - uint64(1)
+    waiting = last - first
+    out = np.empty(waiting, np.int64)
+    places = np.arange(waiting)
     numbers = np.arange(first, last).astype(np.uint64)
     while waiting:
         for key in keys:
             for at in range(waiting):
                 low = numbers[at] & mask
                 numbers[at] = low << half | ((numbers[at] >> half) ^ (mix(low + key) & mask))
-        done, waiting = waiting, 0
+        done = waiting
+        waiting = 0
         for at in range(done):
             number, place = numbers[at], places[at]
             out[place], numbers[waiting], places[waiting] = number, number, place
@@ -54,8 +57,10 @@ def take_columns(
     Their labels go to `picked`. A column goes to the thread that will read it next: fetching each
     row twice costs less than passing the columns from one core to another.
     """
-    columns, count = ids.shape[1], len(picks)
-    flat, line = ids.reshape(-1), 64 // ids.itemsize
+    columns = ids.shape[1]
+    count = len(picks)
+    flat = ids.reshape(-1)
+    line = 64 // ids.itemsize
     labelled = task == columns % tasks
     for batch in range(len(starts)):
         for block in range(bounds[batch], bounds[batch + 1], _BLOCK):
@@ -79,7 +84,8 @@ def take_lists(
     items: np.ndarray, offsets: np.ndarray, picks: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The picked lists' items, one list after another, and their offsets."""
-    firsts, ends = np.empty(len(picks), np.int64), np.zeros(len(picks) + 1, np.int64)
+    firsts = np.empty(len(picks), np.int64)
+    ends = np.zeros(len(picks) + 1, np.int64)
     for at in range(len(picks)):
         prefetch(offsets, picks[min(at + _AHEAD, len(picks) - 1)])
         firsts[at] = offsets[picks[at]]
@@ -125,13 +131,16 @@ def decode(
     found, places = out[0], out[1]
     for vocab in range(task, len(bounds) - 1, tasks):
         for at in range(uint64(bounds[vocab]), uint64(bounds[vocab + 1])):
-            code, ahead = codes[at], codes[min(int64(at) + _AHEAD, len(codes) - 1)]
+            code = codes[at]
+            ahead = codes[min(int64(at) + _AHEAD, len(codes) - 1)]
             prefetch(keys, ahead)
             prefetch(rows, ahead)
             if starts[vocab] <= code < starts[vocab + 1]:
-                found[at], places[at] = keys[code], rows[code] if len(rows) else 0
+                found[at] = keys[code]
+                places[at] = rows[code] if len(rows) else 0
             else:
-                found[at], places[at] = mix(uint64(code)), 0
+                found[at] = mix(uint64(code))
+                places[at] = 0
 
 
 @serial

@@ -13,7 +13,8 @@ def scatter(
 ) -> None:
     """Give a random negative code to each use of `rare[f]` in field `f`."""
     for field in range(task, len(rare), tasks):
-        own, found = ids[starts[field] : starts[field + 1]], 0
+        own = ids[starts[field] : starts[field + 1]]
+        found = 0
         for at in range(len(own)):
             found += own[at] == rare[field]
         for at in range(len(own) if found else 0):

@@ -17,7 +17,8 @@ from leanrec.kernels.compiler.simd import (
     prefetch,
 )
 
-WELL_FORMED, BAD_QUOTE = 0, -1
+WELL_FORMED = 0
+BAD_QUOTE = -1
 _QUOTE, _LF, _CR, _SPACE = b'"\n\r '
 _ROWS = 64  # that are copied together, so that their text stays in cache
 
@@ -25,7 +26,8 @@ _ROWS = 64  # that are copied together, so that their text stays in cache
 @inline
 def _past_quotes(text: np.ndarray, at: int, size: int) -> tuple[int, int]:
     """Where the quoted value that opens at `at` ends, and how many line feeds it holds."""
-    at, lines = at + 1, 0
+    at = at + 1
+    lines = 0
     while at < size and (text[at] != _QUOTE or text[at + 1] == _QUOTE):
         lines += text[at] == _LF
         at += 1 + (text[at] == _QUOTE)
@@ -44,21 +46,25 @@ def find_cells(
     """
     fields = bounds.shape[1] - 1
     rows = done = lines = inner_lines = found = at = 0
-    window, ends = 0, cell_ends(text, 0, separator)
+    window = 0
+    ends = cell_ends(text, 0, separator)
     while rows < len(bounds):
         bounds[uint64(rows), uint64(min(found, fields))] = at
         if text[uint64(at)] == _QUOTE:
             at, inner = _past_quotes(text, at, size)
             if at >= size:
                 break
-            window, ends, inner_lines = at, cell_ends(text, at, separator), inner_lines + inner
+            window = at
+            ends = cell_ends(text, at, separator)
+            inner_lines = inner_lines + inner
             if not ends & uint64(1):
                 return rows, done, lines, BAD_QUOTE
         while not ends:
             window += WINDOW
             ends = cell_ends(text, window, separator)
         below = ends - uint64(1)
-        at, ends = window + int64(ones(below & ~ends)), ends & below
+        at = window + int64(ones(below & ~ends))
+        ends = ends & below
         if at >= size:
             break
         found, at = found + 1, at + 1
@@ -73,7 +79,10 @@ def find_cells(
             return rows, done, lines, found
         if text[at - 1] == _CR and text[at] == _LF:
             window, at, ends = at + 1, at + 1, cell_ends(text, at + 1, separator)
-        done, lines, inner_lines, found = at, lines + inner_lines + 1, 0, 0
+        done = at
+        lines = lines + inner_lines + 1
+        inner_lines = 0
+        found = 0
     return rows, done, lines, WELL_FORMED
 
 
@@ -81,7 +90,8 @@ def find_cells(
 def _unquote(text: np.ndarray, at: int, stop: int, out: np.ndarray, to: int) -> int:
     while at < stop:
         out[to] = text[at]
-        at, to = at + 1 + (text[at] == _QUOTE), to + 1
+        at = at + 1 + (text[at] == _QUOTE)
+        to = to + 1
     return to
 
 
@@ -102,10 +112,8 @@ def copy_cells(
     text: np.ndarray, bounds: np.ndarray, picks: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The bytes of the picked columns, and where each column's cells start there and end."""
-    sizes, offsets = (
-        np.zeros(bounds.shape[1], np.int64),
-        np.empty((len(picks), len(bounds) + 1), np.int64),
-    )
+    sizes = np.zeros(bounds.shape[1], np.int64)
+    offsets = np.empty((len(picks), len(bounds) + 1), np.int64)
     for row in range(len(bounds)):
         for field in range(len(sizes)):
             sizes[field] += bounds[row, field]
@@ -124,7 +132,8 @@ def copy_cells(
             for line in range(size, 2 * size + WINDOW, WINDOW):
                 claim(out, to + line)
             for row in range(uint64(block), uint64(min(block + _ROWS, len(bounds)))):
-                at, stop = bounds[row, uint64(field)], bounds[row, uint64(field + 1)] - 1
+                at = bounds[row, uint64(field)]
+                stop = bounds[row, uint64(field + 1)] - 1
                 if text[uint64(at)] == _QUOTE:
                     to = _unquote(text, at + 1, stop - 1, out, to)
                 else:

@@ -36,17 +36,25 @@ def pool_rows(
     matrix: np.ndarray, index: np.ndarray, offsets: np.ndarray, weights: np.ndarray, out: np.ndarray
 ) -> None:
     """The forward kernel. With no `weights`, it takes means."""
-    (batch, width), floats, target = out.shape, matrix.ravel(), out.ravel()
+    batch, width = out.shape
+    floats = matrix.ravel()
+    target = out.ravel()
     whole = max(in_vectors(width), 1)
     for bag in range(batch):
-        first, last, column = offsets[bag], offsets[bag + 1], 0
+        first = offsets[bag]
+        last = offsets[bag + 1]
+        column = 0
         while column < whole:  # too short for the unrolled loop of a `range`
-            summed, lone, item = splat(0.0), float32(0), first
+            summed = splat(0.0)
+            lone = float32(0)
+            item = first
             while item < last:
                 _fetch(matrix, index, item)
-                at, weight = index[uint64(item)] * width, _weight(weights, item, last - first)
+                at = index[uint64(item)] * width
+                weight = _weight(weights, item, last - first)
                 summed = summed + splat(weight) * load(floats, at + column, whole - column)
-                lone, item = lone + weight * floats[uint64(at + width - 1)], item + 1
+                lone = lone + weight * floats[uint64(at + width - 1)]
+                item = item + 1
             target[uint64((bag + 1) * width - 1)] = lone
             store(target, bag * width + column, whole - column, summed)
             column += LANES
@@ -78,19 +86,26 @@ def _spread_some(
     copies: tuple[np.ndarray, np.ndarray],
 ) -> None:
     """`sums` is `[parts, rows, LANES]`: adding into a vector that straddles cache lines is slow."""
-    (batch, width), grads = gradient.shape, gradient.ravel()
-    (start, stop), sums, lones = share(group, groups, batch), copies[0][group], copies[1][group]
+    batch, width = gradient.shape
+    grads = gradient.ravel()
+    start, stop = share(group, groups, batch)
+    sums = copies[0][group]
+    lones = copies[1][group]
     sums.fill(0)
     lones.fill(0)
     for part in range(len(sums)):
-        own, left = sums[part], in_vectors(width) - part * LANES
+        own = sums[part]
+        left = in_vectors(width) - part * LANES
         for bag in range(start, stop):
-            item, last = offsets[uint64(bag)], offsets[uint64(bag + 1)]
-            grad, length = load(grads, bag * width + part * LANES, left), last - item
+            item = offsets[uint64(bag)]
+            last = offsets[uint64(bag + 1)]
+            grad = load(grads, bag * width + part * LANES, left)
+            length = last - item
             lone = grads[uint64((bag + 1) * width - 1)]
             while item < last:
                 _fetch(own, index, item)
-                row, weight = index[uint64(item)], _weight(weights, item, length)
+                row = index[uint64(item)]
+                weight = _weight(weights, item, length)
                 add(own, row * LANES, LANES, splat(weight) * grad)
                 if part == 0:
                     lones[uint64(row)] += weight * lone
@@ -101,14 +116,20 @@ def _spread_some(
 def _add_copies(
     task: int, tasks: int, sums: np.ndarray, lones: np.ndarray, out: np.ndarray
 ) -> None:
-    (groups, parts, rows, _), width, floats = sums.shape, out.shape[1], out.ravel()
-    (first, last), whole = share(task, tasks, rows), in_vectors(width)
+    groups, parts, rows, _ = sums.shape
+    width = out.shape[1]
+    floats = out.ravel()
+    first, last = share(task, tasks, rows)
+    whole = in_vectors(width)
     for part in range(parts):
         for row in range(first, last):
-            summed, lone, copy = splat(0.0), float32(0), 0
+            summed = splat(0.0)
+            lone = float32(0)
+            copy = 0
             while copy < groups:
                 summed = summed + load(sums, ((copy * parts + part) * rows + row) * LANES, LANES)
-                lone, copy = lone + lones[copy, uint64(row)], copy + 1
+                lone = lone + lones[copy, uint64(row)]
+                copy = copy + 1
             if whole:
                 store(floats, row * width + part * LANES, whole - part * LANES, summed)
             if whole < width:
@@ -125,7 +146,8 @@ def spread(
     out: np.ndarray,
 ) -> None:
     """The backward kernel: the matrix's gradient, from the `gradient` of the lists' vectors."""
-    rows, parts = len(out), max(-(-in_vectors(out.shape[1]) // LANES), 1)
+    rows = len(out)
+    parts = max(-(-in_vectors(out.shape[1]) // LANES), 1)
     # Each group of lists adds into a copy of its own, so it needs an item for each row to pay.
     groups = max(min(tasks, len(index) // max(rows, 1)), 1)
     sums = aligned(groups * parts * rows * LANES).reshape(groups, parts, rows, LANES)
@@ -144,12 +166,15 @@ def dot_rows(
         item = offsets[bag]
         while item < offsets[bag + 1]:
             _fetch(matrix, index, item)
-            summed, at, column = splat(0.0), index[uint64(item)] * width, 0
+            summed = splat(0.0)
+            at = index[uint64(item)] * width
+            column = 0
             while column < width:
                 query = load(queries, bag * width + column, width - column)
                 summed = summed + query * load(matrix, at + column, width - column)
                 column += LANES
-            out[uint64(item)], item = total(summed), item + 1
+            out[uint64(item)] = total(summed)
+            item = item + 1
 
 
 @threaded

@@ -31,7 +31,8 @@ def buckets(
 def uniform(task: int, tasks: int, keys: np.ndarray, hashes: np.ndarray, out: np.ndarray) -> None:
     multipliers, addends = hashes[0], hashes[1]
     first, last = share(task, tasks, len(keys))
-    width, line = out.shape[1], np.empty(out.shape[1], np.float32)
+    width = out.shape[1]
+    line = np.empty(out.shape[1], np.float32)
     for at in range(first, last):
         key = mix(uint64(keys[at]))
         for one in range(width):

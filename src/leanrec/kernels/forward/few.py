@@ -33,9 +33,11 @@ def table_rows(
     ID column or -1, a numeric column, a part, and a range of `edges`. `unseen[0]` counts each
     field's IDs that have no row, and `unseen[1]` all that are not missing.
     """
-    id_columns, numeric_columns = (len(ends) - 1) // size, len(numbers) // size
+    id_columns = (len(ends) - 1) // size
+    numeric_columns = len(numbers) // size
     rows = np.empty(len(keys) + size * len(fields), np.int64)
-    bounds, done = np.zeros(size * len(fields) + 1, np.int64), 0
+    bounds = np.zeros(size * len(fields) + 1, np.int64)
+    done = 0
     for example in range(size):
         for field in range(len(fields)):
             vocab, counter, first, last = fields[field]
@@ -74,10 +76,12 @@ def few_logits(
     weights: np.ndarray,
 ) -> np.ndarray:
     """The logits of `size` examples, from the vectors of the rows that `table_rows` gave."""
-    fields, first = (len(bounds) - 1) // size, len(vectors)
+    fields = (len(bounds) - 1) // size
+    first = len(vectors)
     matrix = np.empty((first + size * fields, vectors.shape[1]), np.float32)
     matrix.reshape(-1)[: vectors.size] = vectors.reshape(-1)
-    index, pooled = np.empty((fields, size), np.int32), False
+    index = np.empty((fields, size), np.int32)
+    pooled = False
     for example in range(size):
         for field in range(fields):
             at = example * fields + field

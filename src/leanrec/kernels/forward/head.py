@@ -38,7 +38,10 @@ def _multiply(
     whole = len(jobs) - len(jobs) % 4
     for job in range(0, whole, 4):
         a = b = c = d = splat_wide(0.0)
-        p, q, r, s = jobs[job, 0], jobs[job + 1, 0], jobs[job + 2, 0], jobs[job + 3, 0]
+        p = jobs[job, 0]
+        q = jobs[job + 1, 0]
+        r = jobs[job + 2, 0]
+        s = jobs[job + 3, 0]
         for step in range(inputs):
             line = load_wide(lines, step * WIDE)
             a = a + splat_wide(values[uint64(p + step)]) * line
@@ -50,7 +53,8 @@ def _multiply(
         store_wide(out, jobs[job + 2, 1], c)
         store_wide(out, jobs[job + 3, 1], d)
     for job in range(whole, len(jobs)):
-        a, p = splat_wide(0.0), jobs[job, 0]
+        a = splat_wide(0.0)
+        p = jobs[job, 0]
         for step in range(inputs):
             a = a + splat_wide(values[uint64(p + step)]) * load_wide(lines, step * WIDE)
         store_wide(out, jobs[job, 1], a)
@@ -111,7 +115,8 @@ def _find_others(
     """
     count = 0
     for field in range(len(block)):
-        low, high = recurring[field], recurring[field + 1]
+        low = recurring[field]
+        high = recurring[field + 1]
         for example in range(block.shape[1]):
             row = block[field, example]
             place = places[uint64(row)] - 1
@@ -132,18 +137,22 @@ def _later_layers(
     widths: np.ndarray, weights: np.ndarray, values: np.ndarray, jobs: np.ndarray, out: np.ndarray
 ) -> None:
     """From the first layer's `values[0]` to the last's, in `out`. Each has a line per example."""
-    at, stride, flat = 0, values.shape[2], values.reshape(2, -1)
+    at = 0
+    stride = values.shape[2]
+    flat = values.reshape(2, -1)
     for example in range(len(out)):
         jobs[example, 0] = jobs[example, 1] = example * stride
     for layer in range(1, len(widths) - 1):
         for unit in range(0, widths[layer], WIDE):
-            own, inputs = flat[layer % 2, unit:], widths[layer - 1]
+            own = flat[layer % 2, unit:]
+            inputs = widths[layer - 1]
             _multiply(flat[1 - layer % 2], inputs, weights[at + WIDE :], own, jobs[: len(out)])
             for to in range(0, len(out) * stride, stride):
                 store_wide(own, to, _relu(load_wide(own, to) + load_wide(weights, at)))
             at += (inputs + 1) * WIDE
     for example in range(len(out)):
-        summed, own = splat(0.0), values[len(widths) % 2, example]
+        summed = splat(0.0)
+        own = values[len(widths) % 2, example]
         for unit in range(0, widths[-2], LANES):
             left = widths[-2] - unit
             summed = summed + load(own, unit, left) * load(weights, at + unit, left)
@@ -165,19 +174,20 @@ def some_logits(
 
     The tower has layers of `widths`, with ReLU between them.
     """
-    fields, width = len(index), matrix.shape[1]
+    fields = len(index)
+    width = matrix.shape[1]
     capacity = max(min(len(out), _BLOCK, max(_BLOCK_IDS // fields // 4 * 4, 64)), 1)
-    tiles, span = -(-widths[:1].sum() // WIDE), (fields * dim + 1) * WIDE
+    tiles = -(-widths[:1].sum() // WIDE)
+    span = (fields * dim + 1) * WIDE
     sample = min(len(out) // 2, _SAMPLE) if tiles else 0
     most = min(sample // 2, _MOST_FLOATS // (fields * max(tiles, 1) * WIDE))
     places = np.zeros(len(matrix) if tiles else 0, np.int32)
     jobs = np.empty((fields * max(most, capacity), 2), np.int64)
-    (recurring, others), parts = (
-        np.zeros((2, fields + 1), np.int64),
-        np.empty((capacity, fields), np.int32),
-    )
+    recurring, others = np.zeros((2, fields + 1), np.int64)
+    parts = np.empty((capacity, fields), np.int32)
     _find_recurring(index[:, first : first + sample], width, most, places, jobs, recurring)
-    new, known = parts.size * WIDE, recurring[-1] * WIDE
+    new = parts.size * WIDE
+    known = recurring[-1] * WIDE
     products = aligned(new + tiles * known)
     for tile in range(tiles):
         own = products[new + tile * known :]
@@ -186,10 +196,8 @@ def some_logits(
     # The odd stride spreads the examples over the cache's sets.
     stride = -(-widths.max() // WIDE) * WIDE + LANES if tiles else 0
     values = aligned(2 * capacity * stride).reshape(2, capacity, stride)
-    every, pieces = (
-        np.arange(fields if terms[1] or terms[2] else 0),
-        -(-dim // LANES) * (terms[2] != 0),
-    )
+    every = np.arange(fields if terms[1] or terms[2] else 0)
+    pieces = -(-dim // LANES) * (terms[2] != 0)
     for start in range(first, first + len(out), capacity):
         size = min(capacity, first + len(out) - start)
         vectors = aligned(pieces * size * LANES).reshape(pieces, size, LANES)

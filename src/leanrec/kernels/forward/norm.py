@@ -56,7 +56,8 @@ def activate(
     two = splat(2.0)
     for row in range(first, last):
         for column in range(0, width, LANES):
-            at, left = row * width + column, width - column
+            at = row * width + column
+            left = width - column
             z = load(values, at, left) * load(affine, column, left)
             z = z + load(affine, width + column, left)
             e = exp(z)
@@ -81,7 +82,8 @@ def grads(
     one, two, four = splat(1.0), splat(2.0), splat(4.0)
     for row in range(first, last):
         for column in range(0, width, LANES):
-            at, left = row * width + column, width - column
+            at = row * width + column
+            left = width - column
             x = load(values, at, left)
             z = x * load(affine, column, left) + load(affine, width + column, left)
             e = exp(z)
@@ -113,7 +115,8 @@ def recentre(
     first, last = share(task, tasks, rows)
     for row in range(first, last):
         for column in range(0, width, LANES):
-            at, left = row * width + column, width - column
+            at = row * width + column
+            left = width - column
             pull = load(values, at, left) * load(terms, 2 * width + column, left)
             pull = (pull + load(terms, width + column, left)) * splat(shares[row])
             store(out, at, left, load(out, at, left) * load(terms, column, left) - pull)

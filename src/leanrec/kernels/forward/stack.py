@@ -13,7 +13,8 @@ _BLOCK = 32
 
 @threaded
 def forward(task: int, tasks: int, matrix: np.ndarray, index: np.ndarray, out: np.ndarray) -> None:
-    (batch, fields, dim), width = out.shape, matrix.shape[1]
+    batch, fields, dim = out.shape
+    width = matrix.shape[1]
     first, last = share(task, tasks, batch)
     for block in range(first, last, _BLOCK):
         for field in range(fields):
@@ -32,7 +33,8 @@ def backward(
     vocabs: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    (batch, fields, dim), width = gradient.shape, out.shape[1]
+    batch, fields, dim = gradient.shape
+    width = out.shape[1]
     for block in range(0, batch, _BLOCK):
         for field in range(fields):
             if vocabs[field] % tasks != task:

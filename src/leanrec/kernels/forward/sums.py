@@ -51,19 +51,27 @@ def add_fields(
     Those go to `sums`, `terms[0]` and `terms[1]`. With no parts in `sums`, only the weights are
     added. Four fields go together, so that a sum is fetched a quarter as often.
     """
-    width, floats, rows = matrix.shape[1], matrix.ravel(), index.ravel()
-    count, linear, squares = terms.shape[1], terms[0], terms[1]
+    width = matrix.shape[1]
+    floats = matrix.ravel()
+    rows = index.ravel()
+    count = terms.shape[1]
+    linear = terms[0]
+    squares = terms[1]
     for at in range(0, len(fields), 4):
-        p, q = _start(index, fields, at, first), _start(index, fields, at + 1, first)
+        p = _start(index, fields, at, first)
+        q = _start(index, fields, at + 1, first)
         r, s = _start(index, fields, at + 2, first), _start(index, fields, at + 3, first)
         second, third, fourth = at + 1 < len(fields), at + 2 < len(fields), at + 3 < len(fields)
         for part in range(max(len(sums), 1)):
-            column, left, weighted = part * LANES, dim - part * LANES, width > dim and part == 0
+            column = part * LANES
+            left = dim - part * LANES
+            weighted = width > dim and part == 0
             for one in range(count):
                 i, j = rows[uint64(p + one)] * width, rows[uint64(q + one)] * width
                 k, m = rows[uint64(r + one)] * width, rows[uint64(s + one)] * width
                 if len(sums):
-                    a, b = load(floats, i + column, left), load(floats, j + column, left * second)
+                    a = load(floats, i + column, left)
+                    b = load(floats, j + column, left * second)
                     c = load(floats, k + column, left * third)
                     d = load(floats, m + column, left * fourth)
                     add(sums, (part * count + one) * LANES, LANES, (a + b) + (c + d))
@@ -102,7 +110,8 @@ def add_vocabs(
     """
     sums[group].fill(0)
     terms[group].fill(0)
-    fields, count = np.empty(len(vocabs), np.int64), 0
+    fields = np.empty(len(vocabs), np.int64)
+    count = 0
     for field in range(len(vocabs)):
         fields[count] = field
         count += vocabs[field] % groups == group

@@ -32,9 +32,11 @@ def decode(
     rows: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    width, unsigned = out.shape[1], words.view(np.uint64)
+    width = out.shape[1]
+    unsigned = words.view(np.uint64)
     first, last = share(task, tasks, len(rows))
-    group, found = 0, np.empty((_TOGETHER, 3), np.int64)
+    group = 0
+    found = np.empty((_TOGETHER, 3), np.int64)
     axes = np.empty((_TOGETHER, width), np.float32)
     # Each step is taken for several rows, so that none waits for memory or for the step before.
     for start in range(first, last, _TOGETHER):
@@ -45,16 +47,19 @@ def decode(
                 group += 1
             while row < groups[group, 0]:
                 group -= 1
-            place, own = uint64(row - groups[group, 0]), sizes[groups[group, 1] :]
+            place = uint64(row - groups[group, 0])
+            own = sizes[groups[group, 1] :]
             position = offsets[uint64(groups[group, 2]) + place // uint64(BLOCK)]
             before = place % uint64(BLOCK)
             for back in range(uint64(1), uint64(BLOCK)):
                 position += own[tiers[uint64(row) - min(back, before)]] * (back <= before)
             prefetch(words, position >> 6)
-            found[at, 0], found[at, 1] = position, groups[group, 1] + tiers[uint64(row)]
+            found[at, 0] = position
+            found[at, 1] = groups[group, 1] + tiers[uint64(row)]
             found[at, 2] = group
         for at in range(count):
-            position, tier = found[at, 0], uint64(found[at, 1])
+            position = found[at, 0]
+            tier = uint64(found[at, 1])
             for axis in range(width):
                 size = bits[tier, axis] & 15  # at most 8 anyway, but `read` compiles shorter
                 code = float32(2 * int64(read(unsigned, position, size)) + 1 - (1 << size))
@@ -62,7 +67,8 @@ def decode(
                 position += size
         for at in range(count):
             for column in range(0, width, LANES):
-                left, line = width - column, found[at, 2] * width
+                left = width - column
+                line = found[at, 2] * width
                 value = load(centre, line + column, left)
                 for axis in range(width):
                     direction = load(basis, (line + axis) * width + column, left)
@@ -84,13 +90,16 @@ def axis_errors(
 
     `halves[choice]` is `(2^bits - 1) / 2`.
     """
-    out, sums = np.empty(steps.shape, np.float64), np.empty(min(len(weights), 128), np.float32)
+    out = np.empty(steps.shape, np.float64)
+    sums = np.empty(min(len(weights), 128), np.float32)
     for axis in range(len(values)):
         for choice in range(len(halves)):
-            half, step = halves[choice], steps[axis, choice]
+            half = halves[choice]
+            step = steps[axis, choice]
             sums[:] = 0  # side by side, so that the loop vectorises without reordering a sum
             for start in range(0, len(weights), len(sums)):
-                line, stakes = values[axis, start:], weights[start:]
+                line = values[axis, start:]
+                stakes = weights[start:]
                 for row in range(min(len(sums), len(stakes))):
                     sums[row] += stakes[row] * _error(line[row], half, step)
             out[axis, choice] = sums.sum()
@@ -104,7 +113,9 @@ def row_errors(values: np.ndarray, halves: np.ndarray, steps: np.ndarray) -> np.
     for tier in range(len(steps)):
         summed = out[tier]
         for axis in range(len(values)):
-            line, half, step = values[axis], halves[tier, axis], steps[tier, axis]
+            line = values[axis]
+            half = halves[tier, axis]
+            step = steps[tier, axis]
             for row in range(len(summed)):
                 summed[row] += _error(line[row], half, step)
     return out

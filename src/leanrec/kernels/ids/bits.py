@@ -9,7 +9,8 @@ from leanrec.kernels.compiler.jit import inline, serial
 @inline
 def read(words: np.ndarray, position: int, width: int) -> np.uint64:
     """The `width` bits at bit `position`. `words` must have a spare word at its end."""
-    word, shift = uint64(position) >> uint64(6), uint64(position) & uint64(63)
+    word = uint64(position) >> uint64(6)
+    shift = uint64(position) & uint64(63)
     value = (words[word] >> shift) | (words[word + uint64(1)] << uint64(1) << (uint64(63) - shift))
     return value if width == 64 else value & ((uint64(1) << uint64(width)) - uint64(1))
 
@@ -18,7 +19,8 @@ def read(words: np.ndarray, position: int, width: int) -> np.uint64:
 def _pack(values: np.ndarray, widths: np.ndarray, words: np.ndarray) -> None:
     position = uint64(0)
     for at in range(len(values)):
-        word, shift = position >> uint64(6), position & uint64(63)
+        word = position >> uint64(6)
+        shift = position & uint64(63)
         words[word] |= values[at] << shift
         words[word + uint64(1)] |= values[at] >> uint64(1) >> (uint64(63) - shift)
         position += uint64(widths[at])

@@ -14,12 +14,14 @@ _MARKS, _WORDS = 2, 4  # the longest table of marks, and of 64 bits each, for ea
 
 @serial
 def _by_marks(ids: np.ndarray, low: int, span: int, found: np.ndarray, inverse: np.ndarray) -> int:
-    numbers, count = np.zeros(span, np.uint32), uint64(0)
+    numbers = np.zeros(span, np.uint32)
+    count = uint64(0)
     for at in range(len(ids)):
         numbers[uint64(ids[at] - low)] = 1
     for place in range(span):
         present = uint64(numbers[place])
-        numbers[place], found[count] = count, low + place
+        numbers[place] = count
+        found[count] = low + place
         count += present
     for at in range(len(ids)):
         inverse[at] = numbers[uint64(ids[at] - low)]
@@ -29,7 +31,8 @@ def _by_marks(ids: np.ndarray, low: int, span: int, found: np.ndarray, inverse: 
 @serial
 def _by_bits(ids: np.ndarray, low: int, span: int, found: np.ndarray, inverse: np.ndarray) -> int:
     one, six, last = uint64(1), uint64(6), uint64(63)
-    words, count = np.zeros(span // 64 + 1, np.uint64), uint64(0)
+    words = np.zeros(span // 64 + 1, np.uint64)
+    count = uint64(0)
     before = np.empty(len(words), np.uint32)
     for at in range(len(ids)):
         place = uint64(ids[at] - low)
@@ -40,7 +43,8 @@ def _by_bits(ids: np.ndarray, low: int, span: int, found: np.ndarray, inverse: n
     for at in range(len(ids)):
         place = uint64(ids[at] - low)
         number = before[place >> six] + ones(words[place >> six] & ((one << (place & last)) - one))
-        inverse[at], found[number] = number, ids[at]
+        inverse[at] = number
+        found[number] = ids[at]
     return int64(count)
 
 
@@ -49,8 +53,11 @@ def _by_hash(ids: np.ndarray, empty: int, found: np.ndarray, inverse: np.ndarray
     bits = 4
     while 1 << bits < 4 * len(ids):
         bits += 1
-    held, numbers = np.full(1 << bits, empty, ids.dtype), np.empty(1 << bits, np.uint32)
-    shift, mask, count = uint64(64 - bits), uint64((1 << bits) - 1), uint64(0)
+    held = np.full(1 << bits, empty, ids.dtype)
+    numbers = np.empty(1 << bits, np.uint32)
+    shift = uint64(64 - bits)
+    mask = uint64((1 << bits) - 1)
+    count = uint64(0)
     for at in range(len(ids)):
         key = ids[at]
         slot = (uint64(key) * GOLDEN) >> shift
@@ -121,7 +128,8 @@ def _join(
 ) -> None:
     at = _first_place(task, tasks, bounds)
     for segment in range(task, len(bounds) - 1, tasks):
-        first, source = np.int32(starts[segment]), found[at:]
+        first = np.int32(starts[segment])
+        source = found[at:]
         target = values[first : starts[segment + 1]]
         at += len(target)
         for number in range(len(target)):
@@ -157,6 +165,7 @@ def distinct_arrays(
         workspace("values", ids.shape, np.int64),
         workspace("inverse", ids.shape, np.int32),
     )
-    starts, found = np.empty(len(bounds), np.int64), workspace("found", ids.shape, ids.dtype.type)
+    starts = np.empty(len(bounds), np.int64)
+    found = workspace("found", ids.shape, ids.dtype.type)
     _distinct(ids, bounds, -(1 << 8 * ids.itemsize - 1), found, values, starts, inverse)
     return values[: starts[-1]], starts, inverse

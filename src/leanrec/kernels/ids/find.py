@@ -35,7 +35,8 @@ def _row(entry: np.void, directory: np.ndarray, words: np.ndarray, value: np.uin
         return -1
     wanted = value - (bucket << uint64(width))
     at = entry["directory_at"] + int64(bucket)
-    low, high = int64(directory[at]), int64(directory[at + 1])
+    low = int64(directory[at])
+    high = int64(directory[at + 1])
     while low < high:
         middle = (low + high) >> 1
         found = read(words, entry["bits_at"] + middle * width, width)
@@ -62,7 +63,8 @@ def _asked(tables: tuple, vocab: int, key: int) -> tuple[int, np.uint64]:
 @inline
 def row_of(tables: tuple, vocab: int, key: int) -> int:
     """The row of a key in one vocabulary, which has two of the sets in `KeyIndex.tables`."""
-    (sets, directory, words), (place, value) = tables[2:], _asked(tables, vocab, key)
+    sets, directory, words = tables[2:]
+    place, value = _asked(tables, vocab, key)
     row = _row(sets[place], directory, words, value) if place >= 0 else -1
     return row if row >= 0 else sets[2 * vocab]["first_row"] - 1
 
@@ -70,7 +72,8 @@ def row_of(tables: tuple, vocab: int, key: int) -> int:
 @inline
 def _fetch(tables: tuple, vocab: int, key: int, bucket_too: bool) -> None:
     """Start fetching a key's place in the directory or, once that is here, its bucket."""
-    (sets, directory, words), (place, value) = tables[2:], _asked(tables, vocab, key)
+    sets, directory, words = tables[2:]
+    place, value = _asked(tables, vocab, key)
     entry = sets[max(place, 0)]
     bucket = min(value >> uint64(entry["low_bits"]), uint64(entry["buckets"]))
     at = entry["directory_at"] + int64(bucket)
@@ -114,10 +117,14 @@ def describe(
 
     A row of `found` is raised to its vocabulary's `unseen` row, which is the first.
     """
-    salted, rows, known = np.empty_like(keys), np.empty_like(found), np.empty(len(keys), np.bool_)
+    salted = np.empty_like(keys)
+    rows = np.empty_like(found)
+    known = np.empty(len(keys), np.bool_)
     for vocab in range(len(bounds) - 1):
-        salt, first = uint64(vocab) * uint64(SALT), unseen[vocab]
+        salt = uint64(vocab) * uint64(SALT)
+        first = unseen[vocab]
         for at in range(uint64(bounds[vocab]), uint64(bounds[vocab + 1])):
-            salted[at], rows[at] = uint64(keys[at]) + salt, max(found[at], first)
+            salted[at] = uint64(keys[at]) + salt
+            rows[at] = max(found[at], first)
             known[at] = found[at] > first
     return salted, rows, known

@@ -31,7 +31,8 @@ GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _HIGH_HALVES, _DIGIT_HALVES = np.uint64(0xF0F0F0F0F0F0F0F0), np.uint64(0x3030303030303030)
 _SIXES = np.uint64(0x0606060606060606)
 _TRUE, _FALSE = (np.frombuffer(word, np.uint8) for word in (b"true", b"false"))
-_TRUE_KEY, _FALSE_KEY = -2897580954684740022, 7872179778353117818  # their XXH64
+_TRUE_KEY = -2897580954684740022  # their XXH64
+_FALSE_KEY = 7872179778353117818
 
 
 @inline
@@ -65,9 +66,13 @@ def mix(value: np.uint64) -> np.uint64:
 def _xxh64(text: np.ndarray, start: int, stop: int) -> np.uint64:
     at, state = start, _P5
     if stop - start >= 32:
-        a, b, c, d = _P1 + _P2, _P2, uint64(0), uint64(0) - _P1
+        a = _P1 + _P2
+        b = _P2
+        c = uint64(0)
+        d = uint64(0) - _P1
         while stop - at >= 32:
-            a, b = _round(a, _word(text, at, 8)), _round(b, _word(text, at + 8, 8))
+            a = _round(a, _word(text, at, 8))
+            b = _round(b, _word(text, at + 8, 8))
             c, d = _round(c, _word(text, at + 16, 8)), _round(d, _word(text, at + 24, 8))
             at += 32
         state = _rotate(a, 1) + _rotate(b, 7) + _rotate(c, 12) + _rotate(d, 18)
@@ -88,7 +93,8 @@ def _xxh64(text: np.ndarray, start: int, stop: int) -> np.uint64:
 @inline
 def _short_count(text: np.ndarray, start: int, size: int) -> int:
     """`_integer` for 1 to 8 bytes without a sign, with no branch on their number. It reads 8."""
-    word, spare = _word(text, start, 8), uint64(64 - 8 * size)
+    word = _word(text, start, 8)
+    spare = uint64(64 - 8 * size)
     digits = (word ^ _DIGIT_HALVES) << spare
     leading_zero = (word & uint64(255) == uint64(48)) & (size > 1)
     if leading_zero | ((digits | digits + _SIXES) & _HIGH_HALVES != 0):
@@ -207,7 +213,8 @@ def joined_keys(text: np.ndarray, cells: int, kinds: np.ndarray) -> tuple[np.nda
     `kinds[column]` is a `KIND`. A list's items end in ITEM_END. Both results are empty if a cell
     holds a mark, or is an odd spelling in a column of numbers.
     """
-    keys, ends = np.empty(len(text), np.int64), np.zeros(cells + 1, np.int64)
+    keys = np.empty(len(text), np.int64)
+    ends = np.zeros(cells + 1, np.int64)
     start = count = cell = column = 0
     for at in range(len(text)):
         byte = text[at]
@@ -223,7 +230,8 @@ def joined_keys(text: np.ndarray, cells: int, kinds: np.ndarray) -> tuple[np.nda
             count += 1
         start = at + 1
         if byte == CELL_END:
-            cell, column = cell + 1, column + 1 if column + 1 < len(kinds) else 0
+            cell = cell + 1
+            column = column + 1 if column + 1 < len(kinds) else 0
             ends[cell] = count
     return keys[:count], ends
 

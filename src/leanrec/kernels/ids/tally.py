@@ -34,13 +34,15 @@ def _number(
     slots: np.ndarray, size: int, keys: np.ndarray, codes: np.ndarray, firsts: np.ndarray
 ) -> tuple[int, int]:
     """Number keys until the table is too full. Returns how many were done, and were new."""
-    new, most = 0, len(slots) // (8 if len(slots) <= _SMALL else 2)
+    new = 0
+    most = len(slots) // (8 if len(slots) <= _SMALL else 2)
     for at in range(len(keys)):
         slot = _slot(slots, keys, at)
         if slots[slot, 0] == PADDING:
             if size + new >= most:
                 return at, new
-            slots[slot, 0], slots[slot, 1] = keys[at], size + new
+            slots[slot, 0] = keys[at]
+            slots[slot, 1] = size + new
             firsts[new] = at
             new += 1
         codes[at] = slots[slot, 1]
@@ -85,7 +87,9 @@ class Tally:
         while True:
             count, new = _number(self._slots, self._size, keys[done:], codes[done:], firsts[found:])
             firsts[found : found + new] += done
-            done, found, self._size = done + count, found + new, self._size + new
+            done = done + count
+            found = found + new
+            self._size = self._size + new
             if done == len(keys):
                 return codes, firsts[:found]
             self._grow()
@@ -97,7 +101,9 @@ class Tally:
         return codes
 
     def _grow(self) -> None:
-        known, slots = self.keys(), len(self._slots) * (4 if len(self._slots) < 2**16 else 2)
+        known = self.keys()
+        slots = len(self._slots) * (4 if len(self._slots) < 2**16 else 2)
         del self._slots
-        self._slots, self._size = np.full((slots, 2), PADDING, np.int64), 0
+        self._slots = np.full((slots, 2), PADDING, np.int64)
+        self._size = 0
         self.add(known)

@@ -40,10 +40,16 @@ def _pull(
 
     The field may also have a `place` in `gathered_grads`. Without one, a shorter loop is compiled.
     """
-    batch, sums, grads, times = len(rows), given.sums, given.grads, splat(given.times[1])
-    (totals, pulls), dim, column = out, given.dim, part * LANES
+    batch = len(rows)
+    sums = given.sums
+    grads = given.grads
+    times = splat(given.times[1])
+    totals, pulls = out
+    dim = given.dim
+    column = part * LANES
     for one in range(batch):
-        row, pull = rows[one] - first, splat(0.0)
+        row = rows[one] - first
+        pull = splat(0.0)
         if part == 0:
             totals[uint64(row)] += grads[one]
         if len(sums):
@@ -70,8 +76,11 @@ def vocab_grads(
 
     A vector's pairwise gradient is `sum(d * sums) - sum(d) * vector` over its examples.
     """
-    (count, width), dim, floats = values.shape, given.dim, out.ravel()
-    pulls, totals = aligned(count * LANES * (dim > 0)), np.zeros(count, np.float32)
+    count, width = values.shape
+    dim = given.dim
+    floats = out.ravel()
+    pulls = aligned(count * LANES * (dim > 0))
+    totals = np.zeros(count, np.float32)
     summed = given.times[0] != 0 or given.times[1] != 0
     for part in range(max(-(-dim // LANES), 1)):
         pulls.fill(0)
@@ -88,7 +97,8 @@ def vocab_grads(
                 at = (run[2] + row) * given.recurring_grads.shape[1] + part * LANES
                 add(pulls, row * LANES, LANES, load(given.recurring_grads, at, LANES))
         for row in range(count if dim else 0):
-            at, left = row * width + part * LANES, dim - part * LANES
+            at = row * width + part * LANES
+            left = dim - part * LANES
             itself = splat(totals[row] * given.times[1]) * load(values, at, left)
             store(out, at, left, load(pulls, row * LANES, LANES) - itself)
     for row in range(count if width > dim else 0):

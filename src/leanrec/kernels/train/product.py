@@ -29,7 +29,8 @@ from leanrec.kernels.compiler.lowering import (
 from leanrec.kernels.compiler.numba_internals import cgutils
 
 _ROWS, _VECTORS = (8, 2) if AVX512 else (6, 1)  # of a tile, which must fit in the registers
-_I64, _PLACE = ir.IntType(64), types.int64
+_I64 = ir.IntType(64)
+_PLACE = types.int64
 
 
 def _multiply_add(builder: Any, paired: bool, left: Any, right: Any, summed: Any) -> Any:
@@ -57,7 +58,8 @@ def _tile(vectors: int) -> Any:
             return builder.mul(builder.extract_value(args[side], part), times)
 
         rows, inner, adds = args[3:]
-        paired, parts = signature.args[0][0].dtype == types.int16, range(0, vectors * LANES, LANES)
+        paired = signature.args[0][0].dtype == types.int16
+        parts = range(0, vectors * LANES, LANES)
         # The last row stands in for those past the end, and is written again with the same sums.
         last = builder.sub(rows, _I64(1))
         held = [call(builder, "llvm.smin.i64", _I64, _I64(row), last) for row in range(_ROWS)]
@@ -66,7 +68,8 @@ def _tile(vectors: int) -> Any:
         sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in parts] for _ in held]
         cells = [cell for pair in zip(outs, sums, strict=True) for cell in zip(*pair, strict=True)]
         with cgutils.for_range(builder, inner) as loop:
-            line, across = first(1, stepped(1, 2, loop.index)), stepped(0, 3, loop.index)
+            line = first(1, stepped(1, 2, loop.index))
+            across = stepped(0, 3, loop.index)
             lines = [builder.load(at_word(line, _I64(part)), align=4, typ=FLOATS) for part in parts]
             for left, own in zip(lefts, sums, strict=True):
                 factor = broadcast(builder, builder.load(at_word(left, across), typ=FLOAT))
@@ -88,7 +91,8 @@ def _tile(vectors: int) -> Any:
     return tile
 
 
-_narrow, _broad = _tile(1), _tile(_VECTORS)
+_narrow = _tile(1)
+_broad = _tile(_VECTORS)
 
 
 @serial

@@ -24,7 +24,8 @@ _FEW = 0.45, 0.06  # distinct rows per example, in float32 and in bfloat16
 
 @serial
 def _split(vocabs: np.ndarray, starts: np.ndarray, most: float) -> tuple[np.ndarray, np.ndarray]:
-    runs, many = np.empty((len(vocabs), 4), np.int64), np.empty(len(vocabs), np.int64)
+    runs = np.empty((len(vocabs), 4), np.int64)
+    many = np.empty(len(vocabs), np.int64)
     count = products = 0
     for field, vocab in enumerate(vocabs):
         rows = starts[vocab + 1] - starts[vocab]
@@ -32,7 +33,8 @@ def _split(vocabs: np.ndarray, starts: np.ndarray, most: float) -> tuple[np.ndar
             many[field - count] = field
         else:
             runs[count] = field, starts[vocab], products, rows
-            count, products = count + 1, products + rows
+            count = count + 1
+            products = products + rows
     return runs[:count], many[: len(vocabs) - count]
 
 
@@ -46,14 +48,16 @@ def split(
 
 @inline
 def _load_tile(floats: np.ndarray, at: int, count: int) -> Any:
-    a, b = load(floats, at, count), load(floats, at + LANES, count - LANES)
+    a = load(floats, at, count)
+    b = load(floats, at + LANES, count - LANES)
     c = load(floats, at + 2 * LANES, count - 2 * LANES)
     return a, b, c, load(floats, at + 3 * LANES, count - 3 * LANES)
 
 
 @inline
 def _plus_tile(tile: Any, floats: np.ndarray, at: int) -> Any:
-    (a, b), (c, d) = load_two(floats, at, LANES), load_two(floats, at + 2 * LANES, LANES)
+    a, b = load_two(floats, at, LANES)
+    c, d = load_two(floats, at + 2 * LANES, LANES)
     return tile[0] + a, tile[1] + b, tile[2] + c, tile[3] + d
 
 
@@ -69,7 +73,8 @@ def _multiply_runs(
     task: int, tasks: int, matrix: np.ndarray, weight: np.ndarray, runs: np.ndarray, out: np.ndarray
 ) -> None:
     """The runs' products, into `[tiles, products * _TILE]`."""
-    (units, _, dim), width = weight.shape, matrix.shape[1]
+    units, _, dim = weight.shape
+    width = matrix.shape[1]
     turned, sums = aligned(dim * _TILE), aligned(_TILE * _TILE)
     turned.fill(0)
     for field, first, target, rows in runs[task::tasks]:
@@ -80,7 +85,8 @@ def _multiply_runs(
                         uint64(tile * _TILE + unit), field, axis
                     ]
             for row in range(0, rows, _TILE):
-                count, to = min(rows - row, _TILE), tile * out.shape[1] + (target + row) * _TILE
+                count = min(rows - row, _TILE)
+                to = tile * out.shape[1] + (target + row) * _TILE
                 own = matrix.ravel(), (first + row) * width, width, 1
                 multiply(own, (turned, 0, _TILE), (sums, 0, _TILE), (count, dim, _TILE), False)
                 for at in range(0, count * _TILE, 2 * LANES):
@@ -98,11 +104,13 @@ def _add_products(
     bias: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    (tiles, size), units = products.shape, out.shape[1]
+    tiles, size = products.shape
+    units = out.shape[1]
     first, last = share(task, tasks, len(out))
     for block in range(first, last, _TILE):
         for run in range(len(runs)):
-            rows, shift = index[runs[run, 0]], runs[run, 2] - runs[run, 1]
+            rows = index[runs[run, 0]]
+            shift = runs[run, 2] - runs[run, 1]
             for line in range(0, _TILE, LANES):
                 prefetch(rows, block + _TILE + line)
                 claim(places, (block + _TILE) * len(runs) + run * _TILE + line)
@@ -111,7 +119,8 @@ def _add_products(
     for tile in range(tiles):
         own = _load_tile(bias, tile * _TILE, len(bias) - tile * _TILE)
         for example in range(first, last):
-            to, sums = example * units + tile * _TILE, own
+            to = example * units + tile * _TILE
+            sums = own
             for line in range(0, _TILE, LANES * per_word(out)):
                 claim(out, to + _AHEAD * units + line)
             for run in range(len(runs)):
@@ -131,7 +140,8 @@ def forward(
     out: np.ndarray,
 ) -> None:
     """Fill in `places`, and write the runs' part of the layer plus `bias`, which may be empty."""
-    units, size = len(weight), (runs[-1, 2] + runs[-1, 3]) * _TILE
+    units = len(weight)
+    size = (runs[-1, 2] + runs[-1, 3]) * _TILE
     tiles = -(-units // _TILE)
     products = aligned(tiles * size // per_word(out)).view(out.dtype).reshape(tiles, size)
     fork(_multiply_runs, tasks, (matrix, weight, runs, products))
@@ -149,10 +159,14 @@ def _run_grads(
     weight_grad: np.ndarray,
 ) -> None:
     """From the `grads` of the products for the tile of units that starts at `column`."""
-    (units, fields, dim), width, (field, first, source, rows) = weight.shape, matrix.shape[1], run
-    count, capacity = min(units - column, _TILE), recurring_grads.shape[1]
+    units, fields, dim = weight.shape
+    width = matrix.shape[1]
+    field, first, source, rows = run
+    count = min(units - column, _TILE)
+    capacity = recurring_grads.shape[1]
     lines, sums = aligned(_TILE * capacity), aligned(dim * _TILE)
-    own, pulls = (matrix.ravel(), first * width, 1, width), (grads, source * _TILE, _TILE)
+    own = (matrix.ravel(), first * width, 1, width)
+    pulls = (grads, source * _TILE, _TILE)
     multiply(own, pulls, (sums, 0, _TILE), (dim, rows, count), False)
     for unit in range(count):
         at = ((column + unit) * fields + field) * dim
@@ -160,10 +174,8 @@ def _run_grads(
             store(lines, unit * capacity + axis, LANES, load(weight, at + axis, dim - axis))
         for axis in range(dim):
             weight_grad[uint64(column + unit), field, axis] = sums[uint64(axis * _TILE + unit)]
-    left, out = (
-        (grads, source * _TILE, _TILE, 1),
-        (recurring_grads.ravel(), source * capacity, capacity),
-    )
+    left = (grads, source * _TILE, _TILE, 1)
+    out = (recurring_grads.ravel(), source * capacity, capacity)
     multiply(left, (lines, 0, capacity), out, (rows, count, dim), column > 0)
 
 
@@ -177,7 +189,8 @@ def _backward(
     recurring_grads: np.ndarray,
     weight_grad: np.ndarray,
 ) -> None:
-    (matrix, weight, runs, places), units = few, gradient.shape[1]
+    matrix, weight, runs, places = few
+    units = gradient.shape[1]
     for column in range(0, units if task < len(runs) else 0, _TILE):
         for run in range(task, len(runs), tasks):
             grads[runs[run, 2] * _TILE : (runs[run, 2] + runs[run, 3]) * _TILE].fill(0)

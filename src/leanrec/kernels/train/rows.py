@@ -40,8 +40,12 @@ def fetch(records: np.ndarray, rows: np.ndarray, first: int, last: int) -> None:
 @serial
 def gather_rows(records: np.ndarray, rows: np.ndarray, clock: float, out: np.ndarray) -> None:
     """`gather` on one thread. Rows of `out` may have room to spare."""
-    (_, size), stride, source, target = records.shape, out.shape[1], records.ravel(), out.ravel()
-    width, state = size - 2, np.ones((2, LANES), np.float32)
+    _, size = records.shape
+    stride = out.shape[1]
+    source = records.ravel()
+    target = out.ravel()
+    width = size - 2
+    state = np.ones((2, LANES), np.float32)
     whole = in_vectors(width)
     fetch(records, rows, 0, _AHEAD)
     for block in range(0, len(rows), LANES):
@@ -49,7 +53,8 @@ def gather_rows(records: np.ndarray, rows: np.ndarray, clock: float, out: np.nda
         count = min(LANES, len(rows) - block)
         for lane in range(count):
             at = uint64(rows[uint64(block + lane)] * size + width)
-            state[0, lane], state[1, lane] = source[at], source[at + uint64(1)]
+            state[0, lane] = source[at]
+            state[1, lane] = source[at + uint64(1)]
         waited = load(state, LANES, LANES) - splat(clock)
         store(state, 0, LANES, exp(waited / sqrt(load(state, 0, LANES))))
         for column in range(0, whole, LANES):
@@ -72,14 +77,14 @@ def update_rows(
     rate: float,
 ) -> None:
     """`update` on one thread."""
-    (_, size), target, old, grads = (
-        records.shape,
-        records.ravel(),
-        values.ravel(),
-        gradient.ravel(),
-    )
-    width, steps = size - 2, np.ones(LANES, np.float32)
-    whole, mean = in_vectors(width), float32(1 / width)
+    _, size = records.shape
+    target = records.ravel()
+    old = values.ravel()
+    grads = gradient.ravel()
+    width = size - 2
+    steps = np.ones(LANES, np.float32)
+    whole = in_vectors(width)
+    mean = float32(1 / width)
     fetch(records, rows, 0, _AHEAD)
     for block in range(0, len(rows), LANES):
         fetch(records, rows, block + _AHEAD, block + _AHEAD + LANES)
@@ -98,11 +103,13 @@ def update_rows(
         store(steps, 0, LANES, splat(rate) / sqrt(load(steps, 0, LANES)))
         for column in range(0, whole, LANES):
             for lane in range(count):
-                at, left = (block + lane) * width + column, whole - column
+                at = (block + lane) * width + column
+                left = whole - column
                 moved = load(old, at, left) - splat(steps[lane]) * load(grads, at, left)
                 store(target, rows[uint64(block + lane)] * size + column, left, moved)
         for lane in range(count if whole < width else 0):
-            at, to = uint64((block + lane) * width + whole), rows[uint64(block + lane)] * size
+            at = uint64((block + lane) * width + whole)
+            to = rows[uint64(block + lane)] * size
             target[uint64(to + whole)] = old[at] - steps[lane] * grads[at]
 
 
@@ -132,7 +139,8 @@ def update(
 
 @threaded
 def apply_decay(task: int, tasks: int, records: np.ndarray, clock: float) -> None:
-    (start, stop), rows = share(task, tasks, len(records)), np.arange(_TURN)
+    start, stop = share(task, tasks, len(records))
+    rows = np.arange(_TURN)
     for first in range(start, stop, _TURN):
         own = records[first : min(first + _TURN, stop)]
         gather_rows(own, rows[: len(own)], clock, own)
@@ -144,12 +152,14 @@ def blend(
     task: int, tasks: int, records: np.ndarray, clock: float, mean: np.ndarray, weight: float
 ) -> None:
     width = mean.shape[1]
-    (start, stop), rows = share(task, tasks, len(records)), np.arange(_TURN)
+    start, stop = share(task, tasks, len(records))
+    rows = np.arange(_TURN)
     now = np.empty((_TURN, width), np.float32)
     for first in range(start, stop, _TURN):
         count = min(_TURN, stop - first)
         gather_rows(records[first:], rows[:count], clock, now)
         for at in range(0, count * width, LANES):
-            left, to = count * width - at, first * width + at
+            left = count * width - at
+            to = first * width + at
             change = load(now, at, left) - load(mean, to, left)
             add(mean, to, left, splat(weight) * change)

@@ -29,10 +29,12 @@ def _add_lines(rows: np.ndarray, each: int, weights: np.ndarray, out: np.ndarray
     for column in range(0, width, LANES):
         left = width - column
         for line in range(count):
-            summed, at = splat(0.0), line * each
+            summed = splat(0.0)
+            at = line * each
             while at < (line + 1) * each:
                 row = load(rows, at * width + column, left)
-                summed, at = summed + splat(_weight(weights, at)) * row, at + 1
+                summed = summed + splat(_weight(weights, at)) * row
+                at = at + 1
             store(out, line * width + column, left, summed)
 
 
@@ -66,7 +68,8 @@ def read(
     out: np.ndarray,
 ) -> None:
     """The forward kernel."""
-    each, flat = picks.shape[1], picks.reshape(-1)
+    each = picks.shape[1]
+    flat = picks.reshape(-1)
     for first in range(task * _TURN, len(out), tasks * _TURN):
         own = slice(first * each, (first + _TURN) * each)
         _read_some(records, clock, flat[own], weights[own], out[first : first + _TURN])
@@ -83,12 +86,15 @@ def _by_row(
     own, uses = np.empty(len(picks) + 1, np.int32), np.empty(len(picks) + 1, np.uint32)
     count = uint64(0)
     for at in range(len(picks)):
-        own[count], uses[count] = picks[at], at
+        own[count] = picks[at]
+        uses[count] = at
         thread = uint64(uint32((picks[at] >> _NEIGHBOURS) * 0x9E3779B1)) * uint64(tasks)
         count += uint64((int64(thread >> uint64(32)) == task) & (_weight(weights, at) != 0))
-    found, numbers = np.empty(int64(count) + 1, np.int32), np.empty(count, np.int32)
+    found = np.empty(int64(count) + 1, np.int32)
+    numbers = np.empty(count, np.int32)
     rows = found[: number_distinct(own[:count], -1, found, numbers)].astype(np.int64)
-    offsets, places = np.zeros(len(rows) + 2, np.int64), own[:count]
+    offsets = np.zeros(len(rows) + 2, np.int64)
+    places = own[:count]
     for number in numbers:
         offsets[uint64(number + 2)] += 1
     end = 0
@@ -120,7 +126,8 @@ def write(
     weights_grad = parts[task]
     skipping = weights[:0] if len(weights_grad) else weights
     rows, places, offsets = _by_row(picks.ravel(), skipping, task, tasks)
-    lines, (own, dots) = np.empty_like(places), np.ones((2, len(places)), np.float32)
+    lines = np.empty_like(places)
+    own, dots = np.ones((2, len(places)), np.float32)
     for use in range(len(places)):  # dividing as floats vectorises
         lines[use] = int32((places[use] + 0.5) * (1 / picks.shape[1]))
     for use in range(len(places) if len(weights) else 0):

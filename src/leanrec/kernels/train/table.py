@@ -82,7 +82,8 @@ def _gain(values: np.ndarray, gains: np.ndarray, out: np.ndarray) -> None:
 def _sum_products(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
     count, width = left.shape
     for column in range(0, width, LANES):
-        summed, rest = splat(0.0), width - column
+        summed = splat(0.0)
+        rest = width - column
         for at in range(column, count * width, width):
             summed = summed + load(left, at, rest) * load(right, at, rest)
         store(out, column, rest, summed)
@@ -173,14 +174,18 @@ def write(
 
     `items_grad` is their gradient as the items of lists, and may be empty.
     """
-    (table, s, how, rows, starts), (matrix, index, vocabs) = looked_up, batch[:3]
-    width, longest = matrix.shape[1], 0
+    table, s, how, rows, starts = looked_up
+    matrix, index, vocabs = batch[:3]
+    width = matrix.shape[1]
+    longest = 0
     for vocab in range(len(starts) - 1):
         longest = max(longest, starts[vocab + 1] - starts[vocab])
     capacity = np.empty((longest, width), np.float32)
     for vocab in range(task, len(starts) - 1, tasks):
-        first, last = starts[vocab], starts[vocab + 1]
-        own, grads = slice(first, last), capacity[: last - first]
+        first = starts[vocab]
+        last = starts[vocab + 1]
+        own = slice(first, last)
+        grads = capacity[: last - first]
         vocab_grads(matrix[own], index, vocabs, vocab, first, given, grads)
         for at in range(0, grads.size if len(items_grad) else 0, LANES):
             left = grads.size - at

@@ -60,9 +60,13 @@ def _laid(values: np.ndarray, row: int, column: int, stride: int) -> Any:
 @serial
 def _lay_weight(weight: np.ndarray, fields: np.ndarray, like: np.ndarray) -> Any:
     """Some fields of `[units, fields, dim]`, as the right side of a product forwards and back."""
-    (units, count, dim), per = weight.shape, per_word(like)
-    inputs, stride, across = len(fields) * dim, _stride(len(fields) * dim), _stride(units)
-    forth, back = _buffer(like, inputs, units), _buffer(like, units + LANES, inputs)
+    units, count, dim = weight.shape
+    per = per_word(like)
+    inputs = len(fields) * dim
+    stride = _stride(len(fields) * dim)
+    across = _stride(units)
+    forth = _buffer(like, inputs, units)
+    back = _buffer(like, units + LANES, inputs)
     strip = _buffer(like, LANES, inputs)
     source, target = strip.view(np.int32), forth.view(np.int32)
     for first in range(0, units, LANES):
@@ -85,7 +89,9 @@ def _lay_weight(weight: np.ndarray, fields: np.ndarray, like: np.ndarray) -> Any
 @inline
 def _gather(matrix: np.ndarray, block: np.ndarray, many: np.ndarray, dim: int, out: Any) -> None:
     """`block` is `[fields, examples]` from the first example on. An odd last one is repeated."""
-    width, stride, last = matrix.shape[1], _stride(len(many) * dim), block.shape[1] - 1
+    width = matrix.shape[1]
+    stride = _stride(len(many) * dim)
+    last = block.shape[1] - 1
     for place in range(len(many)):
         rows = block[many[place]]
         for line in range(0, _BLOCK, LANES):
@@ -95,7 +101,8 @@ def _gather(matrix: np.ndarray, block: np.ndarray, many: np.ndarray, dim: int, o
                 at = rows[uint64(min(ahead, last))] * width
                 prefetch(matrix, at)
                 prefetch(matrix, at + max(dim, LANES) - 1)
-            one, two = rows[uint64(row)] * width, rows[uint64(min(row + 1, last))] * width
+            one = rows[uint64(row)] * width
+            two = rows[uint64(min(row + 1, last))] * width
             for axis in range(0, dim, LANES):
                 first, second = (
                     load(matrix, one + axis, dim - axis),
@@ -106,10 +113,12 @@ def _gather(matrix: np.ndarray, block: np.ndarray, many: np.ndarray, dim: int, o
 
 @inline
 def _rectify(sums: np.ndarray, rows: int, bias: np.ndarray, start: np.ndarray, out: Any) -> None:
-    units, stride = len(bias), _stride(len(bias))
+    units = len(bias)
+    stride = _stride(len(bias))
     for row in range(0, rows, 2):
         for unit in range(0, units, LANES):
-            left, at = units - unit, row * stride + unit
+            left = units - unit
+            at = row * stride + unit
             first = load(sums, at, LANES) + load(bias, unit, left)
             second = load(sums, at + stride, LANES) + load(bias, unit, left)
             if len(start):
@@ -142,7 +151,9 @@ def _last_back(
     sums: np.ndarray,
     last_grad: np.ndarray,
 ) -> None:
-    units, stride, rows = len(last) - 1, _stride(len(last) - 1), len(grads)
+    units = len(last) - 1
+    stride = _stride(len(last) - 1)
+    rows = len(grads)
     for row in range(rows + rows % 2):
         grad = float32(scale) * grads[row] if row < rows else float32(0)
         last_grad[-1] += grad
@@ -180,7 +191,8 @@ def _places(sizes: np.ndarray, padded: bool) -> np.ndarray:
     """Where each layer's weight and its bias start, then the last layer, and the end."""
     places = np.zeros(2 * len(sizes), np.int64)
     for layer in range(len(sizes) - 1):
-        inputs, units = sizes[layer], sizes[layer + 1]
+        inputs = sizes[layer]
+        units = sizes[layer + 1]
         places[2 * layer + 1] = places[2 * layer] + units * (_stride(inputs) if padded else inputs)
         places[2 * layer + 2] = places[2 * layer + 1] + (_stride(units) if padded else units)
     places[-1] = places[-2] + (_stride(sizes[-1]) if padded else sizes[-1] + 1)
@@ -201,10 +213,14 @@ def _some(
     parts: np.ndarray,
 ) -> None:
     """One group of the examples. `widths` is `sizes`, less the inputs of `start`."""
-    (begin, end), found = share(group, groups, gathered_grads.shape[1]), parts[group]
+    begin, end = share(group, groups, gathered_grads.shape[1])
+    found = parts[group]
     (matrix, index, many, dim), (scale, logits, labels, shares) = fields, loss
-    places, spots, per = _places(sizes, False), _places(widths, True), per_word(start)
-    layers, last = len(sizes) - 1, weights[places[-2] :]
+    places = _places(sizes, False)
+    spots = _places(widths, True)
+    per = per_word(start)
+    layers = len(sizes) - 1
+    last = weights[places[-2] :]
     sides = [_lay_weight(weights[: places[1]].reshape(sizes[1], len(index), dim), many, start)]
     for layer in range(1, layers):
         weight = weights[places[2 * layer] : places[2 * layer + 1]]
@@ -215,14 +231,14 @@ def _some(
     found.fill(0)
     for first in range(begin, end, _BLOCK):
         rows = min(_BLOCK, end - first)
-        own, even = slice(first, first + rows), rows + rows % 2
+        own = slice(first, first + rows)
+        even = rows + rows % 2
         _gather(matrix, index[:, first:end], many, dim, (along, inputs[0]))
         for layer in range(layers):
-            width, stride = widths[layer], _stride(widths[layer + 1])
-            left, shape = (
-                (along, 0, _stride(width) // per, 1),
-                (even, -(-width // per), widths[layer + 1]),
-            )
+            width = widths[layer]
+            stride = _stride(widths[layer + 1])
+            left = (along, 0, _stride(width) // per, 1)
+            shape = (even, -(-width // per), widths[layer + 1])
             multiply(left, (sides[layer][0], 0, stride), (sums, 0, stride), shape, False)
             bias = weights[places[2 * layer + 1] : places[2 * layer + 2]]
             _rectify(
@@ -232,14 +248,17 @@ def _some(
         loss_grads(logits[own], labels[own], shares[own])
         _last_back(along, last, scale, logits[own], sums, found[spots[-2] :])
         for layer in range(layers - 1, -1, -1):
-            width, units = widths[layer], widths[layer + 1]
+            width = widths[layer]
+            units = widths[layer + 1]
             stride, across = _stride(width), _stride(units)
             _mask(
                 sums, rows, units, inputs[layer + 1], (along, down), found[spots[2 * layer + 1] :]
             )
-            into, shape = (found, spots[2 * layer], stride), (units, even // per, width)
+            into = (found, spots[2 * layer], stride)
+            shape = (units, even // per, width)
             multiply((down, 0, 1, across), (inputs[layer], 0, stride), into, shape, True)
-            left, shape = (along, 0, across // per, 1), (even, -(-units // per), width)
+            left = (along, 0, across // per, 1)
+            shape = (even, -(-units // per), width)
             multiply(left, (sides[layer][1], 0, stride), (sums, 0, stride), shape, False)
         _copy(along, 0, _stride(widths[1]), start[own])
         for place in range(len(many)):
@@ -249,7 +268,8 @@ def _some(
 @inline
 def _collect(parts: np.ndarray, at: int, count: int, out: np.ndarray, to: int) -> None:
     for column in range(0, count, LANES):
-        summed, left = splat(0.0), count - column
+        summed = splat(0.0)
+        left = count - column
         for part in range(len(parts)):
             summed = summed + load(parts, part * parts.shape[1] + at + column, left)
         store(out, to + column, left, summed)
@@ -266,7 +286,8 @@ def _add_parts(
     widths: np.ndarray,
     weights_grad: np.ndarray,
 ) -> None:
-    places, spots = _places(sizes, False), _places(widths, True)
+    places = _places(sizes, False)
+    spots = _places(widths, True)
     for layer in range(len(sizes) - 1):
         first, last = share(task, tasks, sizes[layer + 1])
         for unit in range(first, last):
@@ -303,8 +324,10 @@ def step(
 
     `start` is turned into its gradient too. `gathered_grads` is `[many, batch, dim]`.
     """
-    (_, batch, dim), widths = gathered_grads.shape, sizes.copy()
-    groups, widths[0] = max(min(tasks, batch // _BLOCK), 1), len(many) * dim
+    _, batch, dim = gathered_grads.shape
+    widths = sizes.copy()
+    groups = max(min(tasks, batch // _BLOCK), 1)
+    widths[0] = len(many) * dim
     size = _places(widths, True)[-1]
     parts = aligned(groups * size).reshape(groups, size)
     fields, loss = (matrix, index, many, dim), (scale, logits, labels, shares)

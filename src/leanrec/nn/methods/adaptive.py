@@ -60,9 +60,11 @@ class _Rounded(Layer):
 
     def lookup(self, ids: Ids) -> Tensor:
         rows = ids.rows
-        exact, tiers = self.table(rows), self.tiers[rows]
+        exact = self.table(rows)
+        tiers = self.tiers[rows]
         with torch.no_grad():
-            half, step = self.halves.index_select(0, tiers), self.steps.index_select(0, tiers)
+            half = self.halves.index_select(0, tiers)
+            step = self.steps.index_select(0, tiers)
             scaled = exact / step
             rounded = ((scaled + half).round().clamp(min=0).minimum(2 * half) - half) * step
             inside = (scaled.abs() < half + 1) & (half > 0)
@@ -109,7 +111,8 @@ def arrange(tables: list[allocation.Table], shares: list[Share]) -> tuple[KeyInd
     for share, rows in zip(
         shares, np.split(index.find(np.concatenate(keys), bounds), bounds[1:-1]), strict=True
     ):
-        order, group = np.r_[0, 1 + np.argsort(rows)], share.group
+        order = np.r_[0, 1 + np.argsort(rows)]
+        group = share.group
         groups.append(
             replace(group, coordinates=group.coordinates[order], tiers=group.tiers[order])
         )

@@ -28,7 +28,8 @@ from leanrec.ops.norm import mish, norm_mish
 from leanrec.ops.tensors import compute_dtype, padded
 
 Code = Literal["uniform", "gaussian"]
-MAX_HASHES, MAX_DEPTH = 16_384, 16
+MAX_HASHES = 16_384
+MAX_DEPTH = 16
 _MOMENTUM = 0.1
 _WARM_SAVING = 4
 
@@ -89,7 +90,9 @@ class DeepHashEmbedding(HeadAndTail):
             raise ValueError(f"need 1 to {MAX_HASHES} hashes, 1 to {MAX_DEPTH} layers and a width")
         if code not in ("uniform", "gaussian"):
             raise ValueError(f"code must be 'uniform' or 'gaussian', not {code!r}")
-        self.hashes, self.code, self.side_dim = hashes, code, side_dim
+        self.hashes = hashes
+        self.code = code
+        self.side_dim = side_dim
         self.register_buffer("family", family(hashes + hashes % 2, seed))
         sizes = pairwise([hashes + side_dim, *[width] * depth])
         self.layers = nn.ModuleList(nn.Linear(*size, bias=not normalised) for size in sizes)
@@ -104,15 +107,19 @@ class DeepHashEmbedding(HeadAndTail):
         codes = uniform(keys, self.family, torch.bfloat16 if narrow else torch.float32)
         if self.code == "gaussian":  # Box-Muller; no code is -1, so the logarithm is finite
             first, second = codes.chunk(2, 1)
-            radius, angle = (-2 * ((first + 1) / 2).log()).sqrt(), math.pi * second
+            radius = (-2 * ((first + 1) / 2).log()).sqrt()
+            angle = math.pi * second
             codes = torch.cat([radius * angle.cos(), radius * angle.sin()], 1)
         return codes[:, : self.hashes]
 
     def tail(self, ids: Ids) -> Tensor:
-        keys, side, shares = ids.keys, ids.side if self.side_dim else None, None
+        keys = ids.keys
+        side = ids.side if self.side_dim else None
+        shares = None
         if self.training:
             counts = torch.ones_like(keys) if ids.counts is None else ids.counts
-            keys, side = padded(keys), None if side is None else padded(side)
+            keys = padded(keys)
+            side = None if side is None else padded(side)
             shares = nn.functional.pad(
                 counts.float() / counts.sum().clamp(min=1), (0, len(keys) - len(counts))
             )
@@ -188,7 +195,8 @@ class DeepHash(Method):
         if not self.imitate:
             yield Stage("Training")
             return
-        layer, index = embedder.layer, embedder.index
+        layer = embedder.layer
+        index = embedder.index
         assert isinstance(layer, DeepHashEmbedding)
         embedder.index = site.full_index()
         embedder.layer = TableEmbedding(embedder.index.rows, site.width)
@@ -201,7 +209,8 @@ class DeepHash(Method):
             sources[site.dictionary.rows(index)] = site.dictionary.rows(embedder.index)
             vectors = embedder.layer.get_parameter("table.weight").detach()
             layer.head.weight.detach().copy_(vectors[sources])
-        embedder.layer, embedder.index = layer, index
+        embedder.layer = layer
+        embedder.index = index
         matrices = [linear.get_parameter("weight") for linear in layer.layers]
         # An update's table is close to the last one, so the last network has little to learn.
         own = {k: weight for k, weight in layer.named_parameters() if not k.startswith("head.")}

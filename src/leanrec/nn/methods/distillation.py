@@ -15,7 +15,10 @@ from leanrec.nn.method import TrainerHooks
 _BATCH = 12_000  # IDs per step
 _STRANGERS = 128  # random keys per vocabulary, which learn its unseen row
 _EVENNESS = 0.7  # below 1, rare IDs count for more than their share of the training rows
-_MATRIX_RATE, _RATE, _WARM_UP, _MOMENTUM = 0.05, 0.01, 20, 0.9
+_MATRIX_RATE = 0.05
+_RATE = 0.01
+_WARM_UP = 20
+_MOMENTUM = 0.9
 
 
 def _orthogonalised(step: Tensor) -> Tensor:
@@ -56,7 +59,8 @@ def distil(
     parts = [_targets(table) for table in tables]
     rows, keys, weights = (np.concatenate(part) for part in zip(*parts, strict=True))
     starts = np.cumsum([0, *(len(part[0]) for part in parts)])
-    strangers, rows = rows == 0, rows + np.repeat(firsts[:-1], np.diff(starts))
+    strangers = rows == 0
+    rows = rows + np.repeat(firsts[:-1], np.diff(starts))
     probs = np.ones(len(rows))
     if len(rows) > _BATCH:
         probs = np.minimum(weights * _BATCH / weights.sum(), 1)

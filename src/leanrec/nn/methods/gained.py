@@ -16,7 +16,8 @@ from leanrec.nn.rows import Rows
 from leanrec.ops.bags import take
 
 # From a low start, only what the labels keep asking for grows. That takes time.
-_FIRST_GAIN, _LEAST_STEPS = 0.5, 1000
+_FIRST_GAIN = 0.5
+_LEAST_STEPS = 1000
 
 
 class GainedTable(Layer):

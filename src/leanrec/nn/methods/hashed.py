@@ -62,7 +62,8 @@ class Hash(Method):
     """Rows in the table: as many as fit the budget, or without one a quarter as many as IDs."""
 
     def sizes(self, site: Site) -> tuple[int, int, int]:
-        ids, rows = site.ids, self.rows or site.earlier
+        ids = site.ids
+        rows = self.rows or site.earlier
         return (rows,) * 3 if rows else (1, max(ids // 4, 256), min(64 * ids + 256, 2**31 - 1))
 
     def create(self, site: Site, size: int) -> Embedder:

@@ -45,7 +45,8 @@ class HeadAndTail(Layer):
         own = self._own(ids)
         if torch.compiler.is_exporting():  # shapes cannot depend on the IDs
             return torch.where(own[:, None], self.head(ids.rows * own), self.tail(ids))
-        heads, tails = own.nonzero().squeeze(1), (~own).nonzero().squeeze(1)
+        heads = own.nonzero().squeeze(1)
+        tails = (~own).nonzero().squeeze(1)
         first = self.head(ids.rows[heads])
         rest = self.tail(Ids(*(None if part is None else part[tails] for part in ids)))  # type: ignore[arg-type]
         places = torch.cat([heads, tails])

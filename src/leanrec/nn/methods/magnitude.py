@@ -71,8 +71,10 @@ class Pruning(Method):
     def select(self, embedder: Embedder, site: Site) -> tuple[KeyIndex, np.ndarray, np.ndarray]:
         """The index that fits, the present row of each of its rows, and their mask."""
         assert isinstance(embedder.layer, MaskedEmbedding)
-        scores, old = embedder.layer.importance().cpu().numpy(), embedder.index
-        keys, ranked = site.keys_by_row(old), np.sort(scores, axis=None)[::-1]
+        scores = embedder.layer.importance().cpu().numpy()
+        old = embedder.index
+        keys = site.keys_by_row(old)
+        ranked = np.sort(scores, axis=None)[::-1]
         lossy = [site.budgeted and hashed for hashed in site.dictionary.hashed]
 
         def keep(count: int) -> tuple[KeyIndex, np.ndarray, np.ndarray]:
@@ -99,7 +101,8 @@ class Pruning(Method):
         with torch.device("meta"):
             layer = MaskedEmbedding(*mask.shape)
         layer.table = Rows.of(values[torch.from_numpy(sources)], distinct=True)
-        layer.mask, embedder.layer = torch.from_numpy(mask), layer
+        layer.mask = torch.from_numpy(mask)
+        embedder.layer = layer
 
     def freeze(self, embedder: Embedder) -> Embedder:
         layer = embedder.layer

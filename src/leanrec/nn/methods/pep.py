@@ -26,7 +26,8 @@ from leanrec.ops.shrink import shrink
 
 Granularity = Literal["global", "dimension", "feature", "feature-dimension"]
 _SAMPLE = 100_000  # weights from which `steer` estimates a quantile
-_PRUNE_FROM, _PRUNE_UNTIL = 0.15, 0.8  # of the search
+_PRUNE_FROM = 0.15  # of the search
+_PRUNE_UNTIL = 0.8
 
 
 class PrunedEmbedding(MaskedEmbedding):
@@ -117,7 +118,8 @@ class Pep(Pruning):
         return Embedder(index, layer, self.precision(site.budgeted))
 
     def stages(self, embedder: Embedder, site: Site, hooks: TrainerHooks) -> Iterator[Stage]:
-        layer, targets = embedder.layer, dict[str, float]()
+        layer = embedder.layer
+        targets = dict[str, float]()
         assert isinstance(layer, PrunedEmbedding)
 
         def steer(done: float) -> None:

@@ -51,7 +51,8 @@ class ResidualEmbedding(Layer):
         super().__init__(embedding_dim, padding_idx, num_embeddings=num_embeddings, **options)
         if aggregate not in ("average", "gcn", "attention"):
             raise ValueError(f"aggregate must be average, gcn or attention, not {aggregate!r}")
-        self.aggregate, self.residual_l2 = aggregate, residual_l2
+        self.aggregate = aggregate
+        self.residual_l2 = residual_l2
         self.central = Rows(num_embeddings, embedding_dim)
         self.residual = Rows(num_embeddings, embedding_dim, distinct=True)
         self.register_buffer(
@@ -92,15 +93,14 @@ class ResidualEmbedding(Layer):
         self.weights.copy_(torch.from_numpy(weights))
 
     def lookup(self, ids: Ids) -> Tensor:
-        around, weights = (
-            self.neighbours.index_select(0, ids.rows),
-            self.weights.index_select(0, ids.rows),
-        )
+        around = self.neighbours.index_select(0, ids.rows)
+        weights = self.weights.index_select(0, ids.rows)
         connected = weights[:, :1] > 0
         offsets = torch.arange(len(around) + 1, device=around.device) * around.shape[1]
         if self.aggregate == "attention":
             matrix, places = self.central.read(torch.cat([ids.rows[:, None], around], 1))
-            own, places = take(matrix, places[:, 0]), places[:, 1:]
+            own = take(matrix, places[:, 0])
+            places = places[:, 1:]
             scores = dots(matrix, places, own).masked_fill(weights == 0, -1e4)
             weights = scores.softmax(1) * connected
         else:
@@ -155,7 +155,8 @@ class Residual(Adaptive):
             return Embedder(
                 index, TableEmbedding(index.rows, site.width), self.precision(site.budgeted)
             )
-        rows, lists = site.dictionary.rows(index), site.histories
+        rows = site.dictionary.rows(index)
+        lists = site.histories
         items = np.concatenate([rows[history.items] for history in lists])
         histories = Ragged.of(
             items, np.concatenate([np.diff(history.offsets) for history in lists])

@@ -27,7 +27,8 @@ from leanrec.training.checkpoint.stages import (
 from leanrec.training.warm_start import Prior
 
 VERSION = 2
-_RUN, _LOCK = "run.npz", ".leanrec-lock"
+_RUN = "run.npz"
+_LOCK = ".leanrec-lock"
 _FADE = 0.7  # of old counts and evidence, over a horizon, because the world drifts
 
 
@@ -107,7 +108,8 @@ class Checkpoint:
     """Only rank 0 touches the folder. With no folder, nothing is kept."""
 
     def __init__(self, folder: Path | None, world: ProcessGroup) -> None:
-        self._name, self._folder = folder, folder if world.rank == 0 else None
+        self._name = folder
+        self._folder = folder if world.rank == 0 else None
         self._state: State = world.broadcast(
             (self._folder and read_state(self._folder / _RUN)) or {}
         )

@@ -64,7 +64,8 @@ class StageCache:
     """
 
     def __init__(self, folder: Path | None = None, data: str = "", midway: bool = True) -> None:
-        self._folder, self._data = folder, data
+        self._folder = folder
+        self._data = data
         self.spared = 0.0
         """The seconds that the stages which were read, and not run, once took."""
         self._next = time.monotonic() + _LEAST_SECONDS if folder and midway else math.inf

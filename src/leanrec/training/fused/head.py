@@ -27,8 +27,11 @@ class FusedHeadStep:
     """It moves the tower's weights into one array, of which they stay views."""
 
     def __init__(self, head: Head, dim: int, whole: Sum, half: bool) -> None:
-        self._bias, self._scale, self._workspace = head.bias, head.scale.item(), Workspace()
-        self._dim, self._half = dim, half
+        self._bias = head.bias
+        self._scale = head.scale.item()
+        self._workspace = Workspace()
+        self._dim = dim
+        self._half = half
         self._times = self._scale * np.array([whole.linear, whole.pairwise], np.float32)
         self.pairwise = whole.pairwise > 0
         weights = [weight for layer in whole.layers for weight in layer]
@@ -67,15 +70,16 @@ class FusedHeadStep:
     def _tower(
         self, summary: Summary, size: int, loss: tuple[np.ndarray, ...]
     ) -> tuple[np.ndarray, ...]:
-        (matrix, index, vocabs, starts), workspace, dim = summary[:4], self._workspace, self._dim
+        matrix, index, vocabs, starts = summary[:4]
+        workspace = self._workspace
+        dim = self._dim
         inputs, units = self._sizes[:2].tolist()
-        kind, shape = np.int16 if self._half else np.float32, (units, len(index), dim)
+        kind = np.int16 if self._half else np.float32
+        shape = (units, len(index), dim)
         runs, many = recurring.split(vocabs, starts, size, units, dim, self._half)
         start = workspace("start", (size if len(runs) else 0, units), kind)
-        gathered_grads, recurring_grads = (
-            workspace("many", (len(many), size, dim), kind),
-            _NONE[:, None],
-        )
+        gathered_grads = workspace("many", (len(many), size, dim), kind)
+        recurring_grads = _NONE[:, None]
         if len(runs):
             weight = self._weights[: units * inputs].reshape(shape)
             few = matrix, weight, runs, workspace("places", (size, len(runs)), np.int32)

@@ -31,8 +31,11 @@ class FusedTableStep:
     def __init__(
         self, layout: Layout, fused_lookup: FusedLookup, tables: Mapping[Rows, RowAdagrad]
     ) -> None:
-        self._layout, self._fused_lookup, self._workspace = layout, fused_lookup, Workspace()
-        self._table, self._s = tables[fused_lookup.table], fused_lookup.s and tables[fused_lookup.s]
+        self._layout = layout
+        self._fused_lookup = fused_lookup
+        self._workspace = Workspace()
+        self._table = tables[fused_lookup.table]
+        self._s = fused_lookup.s and tables[fused_lookup.s]
         anchor = fused_lookup.table.anchor
         self._old = array(anchor[0]) if anchor else _NONE
         self._scale = array(anchor[1]) if anchor else _NONE
@@ -50,11 +53,9 @@ class FusedTableStep:
 
     def _lookup(self, count: int) -> tuple[kernels.Table, kernels.Table, kernels.Lookup]:
         """The table, its thresholds and the rest of the look-up, with room for `count` rows."""
-        workspace, fused_lookup, (records, clock) = (
-            self._workspace,
-            self._fused_lookup,
-            self._table.records,
-        )
+        workspace = self._workspace
+        fused_lookup = self._fused_lookup
+        records, clock = self._table.records
         shape = count, records.shape[1] - 2
         table = s = kernels.Table(records, clock, workspace("weights", shape))
         shrink = 0.0, _NONE
@@ -66,7 +67,8 @@ class FusedTableStep:
 
     def read(self, batch: Batch, dim: int, pairwise: bool) -> Summary:
         """`kernels.sums.summarise` of the batch's vectors."""
-        workspace, layout = self._workspace, self._layout
+        workspace = self._workspace
+        layout = self._layout
         rows, own, inverse = distinct_arrays(
             batch.ids, batch.starts[layout.first_fields], workspace
         )
@@ -91,7 +93,7 @@ class FusedTableStep:
         return matrix[len(matrix) - len(self._lists) * size :].reshape(len(self._lists), size, -1)
 
     def _item_grads(self, grad_parts: GradParts) -> np.ndarray:
-        matrix_grad = self._workspace("slopes", self._summary.matrix.shape)
+        matrix_grad = self._workspace("matrix_grad", self._summary.matrix.shape)
         matrix_grads(*self._summary[:4], grad_parts, self._layout.vocabularies, matrix_grad)
         means_grad = self._means(matrix_grad, len(grad_parts.grads))
         shape = len(matrix_grad) - len(means_grad) * len(grad_parts.grads), matrix_grad.shape[1]

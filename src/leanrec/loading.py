@@ -2,20 +2,20 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from leanrec.errors import ModelFileError, extra
 from leanrec.storage import outputs
 
 if TYPE_CHECKING:
-    from leanrec.export.runtime import ExportedModel
     from leanrec.model import Model
 
 
-def load(path: str | os.PathLike[str], device: str | None = None) -> "Model | ExportedModel":
+def load(path: str | os.PathLike[str], device: str | None = None) -> "Model":
     """The model in a file. It scores on a GPU if there is one, unless `device` says otherwise.
 
-    A file that `export` wrote is run by ONNX Runtime on the processor, without PyTorch.
+    A file that `export` wrote is run by ONNX Runtime on the processor, without PyTorch. It only
+    scores: it has no `recommend`, `embeddings`, `inspect`, `export`, `metrics` or `config`.
     """
     try:
         data = Path(path).expanduser().read_bytes()
@@ -24,7 +24,7 @@ def load(path: str | os.PathLike[str], device: str | None = None) -> "Model | Ex
     if outputs.EXPORT.begins(data):
         with extra("onnxruntime"):
             from leanrec.export.runtime import ExportedModel
-        return ExportedModel(data, str(path))
+        return cast("Model", ExportedModel(data, str(path)))
     from leanrec.model import Model
 
     return Model(data, str(path), device)

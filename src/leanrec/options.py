@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from leanrec.errors import OptionError, choices
+from leanrec.keywords import UpdateKeywords
 from leanrec.sizes import parse_size
 
 
@@ -116,7 +117,7 @@ class DataOptions(FileOptions):
     items: Any = None
     """For events: a table of the items, with their side features."""
     negatives: int = Field(4, ge=1, le=100)
-    """For events: how many items are sampled beside each event, anew in each pass."""
+    """For events: how many items are sampled beside each event, anew in each epoch."""
     valid: Any = None
     """Validation rows. Without them, some of the training rows are held out."""
     positive: Annotated[str, BeforeValidator(str)] | None = None
@@ -189,7 +190,7 @@ class TrainOptions(DataOptions):
     l2: float | None = Field(None, ge=0)
     """The embeddings' weight decay on the mean loss, such as 1e-5."""
     epochs: int | None = Field(None, ge=1)
-    """Make exactly this many passes. Without it, stop on validation loss."""
+    """Train for exactly this many epochs. Without it, stop on validation loss."""
     negative_rate: float = Field(1, gt=0, le=1)
     """The share of its negatives that the log kept. Probabilities are corrected for it."""
     threads: int | None = Field(None, ge=1, le=1024)
@@ -207,8 +208,5 @@ class TrainOptions(DataOptions):
     """Show no progress and no notes."""
 
 
-UPDATE_OPTIONS = (
-    *FileOptions.model_fields,
-    *"out budget valid epochs seed threads device memory distributed quiet".split(),  # noqa: SIM905
-)
+UPDATE_OPTIONS = tuple(UpdateKeywords.__annotations__)
 """The options that an update takes. All others stay as they were."""

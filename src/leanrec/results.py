@@ -1,0 +1,180 @@
+"""The keys of each result, for an editor to complete. Results are plain dicts that JSON holds."""
+
+from typing import Any, Literal, NotRequired, TypedDict
+
+
+class Metrics(TypedDict):
+    """`Model.metrics`: quality on the validation rows, before the model learned them."""
+
+    rows: int
+    auc: float
+    log_loss: float
+
+
+class _Ranking(TypedDict):
+    rows: int
+    auc: float | None
+
+
+class Quality(_Ranking):
+    """Quality on labelled rows. A figure is None where the rows lack a class that it needs.
+
+    `normalised_entropy` is the log loss over that of the base rate, and `calibration` is predicted
+    over actual positives.
+    """
+
+    log_loss: float
+    normalised_entropy: float | None
+    calibration: float | None
+
+
+class LabelledEvaluation(Quality):
+    """`evaluate` on labelled rows.
+
+    `gauc` is the mean AUC within groups, and `unseen` each field's share of IDs that have no row.
+    """
+
+    gauc: float | None
+    unseen: dict[str, float]
+
+
+_AtTen = TypedDict("_AtTen", {"recall@10": float, "ndcg@10": float})
+
+
+class EventEvaluation(_Ranking, _AtTen):
+    """`evaluate` on events: means over users. With another `k`, the keys end in that number."""
+
+    users: int
+    unknown_users: int
+
+
+class Evaluation(LabelledEvaluation, EventEvaluation):
+    """The keys of both kinds, since only the model's file says which kind `evaluate` gives."""
+
+
+class Recommendation(TypedDict):
+    """One item for one user. `rank` starts at 1, and `score` is not a probability."""
+
+    user: Any
+    rank: int
+    item: Any
+    score: float
+
+
+class Recipe(TypedDict):
+    """The options that made a model, with nothing left open but `epochs`."""
+
+    model: str
+    embedding: str
+    dim: int
+    hidden: list[int]
+    batch_size: int
+    min_count: int
+    lr: float
+    l2: float
+    epochs: int | None
+    columns: dict[str, str]
+
+
+class Parts(TypedDict):
+    """The bytes of each part of a model file. They add up to its size."""
+
+    keys: int
+    rows: int
+    shared_embedding: int
+    dense: int
+    catalogue: int
+    counters: int
+    header: int
+
+
+class ColumnBytes(TypedDict):
+    """A column's `bytes`, which are those of its `keys` and its `rows`, and its number of `ids`.
+
+    A column that uses another's embedding takes no bytes, and `shares` names that other.
+    """
+
+    role: str
+    embedding: str
+    bytes: int
+    ids: int
+    keys: int
+    rows: int
+    shares: NotRequired[str]
+
+
+class Accounts(TypedDict):
+    """Where a model file's bytes went."""
+
+    parts: Parts
+    columns: dict[str, ColumnBytes]
+
+
+class Inspection(Accounts):
+    """`Model.inspect`. `engine` is what scores the model: the kernels alone, or PyTorch.
+
+    `float32_bytes` is the size of the same network with a plain table. `held_out_rows` are those
+    of the `training_rows` that were learned after `validation` was measured on them.
+    """
+
+    bytes: int
+    float32_bytes: int
+    format_version: int
+    engine: Literal["kernel", "torch"]
+    label: str | None
+    training_rows: int
+    held_out_rows: int
+    validation: Metrics
+    recipe: Recipe
+
+
+class Slice(_Ranking):
+    """`Quality` on some of the rows. If there are none, it lacks the last two figures."""
+
+    log_loss: float | None
+    normalised_entropy: NotRequired[float | None]
+    calibration: NotRequired[float | None]
+
+
+class Measures(Quality):
+    """`Quality`, with a 95% interval for the AUC.
+
+    `slices` are the rows whose rarest ID was `frequent`, `rare` and `unseen` in training.
+    `reliability` is the predicted and the actual rate in each tenth of the scores.
+    """
+
+    auc_interval: list[float]
+    slices: dict[str, Slice]
+    reliability: list[list[float]]
+
+
+class ComparedModel(Measures, Accounts):
+    """One method at one budget. It took `seconds` to train, and `command` trains it again."""
+
+    embedding: str
+    budget: int
+    bytes: int
+    seconds: float
+    recipe: Recipe
+    command: str
+
+
+class Skipped(TypedDict):
+    """A method that could not be trained at a budget."""
+
+    embedding: str
+    budget: int
+    reason: str
+
+
+class Comparison(TypedDict):
+    """`compare`. `best` is an index into `models`, and `command` trains that model."""
+
+    label: str
+    training_rows: int
+    measured_rows: int
+    measured_on: str
+    models: list[ComparedModel]
+    skipped: list[Skipped]
+    best: int
+    command: str

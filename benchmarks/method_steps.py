@@ -68,7 +68,8 @@ def pass_timer(task, options):
     data = read(task.rows, options)
     recipe, random = plan(data, options).recipe, np.random.default_rng(0)
     network, size = Fit(data, recipe, None, Run(CPU)).network, recipe.batch_size
-    loader, trainer = Loader(data, network, [0], random), Trainer(network, recipe.lr, 0.01)
+    loader = Loader(data, network, [0], random)
+    trainer = Trainer(network, data.objective, recipe.lr, 0.01)
 
     def seconds():
         start = time.perf_counter()

@@ -69,7 +69,7 @@ def start_fit(data, model, embedding="table"):
 
 def step_speed(fit, steps):
     loader = Loader(fit.dataset, fit.network, [0], np.random.default_rng(0))
-    trainer = Trainer(fit.network, fit.recipe.lr, fit.recipe.l2 * BATCH)
+    trainer = Trainer(fit.network, fit.dataset.objective, fit.recipe.lr, fit.recipe.l2 * BATCH)
     for batch in loader.batches(BATCH, WARM_UP):
         trainer.step(batch, 1)
     start = time.perf_counter()

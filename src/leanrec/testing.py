@@ -13,7 +13,7 @@ from leanrec.nn import Embedder
 from leanrec.nn.checks import check_embedding, require
 from leanrec.nn.method import parse_method
 from leanrec.nn.mixed import parts
-from leanrec.objectives import metrics
+from leanrec.objectives import Binary, metrics
 from leanrec.options import TrainOptions
 from leanrec.pipeline.build import fit_dataset, read
 from leanrec.storage import section
@@ -34,7 +34,7 @@ def planted_log(rows: int, seed: int) -> pa.Table:
     logit += np.log(price) + world[4, history[:, 0]] * (lengths == 1)
     return pa.table(
         {
-            "label": random.random(rows) < metrics.probabilities(logit),
+            "label": random.random(rows) < Binary().predict(logit),
             "user": [f"u{user}" for user in users],
             "item": items,
             "price": price,
@@ -69,7 +69,7 @@ def check_method(embedding: str, model: str | None = None, budget: int = 12_000)
     before = network.logits(valid)
     stored = section.encode(parts(network.embedder)[0].state())
     network.embedder = Embedder.from_state(section.decode(memoryview(stored)))
-    change = np.abs(metrics.probabilities(network.logits(valid)) - metrics.probabilities(before))
+    change = np.abs(Binary().predict(network.logits(valid)) - Binary().predict(before))
     require(change.mean() < 0.02, "saving changed its scores")
     require(
         section.encode(parts(network.embedder)[0].state()) == stored, "it does not reload as saved"

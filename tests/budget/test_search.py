@@ -8,7 +8,7 @@ from leanrec.budget.proposals import Proposals
 from leanrec.budget.variants import counts, variant
 from leanrec.features.counters import levels
 from leanrec.features.examples import Examples, Layout
-from leanrec.objectives import metrics
+from leanrec.objectives import Binary, metrics
 from leanrec.options import TrainOptions
 from leanrec.pipeline.build import read
 from leanrec.training.fit import Fit
@@ -78,10 +78,10 @@ def test_the_best_of_many_useless_models_is_reported_as_useless():
         labels = np.float32(random.integers(2, size=400))
         valid = Examples(Layout((0,), (False,)), np.zeros((400, 1)), [], labels)
         logits = list(0.3 * random.normal(size=(20, 400)))
-        losses = [row_losses(valid, one) for one in logits]
+        losses = [row_losses(Binary(), valid, one) for one in logits]
         winner = int(np.argmin(np.sum(losses, 1)))
         raw.append(metrics.auc(labels, logits[winner]))
-        honest.append(raw[-1] - optimism(valid, logits, losses, winner)[0])
+        honest.append(raw[-1] - optimism(Binary(), valid, logits, losses, winner)[0])
     assert np.mean(raw) > 0.54 and np.mean(honest) == pytest.approx(0.5, abs=0.015)
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from leanrec import DataError, OptionError
 from leanrec.dataset.synthetic import click_log
-from leanrec.objectives import metrics
+from leanrec.objectives import Binary
 from leanrec.options import TrainOptions
 from leanrec.pipeline.build import read as read_log
 
@@ -20,7 +20,7 @@ def roles(*arguments, **options):
 
 
 def clicks(random, logit):
-    return random.random(len(logit)) < metrics.probabilities(logit)
+    return random.random(len(logit)) < Binary().predict(logit)
 
 
 @pytest.mark.parametrize("order", ["shuffled", "sorted"])

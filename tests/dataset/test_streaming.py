@@ -43,7 +43,7 @@ def test_every_row_reaches_training_once_and_each_shard_is_a_fair_sample(cramped
     cramped()
     streamed = read(ordered, options)
     assert len(streamed.train.sizes) > 5 and rows_of(streamed) == rows_of(whole)
-    assert all(abs(shard.labels.mean() - whole.rate) < 0.02 for shard in streamed.train)
+    assert all(abs(shard.labels.mean() - whole.mean_label) < 0.02 for shard in streamed.train)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ from numpy.testing import assert_array_equal
 
 from leanrec import DataError
 from leanrec.features import cells, durations, ids, lists
-from leanrec.features.labels import Label
 from leanrec.features.schema import Column
 from leanrec.kernels.ids.hashing import MISSING
 
@@ -194,16 +193,3 @@ def test_negative_and_missing_durations_and_bare_numbers():
 def test_bars_in_titles_do_not_make_a_list():
     assert lists.separator_of(pa.array([f"Film {n}|Part {n}" for n in range(50)]), False) is None
     assert lists.separator_of(pa.array([f"g{n % 5}|g{n % 7}" for n in range(50)]), False) == "|"
-
-
-@pytest.mark.parametrize("pair", [(0, 1), (-1, 1), (False, True), ("No", " yes"), ("0.0", "1.0")])
-def test_labels_that_need_no_option(pair):
-    assert Label.infer("y", pa.array(pair), None).read(pa.array(pair)).tolist() == [0, 1]
-
-
-def test_other_labels_need_their_positive_class():
-    values = pa.array(["click", "skip"])
-    with pytest.raises(DataError, match="--positive"):
-        Label.infer("y", values, None)
-    assert Label.infer("y", values, "Skip").read(values).tolist() == [0, 1]
-    assert Label.infer("y", pa.array([0, 1]), "0").read(pa.array([0, 1])).tolist() == [1, 0]

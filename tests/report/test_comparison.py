@@ -10,7 +10,6 @@ import pytest
 import leanrec
 from leanrec.cli import main
 from leanrec.objectives import metrics
-from leanrec.report.measures import auc_interval
 from leanrec.training.loop import Loop
 
 ODD = "<img src=x onerror=$a$>'"
@@ -76,7 +75,7 @@ def test_intervals_cover_the_true_auc_nineteen_times_in_twenty():
         return labels, (labels + random.normal(size=count)).round(1)
 
     truth = metrics.auc(*rows(500_000))
-    intervals = np.array([auc_interval(*rows(300), None) for _ in range(400)])
+    intervals = np.array([metrics.auc_interval(*rows(300), None) for _ in range(400)])
     assert np.mean((intervals[:, 0] < truth) & (truth < intervals[:, 1])) == pytest.approx(
         0.95, abs=0.03
     )

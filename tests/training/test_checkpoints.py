@@ -7,7 +7,7 @@ import pytest
 
 import leanrec
 from leanrec.distributed.group import SINGLE
-from leanrec.objectives import metrics
+from leanrec.objectives import Binary
 from leanrec.training.checkpoint.folder import opened
 from leanrec.training.checkpoint.stages import StageCache
 from leanrec.training.trainer import Trainer
@@ -105,7 +105,7 @@ def day(users, seed, rows=6000):
     ids = random.choice(users, rows), random.integers(30, size=rows)
     logit = 1.5 * world[0, ids[0]] + world[1, ids[1]]
     return {
-        "label": random.random(rows) < metrics.probabilities(logit),
+        "label": random.random(rows) < Binary().predict(logit),
         "user": ids[0],
         "item": ids[1],
     }

@@ -16,6 +16,7 @@ from leanrec.kernels.compiler.workspace import Workspace
 from leanrec.kernels.train import recurring
 from leanrec.nn import Embedder, PrunedEmbedding, TableEmbedding
 from leanrec.nn.methods.gained import GainedTable
+from leanrec.objectives import Binary
 from leanrec.ops import bags, hardware, project, sums
 from leanrec.storage.keyindex import KeyIndex
 from leanrec.training.fused import head
@@ -55,7 +56,7 @@ def examples_of(network):
 
 
 def trained(network):
-    trainer = Trainer(network, rate=0.002, l2=0.3)
+    trainer = Trainer(network, Binary(), rate=0.002, l2=0.3)
     for batch in examples_of(network).batches(301):
         trainer.step(batch, 0.9)
     squares = trainer.squares
@@ -66,7 +67,7 @@ def trained(network):
 def both(monkeypatch, network):
     """The weights after the kernels' steps, and after those of autograd."""
     monkeypatch.setattr(hardware, "has_bfloat16", lambda device: False)
-    assert Trainer(copy.deepcopy(network), 1, 1)._head_step
+    assert Trainer(copy.deepcopy(network), Binary(), 1, 1)._head_step
     fast = trained(copy.deepcopy(network))
     for module in (bags, head, sums, project):
         monkeypatch.setattr(module, "use_kernels", lambda tensor: False)
@@ -83,7 +84,7 @@ def test_the_direct_step_is_the_one_that_autograd_takes(
     monkeypatch, model, dim, gained, anchored, lists
 ):
     network = network_of(model, dim, gained, anchored, lists=lists)
-    assert Trainer(copy.deepcopy(network), 1, 1)._table_step
+    assert Trainer(copy.deepcopy(network), Binary(), 1, 1)._table_step
     assert_close(*both(monkeypatch, network), atol=1e-4, rtol=1e-4)
 
 
@@ -95,7 +96,7 @@ def test_so_is_that_of_a_pruned_table(monkeypatch, model, dim, searching):
     layer.steer(0.6)
     if not searching:
         layer.rewind()
-    assert Trainer(copy.deepcopy(network), 1, 1)._table_step
+    assert Trainer(copy.deepcopy(network), Binary(), 1, 1)._table_step
     assert_close(*both(monkeypatch, network), atol=1e-4, rtol=1e-4)
 
 
@@ -133,7 +134,7 @@ def test_the_towers_gradients_at_every_shape(monkeypatch, few, half):
         )
         ids = fields.index, fields.vocabs, fields.starts, dim
         summary = sums.summarise(fields.matrix, *ids, True, Workspace())
-        head = FusedHeadStep(network.head, dim, trace(network.head.backbone), half)
+        head = FusedHeadStep(network.head, Binary.link, dim, trace(network.head.backbone), half)
         found = sums.summary_grad(summary, head.step(summary, batch))
         found = [found, network.head.bias.grad, *(weight.grad for weight in weights)]
         for one, other in zip(found, wanted, strict=True):

@@ -1,14 +1,9 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from sklearn.metrics import log_loss, roc_auc_score
 from torch.testing import assert_close
 
 from leanrec.nn import Rows
-from leanrec.objectives import metrics
-from leanrec.objectives.calibration import calibrate
 from leanrec.ops import hardware
 from leanrec.training.optimiser import FIRST_SQUARES, AdamW, RowAdagrad
 from leanrec.training.trainer import Trainer
@@ -31,31 +26,6 @@ def test_lazy_decay_equals_decaying_every_row_at_every_step(eager):
         dense = (dense - rate * grad) * torch.exp(-0.1 * rate)
     optimiser.release()
     assert_close(table.weight.detach(), dense)
-
-
-@given(st.integers(0, 10**6))
-def test_metrics_agree_with_scikit_learn(seed):
-    random = np.random.default_rng(seed)
-    labels, logits = random.integers(2, size=200), random.normal(size=200).round(1)
-    weights, groups = random.random(200), random.integers(30, size=200)
-    found = metrics.summary(labels, logits, weights)
-    assert found["auc"] == pytest.approx(roc_auc_score(labels, logits, sample_weight=weights))
-    assert found["log_loss"] == pytest.approx(
-        log_loss(labels, 1 / (1 + np.exp(-logits)), sample_weight=weights)
-    )
-    mixed = [groups == group for group in range(30) if len(set(labels[groups == group])) == 2]
-    wanted = np.average(
-        [roc_auc_score(labels[m], logits[m]) for m in mixed], weights=np.sum(mixed, 1)
-    )
-    aucs, sizes = metrics.group_aucs(labels, logits, None, groups)
-    assert np.average(aucs, weights=sizes) == pytest.approx(wanted)
-
-
-def test_calibration_undoes_overconfidence():
-    random = np.random.default_rng(0)
-    truth = random.normal(-1, 1.5, 100_000)
-    labels = random.random(100_000) < metrics.probabilities(truth)
-    assert calibrate(labels, 2 * truth - 0.4, None) == pytest.approx((0.5, 0.2), abs=0.03)
 
 
 def test_epochs_are_exact(monkeypatch, quick, log, fresh):

@@ -10,23 +10,26 @@ from collections.abc import Sequence
 import numpy as np
 
 from leanrec.features.examples import Examples
-from leanrec.objectives import metrics
-from leanrec.objectives.calibration import calibrate
+from leanrec.objectives import Objective
 
 _SPLITS = 10
 
 
-def row_losses(valid: Examples, logits: np.ndarray) -> np.ndarray:
-    """Each validation row's weighted loss, once the logits are calibrated."""
-    scale, shift = calibrate(valid.labels, logits, valid.weights)
-    losses = metrics.losses(valid.labels, scale * logits + shift).astype(np.float32)
+def row_losses(objective: Objective, valid: Examples, raw: np.ndarray) -> np.ndarray:
+    """Each validation row's weighted loss, once the raw outputs are calibrated."""
+    raw = objective.calibrated(valid.labels, raw, valid.weights)
+    losses = objective.loss(valid.labels, raw).astype(np.float32)
     return losses if valid.weights is None else losses * valid.weights
 
 
 def optimism(
-    valid: Examples, logits: Sequence[np.ndarray], losses: Sequence[np.ndarray], winner: int
+    objective: Objective,
+    valid: Examples,
+    raws: Sequence[np.ndarray],
+    losses: Sequence[np.ndarray],
+    winner: int,
 ) -> tuple[float, float]:
-    """What choosing `logits[winner]` has added to its AUC, and taken off its log loss."""
+    """What choosing `raws[winner]` has added to its concordance, and taken off its loss."""
     labels = valid.labels
     weights = np.ones(len(labels)) if valid.weights is None else valid.weights
     random = np.random.default_rng(0)
@@ -37,10 +40,10 @@ def optimism(
             chosen = int(np.argmin([np.dot(one, choosing) for one in losses]))
             if chosen != winner:
                 ours, theirs = (
-                    metrics.auc(labels[other], logits[at][other], weights[other]) or 0
+                    objective.concordance(labels[other], raws[at][other], weights[other])
                     for at in (winner, chosen)
                 )
                 worse = np.dot(losses[chosen] - losses[winner], other)
                 gaps += ours - theirs, worse / max(weights[other].sum(), 1e-9)
-    auc, loss = np.maximum(gaps / (2 * _SPLITS), 0).tolist()
-    return round(auc, 5), round(loss, 5)
+    concordance, loss = np.maximum(gaps / (2 * _SPLITS), 0).tolist()
+    return round(concordance, 5), round(loss, 5)

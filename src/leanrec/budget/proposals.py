@@ -8,9 +8,7 @@ import numpy as np
 from leanrec.dataset.counter_features import combined
 from leanrec.dataset.dataset import Dataset
 from leanrec.dataset.vocab.counts import Counts
-from leanrec.features.counters import LEVELS, levels
-from leanrec.objectives import metrics
-from leanrec.objectives.calibration import calibrate
+from leanrec.features.counters import LEVELS
 
 _ROWS = 1_000_000
 _PAIRED_COLUMNS = 5
@@ -71,27 +69,33 @@ class Proposals:
         counts = Counts(2)
         keys = combined(self._dataset, self._rows, columns)
         counts.add(keys, np.ones(len(keys)), self._rows.labels)
-        return levels(*counts.of(combined(self._dataset, self._dataset.valid, columns)))
+        rows, sums = counts.of(combined(self._dataset, self._dataset.valid, columns))
+        return self._dataset.objective.levels(rows, sums)
 
-    def counters(self, logits: np.ndarray) -> tuple[tuple[str, ...], ...]:
-        """The counters whose levels explain the most of what the validation `logits` miss."""
+    def counters(self, raw: np.ndarray) -> tuple[tuple[str, ...], ...]:
+        """The counters whose levels explain the most of what the validation rows' `raw` misses.
+
+        Each is judged by what one Newton step for each of its levels would save.
+        """
         valid = self._dataset.valid
-        scale, shift = calibrate(valid.labels, logits, valid.weights)
+        objective = self._dataset.objective
+        raw = objective.calibrated(valid.labels, raw, valid.weights)
         weights = np.ones(len(valid)) if valid.weights is None else valid.weights
         found = {columns: self._levels(columns) for columns in self._combinations()}
-        logits = scale * logits + shift
         chosen = list[tuple[str, ...]]()
-        least = _LEAST_GAIN * (weights @ metrics.losses(valid.labels, logits)) + LEVELS / 2
+        least = _LEAST_GAIN * (weights @ objective.loss(valid.labels, raw)) + LEVELS / 2
         while found and len(chosen) < _MOST_COUNTERS:
-            probability = metrics.probabilities(logits)
+            grads = weights * objective.grad(valid.labels, raw)
+            hessians = weights * objective.hessian(raw)
             steps = {}
+            gains = {}
             for columns, level in found.items():
-                grad = np.bincount(level, weights * (valid.labels - probability), LEVELS)
-                curve = np.bincount(level, weights * probability * (1 - probability), LEVELS) + 5
-                steps[columns] = grad @ (grad / curve) / 2, grad / curve
-            best = max(steps, key=lambda columns: steps[columns][0])
-            if steps[best][0] < least:
+                grad = np.bincount(level, grads, LEVELS)
+                steps[columns] = -grad / (np.bincount(level, hessians, LEVELS) + 5)
+                gains[columns] = -grad @ steps[columns] / 2
+            best = max(gains, key=gains.__getitem__)
+            if gains[best] < least:
                 break
             chosen.append(best)
-            logits = logits + steps[best][1].clip(-2, 2)[found.pop(best)]
+            raw = raw + steps[best].clip(-2, 2)[found.pop(best)]
         return self._dataset.world.broadcast(tuple(chosen))

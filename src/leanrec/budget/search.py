@@ -73,8 +73,8 @@ class Search:
         self._given = given
         self._run = run
         self._effort = _EFFORTS[given.effort]
-        self.logits: list[np.ndarray] = []
-        """Each trial's, on the validation rows."""
+        self.raws: list[np.ndarray] = []
+        """Each trial's raw outputs, on the validation rows."""
 
     def trial(self, options: TrainOptions, bar: float = math.inf) -> Trial:
         """Fit the options, unless and until that shows no hope of a loss below `bar`."""
@@ -85,8 +85,8 @@ class Search:
         unpacked = fit.loss
         while unpacked < bar and fit.advance():
             pass
-        self.logits.append(fit.valid_logits())
-        return Trial(found.settle(options), found, fit, unpacked, len(self.logits) - 1)
+        self.raws.append(fit.valid_raw())
+        return Trial(found.settle(options), found, fit, unpacked, len(self.raws) - 1)
 
     def _better(self, best: Trial, cheaper: bool = False, **changes: Any) -> Trial:
         """`best` with the changes if that wins, and a `cheaper` model wins a tie."""
@@ -134,7 +134,7 @@ class Search:
         if (given.embedding, given.model) != ("auto", "auto") or self._dataset.catalogue:
             return best
         proposals = Proposals(self._dataset)
-        if given.counter is None and (counters := proposals.counters(self.logits[best.number])):
+        if given.counter is None and (counters := proposals.counters(self.raws[best.number])):
             _log.info("Trying counters of %s.", ", ".join(map(":".join, counters)))
             best = self._better(best, counter=counters)
             if given.budget and best.options.counter and len(counters) > 1:
@@ -189,7 +189,7 @@ def search(dataset: Dataset, options: TrainOptions, run: Run) -> Trial:
             l2 = short((one.l2 or 0) * factor) if factor < 1 else one.l2
             finalists.append(searching.trial(one.model_copy(update={"l2": l2}), bar))
     leader = min(finalists, key=lambda trial: trial.loss)
-    rows_lost = [row_losses(dataset.valid, logits) for logits in searching.logits]
+    rows_lost = [row_losses(dataset.objective, dataset.valid, raw) for raw in searching.raws]
 
     def ties(trial: Trial) -> bool:
         """Whether the validation rows cannot tell it from the leader, by one standard error."""
@@ -199,7 +199,7 @@ def search(dataset: Dataset, options: TrainOptions, run: Run) -> Trial:
         return bool(trial.loss <= leader.loss + max(noise, _TIE * leader.loss))
 
     best = [trial for trial in finalists if ties(trial)][-1]
-    if len(searching.logits) > 1:
-        found = optimism(dataset.valid, searching.logits, rows_lost, best.number)
+    if len(searching.raws) > 1:
+        found = optimism(dataset.objective, dataset.valid, searching.raws, rows_lost, best.number)
         best.options = best.options.model_copy(update={"optimism": found})
     return best

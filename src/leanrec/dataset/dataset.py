@@ -13,6 +13,7 @@ from leanrec.features.catalogue import ITEM, Catalogue
 from leanrec.features.counters import Counters
 from leanrec.features.examples import Examples
 from leanrec.features.schema import Schema
+from leanrec.objectives import Objective, objective_of
 
 
 def draw_negatives(examples: Examples, pool: np.ndarray, random: np.random.Generator) -> Examples:
@@ -31,12 +32,12 @@ class HeldOut(NamedTuple):
     rows: int
     """Those of all the ranks."""
     counts: np.ndarray
-    """How often each code occurs in them. Empty once the dictionary's counts include that."""
+    """How often each code occurs in them. Empty once the vocabulary's counts include that."""
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """The examples' IDs are codes of the dictionary. All but `train` is the same on every rank."""
+    """The examples' IDs are codes of the vocabulary. All but `train` is the same on every rank."""
 
     schema: Schema
     vocabulary: Vocabulary
@@ -45,8 +46,8 @@ class Dataset:
     valid: Examples
     rows: int
     """The training examples of all the ranks."""
-    rate: float
-    """The share of them that are positive."""
+    mean_label: float
+    """Theirs, by weight."""
     world: ProcessGroup = SINGLE
     source: str = ""
     """Text that changes with any cell that was read, on any rank."""
@@ -55,6 +56,10 @@ class Dataset:
     """For a log of events: the users and items."""
     held_out: HeldOut | None = None
     """None if the user gave the validation rows."""
+
+    @property
+    def objective(self) -> Objective:
+        return objective_of(self.schema)
 
     @property
     def validates_in_sample(self) -> bool:

@@ -11,7 +11,6 @@ import pyarrow as pa
 from leanrec.dataset import holdout
 from leanrec.dataset.dataset import Dataset, HeldOut
 from leanrec.dataset.infer.schema import (
-    check_classes,
     declared_roles,
     in_own_spelling,
     infer_schema,
@@ -30,6 +29,7 @@ from leanrec.features.examples import Examples
 from leanrec.features.schema import MAX_COLUMNS, Schema
 from leanrec.io.sources import Source, all_files
 from leanrec.io.spill import SpillFile, spill_examples
+from leanrec.objectives import objective_of
 from leanrec.options import DataOptions
 
 _GONE = 0.1  # of an occurrence
@@ -127,7 +127,7 @@ class _Log:
         assert schema.label
         with in_column(schema.label.name):
             column = chunk[schema.label.name]
-            return schema.label.read(column.cells)[column.codes]
+            return objective_of(schema).read(column.cells)[column.codes]
 
     def settle(self, source: Source) -> "_Settled":
         """Decide all that a sample of the rows can."""
@@ -205,7 +205,7 @@ class _Pile:
         self._spill_file = spill_file
         self._chunks = list[Examples]()
         self.totals = np.zeros(4)
-        """The rows, the positives, and the weight of each of those."""
+        """The rows and the sum of their labels, and both again by weight."""
 
     def add(self, examples: Examples) -> None:
         labels = examples.labels
@@ -255,14 +255,15 @@ def _encode(log: _Log, settled: _Settled, numbers: numbering.Numbering) -> Datas
         del examples
 
     valid = Examples.join([part for own in world.gather(valids) for part in own])
-    rows, positives, weight, positive_weight = world.all_reduce(train.totals).tolist()
-    check_classes(positives, rows, "training", "Give more rows, or --valid.")
-    check_classes(positive_weight, weight, "weighted training", "Check --weight.")
+    rows, total, weight, weighted_total = world.all_reduce(train.totals).tolist()
+    objective = objective_of(settled.schema)
+    objective.check_varied(rows, total, "training", "Give more rows, or --valid.")
+    objective.check_varied(weight, weighted_total, "weighted training", "Check --weight.")
     mend = "Give more rows, or other rows as --valid."
-    check_classes(valid.labels.sum(), len(valid), "validation", mend)
+    objective.check_varied(len(valid), valid.labels.sum(), "validation", mend)
     if valid.weights is not None:
         weighted = valid.labels[valid.weights > 0]
-        check_classes(weighted.sum(), len(weighted), "weighted validation", mend)
+        objective.check_varied(len(weighted), weighted.sum(), "weighted validation", mend)
     shape = max(len(log.train), 1), valid.slice(0, 0)
     held_out = None
     if settled.rule:
@@ -275,7 +276,7 @@ def _encode(log: _Log, settled: _Settled, numbers: numbering.Numbering) -> Datas
         train.shards(*shape),
         valid,
         int(rows),
-        positive_weight / weight,
+        weighted_total / weight,
         world,
         repr(world.gather(log.checksums)),
         held_out=held_out,

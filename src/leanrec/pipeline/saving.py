@@ -1,7 +1,6 @@
 """From the fit that validation chose to the model's file, which has learned every row it may."""
 
 import logging
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -17,8 +16,6 @@ from leanrec.modelfile import contents
 from leanrec.modelfile.contents import ModelFile
 from leanrec.nn import Site
 from leanrec.nn.methods.table import Table
-from leanrec.objectives import metrics
-from leanrec.objectives.calibration import calibrate
 from leanrec.options import TrainOptions
 from leanrec.training.fit import Fit, Run
 from leanrec.training.recipe import Recipe
@@ -65,8 +62,10 @@ def _valid_logits(network: Network, dataset: Dataset) -> np.ndarray:
 def _quality(data: bytes, dataset: Dataset, options: TrainOptions) -> dict[str, float]:
     """The figures of a file, and not of the weights that went into it."""
     network = ModelFile.read(data, "The new model").network
-    logits = _valid_logits(network, dataset) - math.log(options.negative_rate)
-    found = metrics.summary(dataset.valid.labels, logits, dataset.valid.weights)
+    logits = _valid_logits(network, dataset) - dataset.objective.sampling_shift(
+        options.negative_rate
+    )
+    found = dataset.objective.metrics(dataset.valid.labels, logits, dataset.valid.weights)
     return {
         "rows": len(logits),
         "auc": (found["auc"] or 0) - options.optimism[0],
@@ -85,8 +84,10 @@ def save(fit: Fit, found: Plan, options: TrainOptions, before: Saved | None = No
     dataset = fit.dataset
     valid = dataset.valid
     logits = _valid_logits(network, dataset)
-    scale, shift = calibrate(valid.labels, logits, valid.weights, before.scale if before else None)
-    network.head.rescale(scale, shift + math.log(options.negative_rate))
+    scale, shift = dataset.objective.calibrate(
+        valid.labels, logits, valid.weights, before.scale if before else None
+    )
+    network.head.rescale(scale, shift + dataset.objective.sampling_shift(options.negative_rate))
     sections = contents.encode(dataset, network, found.dense_bits)
 
     def written(figures: dict[str, float]) -> bytes:

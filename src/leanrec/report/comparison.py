@@ -17,7 +17,6 @@ import numpy as np
 from leanrec.budget.plan import methods
 from leanrec.budget.variants import seen_by
 from leanrec.dataset.dataset import Dataset
-from leanrec.dataset.infer.schema import check_classes
 from leanrec.errors import BudgetError, DataError, OptionError, extra
 from leanrec.features.cells import in_column, weights
 from leanrec.features.examples import Examples
@@ -27,6 +26,7 @@ from leanrec.io.sources import Source, check_output, patterns
 from leanrec.modelfile import config
 from leanrec.modelfile.accounts import accounts
 from leanrec.modelfile.contents import ModelFile
+from leanrec.objectives import objective_of
 from leanrec.ops.hardware import choose_device
 from leanrec.ops.threads import threads
 from leanrec.options import TrainOptions, comma_separated
@@ -75,12 +75,14 @@ def _read(test: Any, schema: Schema, options: TrainOptions) -> Examples:
     decimal = options.decimal or schema.decimal
     for cells in source.filled_batches(names, [label.name]):
         with in_column(label.name):
-            labels = label.read(cells[label.name])
+            labels = objective_of(schema).read(cells[label.name])
         with in_column(str(options.weight)):
             own = weights(cells[options.weight], decimal) if options.weight else None
         parts.append(replace(schema.encode(schema.read(cells), None), labels=labels, weights=own))
-    positives = sum(part.labels.sum() for part in parts)
-    check_classes(positives, sum(map(len, parts)), "test", "Give other rows as --test.")
+    total = sum(part.labels.sum() for part in parts)
+    objective_of(schema).check_varied(
+        sum(map(len, parts)), total, "test", "Give other rows as --test."
+    )
     return Examples.join(parts)
 
 
@@ -106,13 +108,15 @@ def _one(
     built = fit_dataset(dataset, options, run)
     seconds = time.perf_counter() - start + run.stage_cache.spared - read_before
     model = ModelFile.read(built.data, "The new model")
-    logits = model.network.logits(seen_by(model.schema, model.counters, base, test))
+    raw = model.network.logits(seen_by(model.schema, model.counters, base, test))
+    # The test rows are sampled as the training rows were.
+    raw = raw - np.float64(dataset.objective.sampling_shift(options.negative_rate))
     return {
         "embedding": options.embedding,
         "budget": options.budget,
         "bytes": len(built.data),
         "seconds": seconds,
-        **measure(test, logits - np.log(options.negative_rate), familiarity(dataset, test)),
+        **measure(dataset.objective, test, raw, familiarity(dataset, test)),
         **accounts(model, len(built.data)),
         "recipe": model.recipe.model_dump(mode="json"),
         "command": command(data, built.options),

@@ -16,23 +16,24 @@ from leanrec.features.schema import Inputs, Schema
 from leanrec.io.sources import Source
 from leanrec.io.spill import Spilled, SpillFile
 from leanrec.kernels.ids.hashing import mixed
-from leanrec.objectives import metrics
+from leanrec.objectives import Objective, objective_of
 from leanrec.progress import progress
 from leanrec.runtime.novelty import warn_of_new_columns
 
 EXACT_ROWS = 2_000_000
-_GRID = 2.0**-14  # of logits
+_GRID = 2.0**-14  # of raw outputs
 _PART_BITS = 10
-_ROW = np.dtype([("label", "f4"), ("logit", "f4"), ("weight", "f8"), ("group", "i8")])
+_ROW = np.dtype([("label", "f4"), ("raw", "f4"), ("weight", "f8"), ("group", "i8")])
 
 
 class _Scores:
-    """Past `EXACT_ROWS`, rows of one label and nearly one logit become one weighted row.
+    """Past `EXACT_ROWS`, rows of one stratum and nearly one raw output become one weighted row.
 
     Groups need their own rows, so those go to a spill file, in parts that each hold whole groups.
     """
 
-    def __init__(self, grouped: bool) -> None:
+    def __init__(self, objective: Objective, grouped: bool) -> None:
+        self._objective = objective
         self._grouped = grouped
         self._spill_file = SpillFile()
         self.count = 0
@@ -54,13 +55,13 @@ class _Scores:
             bounds = np.r_[0, np.bincount(parts, minlength=2**_PART_BITS).cumsum()]
             self._blocks.append((self._spill_file.put(rows[parts.argsort(kind="stable")]), bounds))
         rows = np.concatenate([self._merged, rows])
-        cells, places = np.unique(
-            2 * np.rint(rows["logit"] / _GRID).astype(np.int64) + (rows["label"] > 0),
-            return_inverse=True,
-        )
+        strata = self._objective.stratum_count
+        steps = np.rint(rows["raw"] / _GRID).astype(np.int64)
+        cells = strata * steps + self._objective.strata(rows["label"])
+        cells, places, counts = np.unique(cells, return_inverse=True, return_counts=True)
         self._merged = np.zeros(len(cells), _ROW)
-        self._merged["label"] = cells % 2
-        self._merged["logit"] = cells // 2 * _GRID
+        self._merged["label"] = np.bincount(places, rows["label"]) / counts
+        self._merged["raw"] = cells // strata * _GRID
         self._merged["weight"] = np.bincount(places, rows["weight"])
 
     def rows(self) -> np.ndarray:
@@ -69,7 +70,7 @@ class _Scores:
             self._merge()
         return np.concatenate([self._merged, *self._fresh])
 
-    def grouped_auc(self) -> float | None:
+    def grouped_concordance(self) -> float | None:
         """After `rows`."""
         cuts = np.linspace(0, 2**_PART_BITS, len(self._blocks) + 1).astype(int).tolist()
         parts = (
@@ -77,7 +78,7 @@ class _Scores:
             for first, last in zip(cuts, cuts[1:], strict=False)  # noqa: RUF007
         )
         found = [
-            metrics.group_aucs(rows["label"], rows["logit"], rows["weight"], rows["group"])
+            self._objective.concordances(rows["label"], rows["raw"], rows["weight"], rows["group"])
             for rows in (parts if self._blocks else [np.concatenate(self._fresh)])
             if len(rows)
         ]
@@ -90,21 +91,22 @@ def _groups(cells: pa.Array, decimal: reading.Decimal | None) -> np.ndarray:
 
 
 def evaluate(
-    logits: Callable[[Inputs, np.ndarray], np.ndarray],
+    raw: Callable[[Inputs, np.ndarray], np.ndarray],
     schema: Schema,
     source: Source,
     label: Label,
     group: str | None,
     weight: str | None,
 ) -> dict[str, Any]:
-    """The metrics of `metrics.summary`, GAUC by `group`, and each field's share of unseen IDs."""
-    readers: dict[str, Any] = {"label": (label.name, label.read)}
+    """The objective's metrics, GAUC by `group`, and each field's share of unseen IDs."""
+    objective = objective_of(schema)
+    readers: dict[str, Any] = {"label": (label.name, objective.read)}
     if group:
         readers["group"] = group, partial(_groups, decimal=schema.decimal)
     if weight:
         readers["weight"] = weight, partial(reading.weights, decimal=schema.decimal)
     names = [*schema.names, *(name for name, _ in readers.values())]
-    scores = _Scores(bool(group))
+    scores = _Scores(objective, bool(group))
     unseen = np.zeros((2, len(schema.fields)), np.int64)
     with progress("Scoring") as advance:
         for cells in source.filled_batches(names, [label.name]):
@@ -112,7 +114,7 @@ def evaluate(
             for part, (name, read) in readers.items():
                 with in_column(name):
                     rows[part] = read(cells[name])
-            rows["logit"] = logits(schema.read(cells), unseen)
+            rows["raw"] = raw(schema.read(cells), unseen)
             scores.add(rows)
             advance(len(rows))
     if not scores.count:
@@ -124,8 +126,8 @@ def evaluate(
     shares = (unseen[0] / np.maximum(unseen[1], 1)).tolist()
     fields = schema.fields[: (len(shares) - len(schema.counters)) * bool(unseen.any())]
     return {
-        **metrics.summary(rows["label"], rows["logit"], rows["weight"]),
+        **objective.metrics(rows["label"], rows["raw"], rows["weight"]),
         "rows": scores.count,
-        "gauc": scores.grouped_auc() if group else None,
+        "gauc": scores.grouped_concordance() if group else None,
         "unseen": {field.name: share for field, share in zip(fields, shares, strict=False)},
     }

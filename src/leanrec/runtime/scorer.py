@@ -14,7 +14,7 @@ from leanrec.features.rows import PlainRows, RowReader
 from leanrec.features.schema import Inputs, Schema
 from leanrec.io.scores import as_type
 from leanrec.io.sources import Source
-from leanrec.kernels.forward.sigmoid import sigmoid
+from leanrec.objectives import objective_of
 from leanrec.options import FileOptions, comma_separated
 from leanrec.progress import progress
 from leanrec.runtime.evaluation import evaluate
@@ -32,6 +32,7 @@ class Scorer:
     def __init__(self, data: bytes, schema: Schema) -> None:
         self._data = data
         self._schema = schema
+        self._objective = objective_of(schema)
 
     def __reduce__(self) -> tuple[type, tuple[bytes]]:
         return type(self), (self._data,)
@@ -93,7 +94,7 @@ class Scorer:
                 inputs = schema.read(self._complete(cells))
                 logits = watch.logits(inputs) if unseen is None else self._logits(inputs, unseen)
                 columns = [as_type(cells[name], types[name] or cells[name].type) for name in kept]
-                yield columns, sigmoid(logits)
+                yield columns, self._objective.predict(logits)
                 advance(len(logits))
         warn_of_new_columns(schema, watch.unseen)
 
@@ -120,11 +121,11 @@ class Scorer:
             raise OptionError(f"unseen must be an int64 array of shape (2, {len(self.fields)}).")
         if not file_options and (plain := self._reader.read(rows)):
             if unseen is not None or plain.size < SIZEABLE:
-                return sigmoid(self._plain(plain, unseen))
+                return self._objective.predict(self._plain(plain, unseen))
             counts = np.zeros((2, len(self.fields)), np.int64)
             logits = self._plain(plain, counts)
             warn_of_new_columns(self._schema, counts)
-            return sigmoid(logits)
+            return self._objective.predict(logits)
         batches = self._batches(rows, [], FileOptions.parse(**file_options), unseen)
         return np.concatenate([np.empty(0), *(scores for _, scores in batches)])
 

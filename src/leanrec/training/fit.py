@@ -20,11 +20,10 @@ from leanrec.errors import OptionError
 from leanrec.nn import Embedder, Ids, Stage
 from leanrec.nn.mixed import Mixed
 from leanrec.nn.side import Side
-from leanrec.objectives import metrics
 from leanrec.progress import progress
 from leanrec.training.checkpoint.stages import StageCache, State, under, within
 from leanrec.training.loader import Loader
-from leanrec.training.loop import Loop, valid_logits
+from leanrec.training.loop import Loop, valid_raw
 from leanrec.training.recipe import Recipe
 from leanrec.training.warm_start import PULLS, Anchored, Prior
 
@@ -89,8 +88,7 @@ class Fit:
             side = None
             if dataset.catalogue and dataset.catalogue.features:
                 side = Side(dataset.catalogue, recipe.width, self._random)
-        rate = min(max(dataset.rate, 1e-6), 1 - 1e-6)
-        head.rescale(1, math.log(rate / (1 - rate)))
+        head.rescale(1, dataset.objective.baseline(dataset.mean_label))
         if run.earlier:
             head.load_state_dict(run.earlier.head)
         self._initial_head = copy.deepcopy(head)
@@ -263,9 +261,9 @@ class Fit:
         stage_cache.save(key, under("network", network.state_dict()) | state)
         return state
 
-    def valid_logits(self) -> np.ndarray:
-        """The logits of the validation rows, after the last stage that was run."""
-        return valid_logits(self.network, self._loader)
+    def valid_raw(self) -> np.ndarray:
+        """The raw outputs of the validation rows, after the last stage that was run."""
+        return valid_raw(self.network, self._loader)
 
     def finish(self) -> Network:
         """Run the remaining stages, and give the network in the form that is saved."""
@@ -304,8 +302,9 @@ class Fit:
     def use_soft_labels(self) -> None:
         loader = self._sample()
         parts = map(loader.to_score, loader.dataset.train)
-        probs = (metrics.probabilities(self.network.logits(part)) for part in parts)
-        self._taught = loader.dataset, [part.astype(np.float32) for part in probs]
+        predict = self.dataset.objective.predict
+        targets = [predict(self.network.logits(part)).astype(np.float32) for part in parts]
+        self._taught = loader.dataset, targets
 
     @property
     def measured_share(self) -> float:
@@ -325,15 +324,13 @@ class Fit:
         with progress("Measuring", len(loader.dataset.train)) as advance:
             for batch in loader.batches(size, loader.steps_per_epoch(size)):
                 embedder.tap = []
-                logits = self.network(batch)
+                raw = self.network(batch)
                 ((ids, vectors),) = embedder.tap
                 embedder.tap = None
                 # With a random sign for each example, the cross terms of a row's gradient cancel.
                 signs = self._random.choice(np.array([-1, 1], np.float32), batch.size)
                 signs *= 1 if batch.weights is None else np.sqrt(batch.weights)
-                probability = logits.detach().sigmoid()
-                push = (probability * (1 - probability)).sqrt() * torch.from_numpy(signs).to(
-                    logits.device
-                )
-                yield ids, torch.autograd.grad(logits, vectors, push)[0]
+                spread = self.dataset.objective.hessian_torch(raw.detach()).sqrt()
+                push = spread * torch.from_numpy(signs).to(raw.device)
+                yield ids, torch.autograd.grad(raw, vectors, push)[0]
                 advance(batch.size)

@@ -9,7 +9,6 @@ import torch
 
 from leanrec.backbones import Network
 from leanrec.nn import Stage
-from leanrec.objectives.calibration import calibrated_loss
 from leanrec.progress import progress
 from leanrec.training.average import Average
 from leanrec.training.checkpoint.stages import State, under, within
@@ -37,17 +36,17 @@ _PAUSES = 16
 _log = logging.getLogger(__name__)
 
 
-def valid_logits(network: Network, loader: Loader) -> np.ndarray:
-    """The logits of the validation rows, of which each rank scores a part."""
+def valid_raw(network: Network, loader: Loader) -> np.ndarray:
+    """The raw outputs of the validation rows, of which each rank scores a part."""
     world = loader.dataset.world
     rows = len(loader.valid)
     training = network.training
     part = loader.valid.slice(
         rows * world.rank // world.size, rows * (world.rank + 1) // world.size
     )
-    logits = network.eval().logits(part)
+    raw = network.eval().logits(part)
     network.train(training)
-    return np.concatenate(world.gather(logits))
+    return np.concatenate(world.gather(raw))
 
 
 class Loop:
@@ -73,11 +72,12 @@ class Loop:
         self._recipe = recipe
         self._bar = bar
         self._pause = pause
+        self._objective = loader.dataset.objective
         self._rows = loader.dataset.rows
         self._per_epoch = loader.steps_per_epoch(recipe.batch_size)
         decay = recipe.l2 * self._rows / self._per_epoch
         homes = {weight: weight.data for weight in network.parameters()}
-        self.trainer = Trainer(network, recipe.lr, decay, loader.dataset.world)
+        self.trainer = Trainer(network, self._objective, recipe.lr, decay, loader.dataset.world)
         self._average = None if stage.kind == "search" else Average(network, homes)
         self._losses: list[float] = []
         self.done = 0
@@ -133,14 +133,18 @@ class Loop:
                     self._pause(self)
 
     def _validate(self) -> float:
+        """The loss that the model will have once it is calibrated. Infinite if it has diverged."""
         valid = self._loader.valid
-        return calibrated_loss(
-            valid.labels, valid_logits(self._network, self._loader), valid.weights
-        )
+        raw = valid_raw(self._network, self._loader)
+        if not np.isfinite(raw).all():
+            return math.inf
+        raw = self._objective.calibrated(valid.labels, raw, valid.weights)
+        return self._objective.mean_loss(valid.labels, raw, valid.weights)
 
     def _report(self, form: str, *figures: float) -> None:
         rows = "training" if self._loader.dataset.validates_in_sample else "validation"
-        _log.info(form, f"{self._stage.name} ({self._recipe})", rows, *figures)
+        title = f"{self._stage.name} ({self._recipe})"
+        _log.info("%s: %s %s " + form, title, rows, self._objective.loss_name, *figures)
 
     def _renormalise(self) -> None:
         """Averaged weights have batch statistics of their own: measure them."""
@@ -191,7 +195,7 @@ class Loop:
             if done >= self._per_epoch and self._should_stop():
                 break
         average.finish()
-        self._report("%s: %s log loss %.4f after %.3g epochs.", min(losses), self.epochs)
+        self._report("%.4f after %.3g epochs.", min(losses), self.epochs)
         return min(losses)
 
     def _search(self) -> float:
@@ -203,7 +207,7 @@ class Loop:
                 self.trainer.apply_decay()
                 stage.steer(done / total)
         loss = self._validate()
-        self._report("%s: %s log loss %.4f.", loss)
+        self._report("%.4f.", loss)
         return loss
 
     def _finetune(self) -> float:
@@ -221,7 +225,7 @@ class Loop:
         end = self._validate()
         if not end < start:
             self._average.finish()
-        self._report("%s: %s log loss %.4f, fine-tuned to %.4f.", start, min(start, end))
+        self._report("%.4f, fine-tuned to %.4f.", start, min(start, end))
         return min(start, end)
 
 

@@ -11,6 +11,7 @@ from leanrec.distributed.group import SINGLE, ProcessGroup
 from leanrec.features.examples import Batch
 from leanrec.kernels.compiler.workspace import Workspace
 from leanrec.nn import Rows
+from leanrec.objectives import Objective
 from leanrec.ops import hardware
 from leanrec.ops.sums import summarise, summary_grad
 from leanrec.sizes import format_size
@@ -27,15 +28,21 @@ _log = logging.getLogger(__name__)
 
 
 class Trainer:
-    """Steps a network against the log loss, summed over the batch.
+    """Steps a network against its objective's loss, summed over the batch.
 
     `rate` is the dense layers' learning rate, and `l2` the tables' decay on that summed loss.
     """
 
     def __init__(
-        self, network: Network, rate: float, l2: float, world: ProcessGroup = SINGLE
+        self,
+        network: Network,
+        objective: Objective,
+        rate: float,
+        l2: float,
+        world: ProcessGroup = SINGLE,
     ) -> None:
         self._network = network
+        self._objective = objective
         self._device = network.device
         self._ranks = world.size
         self._exchange = Exchange(world) if world.size > 1 else None
@@ -58,14 +65,16 @@ class Trainer:
             if (group := [weight for weight in dense if (id(weight) in matrices) == decays])
         ]
         self._bfloat16 = bool(matrices) and hardware.has_bfloat16(self._device)
-        self._head_step = FusedHeadStep.of(network.head, network.dim, self._bfloat16)
+        self._head_step = FusedHeadStep.of(
+            network.head, objective.link, network.dim, self._bfloat16
+        )
         self._workspace = Workspace()
         self._table_step = None
         if self._head_step and world.size == 1:
             self._table_step = FusedTableStep.of(network, by_table)
 
     def step(self, batch: Batch, lr_scale: float) -> None:
-        """One step at `lr_scale` times the learning rates. Labels may be probabilities."""
+        """One step at `lr_scale` times the learning rates. Labels may be predictions."""
         for table in self._tables:
             table.lr_scale = lr_scale
         if self._head_step and self._table_step:
@@ -85,11 +94,12 @@ class Trainer:
                 ids = fields.index, fields.vocabs, fields.starts, fields.dim
                 summary = summarise(fields.matrix, *ids, self._head_step.pairwise, self._workspace)
                 return fields.matrix, summary_grad(summary, self._head_step.step(summary, batch))
-            logits = self._network.head(fields)
-        grad = logits.detach().sigmoid() - torch.from_numpy(batch.labels).to(self._device)
+            raw = self._network.head(fields)
+        labels = torch.from_numpy(batch.labels).to(self._device)
+        grad = self._objective.grad_torch(labels, raw.detach())
         if batch.weights is not None:
             grad *= torch.from_numpy(batch.weights).to(self._device)
-        return logits, grad
+        return raw, grad
 
     def _step_tables(self, last: torch.Tensor, grad: torch.Tensor, size: int) -> None:
         """Leave the dense weights with their gradients."""

@@ -13,9 +13,9 @@ from leanrec.dataset.scan import Scanned
 from leanrec.errors import DataError, OptionError
 from leanrec.features import names
 from leanrec.features.cells import in_column
-from leanrec.features.labels import Label
 from leanrec.features.schema import Column, Role, Schema
 from leanrec.io.sources import Source
+from leanrec.objectives import infer_objective
 from leanrec.options import DataOptions
 
 _HISTORY_WORDS = {"history", "hist", "last", "prev", "previous", "past", "recent", "seq"}
@@ -53,12 +53,6 @@ def declared_roles(options: DataOptions, source: Source) -> dict[str, str]:
         if declared.get(name, "numeric") not in ("categorical", "numeric"):
             raise OptionError(f"--cross needs two features, and {name!r} is {declared[name]}.")
     return {name: "list" for name, kind in source.kinds.items() if kind.endswith("seq")} | declared
-
-
-def check_classes(positives: float, rows: float, which: str, mend: str) -> None:
-    """Raise DataError unless the rows hold both classes."""
-    if not 0 < positives < rows:
-        raise DataError(f"The {which} rows do not hold both of the label's classes. {mend}")
 
 
 def _label_counts(column: Scanned, classes: np.ndarray, training: np.ndarray) -> LabelCounts:
@@ -125,15 +119,15 @@ def infer_schema(sample: Sample, source: Source, options: DataOptions, continuou
     """The label, and the role and buckets of every feature."""
     column = sample.columns[str(options.label)]
     with in_column(column.name):
-        label = Label.infer(column.name, column.cells, options.positive)
-        classes = label.read(column.cells)[column.codes]
+        objective = infer_objective(column.name, column.cells, options.positive)
+        classes = objective.read(column.cells)[column.codes]
     training = classes[~sample.given]
-    check_classes(training.sum(), len(training), "training", "Check --label and the data.")
+    objective.check_varied(len(training), training.sum(), "training", "Check --label and the data.")
     return Schema(
         columns=tuple(_features(sample, source, options, classes)),
         crosses=options.cross,
         histories=options.history,
-        label=label,
+        label=objective.label,
         continuous=continuous,
         header=source.supplied_header,
     )

@@ -1,8 +1,12 @@
 """A dense tower's part in a training step: forwards, the loss's gradient, and backwards.
 
-Each thread takes its examples a block at a time through all of that, so no layer's values leave its
-cache. `matrix` and `index` are as in `sums`. `sizes` has the tower's inputs, and then each hidden
-layer's units. `weights` has each layer's `[units, inputs]` and its bias, and so has their gradient.
+A small tower spends longer moving values than multiplying them. So each thread takes its examples a
+block at a time through all three, and no layer's values leave its cache. Values are laid out twice
+as they are made: along the examples for the next layer's product, and down them for the weights'
+gradient. Each thread sums that gradient apart, and a second phase adds the parts in a fixed order.
+
+`matrix` and `index` are as in `sums`. `sizes` has the tower's inputs, and then each hidden layer's
+units. `weights` has each layer's `[units, inputs]` and its bias, and so has their gradient.
 
 The first layer multiplies only the fields `many`. `start` is `[batch, units]` with the other
 fields' part of it, or has no rows. Its type, float32 or bfloat16, is that of all the products.
@@ -26,7 +30,7 @@ from leanrec.kernels.compiler.simd import (
     total,
     where_positive,
 )
-from leanrec.kernels.forward.sigmoid import loss_grads
+from leanrec.kernels.forward.link import loss_grads
 from leanrec.kernels.train.product import load_two, multiply, per_word, store_two
 
 _BLOCK = 96  # examples
@@ -35,7 +39,7 @@ _AHEAD = 8
 
 @inline
 def _stride(width: int) -> int:
-    """Room for a row and a spare vector, in an odd number of cache lines to use all the sets."""
+    """A row and a spare vector, in an odd number of cache lines to use all the sets."""
     return (-(-(width + LANES) // (2 * LANES)) | 1) * 2 * LANES
 
 
@@ -63,12 +67,13 @@ def _lay_weight(weight: np.ndarray, fields: np.ndarray, like: np.ndarray) -> Any
     units, count, dim = weight.shape
     per = per_word(like)
     inputs = len(fields) * dim
-    stride = _stride(len(fields) * dim)
+    stride = _stride(inputs)
     across = _stride(units)
     forth = _buffer(like, inputs, units)
     back = _buffer(like, units + LANES, inputs)
     strip = _buffer(like, LANES, inputs)
-    source, target = strip.view(np.int32), forth.view(np.int32)
+    source = strip.view(np.int32)
+    target = forth.view(np.int32)
     for first in range(0, units, LANES):
         out = strip, back[first * stride :]
         for row in range(0, LANES, 2):
@@ -104,17 +109,15 @@ def _gather(matrix: np.ndarray, block: np.ndarray, many: np.ndarray, dim: int, o
             one = rows[uint64(row)] * width
             two = rows[uint64(min(row + 1, last))] * width
             for axis in range(0, dim, LANES):
-                first, second = (
-                    load(matrix, one + axis, dim - axis),
-                    load(matrix, two + axis, dim - axis),
-                )
+                first = load(matrix, one + axis, dim - axis)
+                second = load(matrix, two + axis, dim - axis)
                 _lay(out, row, place * dim + axis, stride, first, second)
 
 
 @inline
 def _rectify(sums: np.ndarray, rows: int, bias: np.ndarray, start: np.ndarray, out: Any) -> None:
     units = len(bias)
-    stride = _stride(len(bias))
+    stride = _stride(units)
     for row in range(0, rows, 2):
         for unit in range(0, units, LANES):
             left = units - unit
@@ -125,21 +128,21 @@ def _rectify(sums: np.ndarray, rows: int, bias: np.ndarray, start: np.ndarray, o
                 prefetch(start, (row + _AHEAD) * units + 2 * unit)
                 first = first + load(start, row * units + unit, left)
                 second = second + load(start, (row + 1) * units + unit, left * (row + 1 < rows))
-            _lay(
-                out, row, unit, stride, where_positive(first, first), where_positive(second, second)
-            )
+            first = where_positive(first, first)
+            second = where_positive(second, second)
+            _lay(out, row, unit, stride, first, second)
 
 
 @inline
-def _add_last(values: np.ndarray, last: np.ndarray, scale: float, logits: np.ndarray) -> None:
+def _add_last(values: np.ndarray, last: np.ndarray, scale: float, raw: np.ndarray) -> None:
     """`last` is the weights of the last layer, which has one unit, and then its bias."""
     units = len(last) - 1
-    for row in range(len(logits)):
+    for row in range(len(raw)):
         summed = splat(0.0)
         for unit in range(0, units, LANES):
             value = load(values, row * _stride(units) + unit, LANES)
             summed = summed + value * load(last, unit, units - unit)
-        logits[row] += float32(scale) * (total(summed) + last[units])
+        raw[row] += float32(scale) * (total(summed) + last[units])
 
 
 @inline
@@ -152,7 +155,7 @@ def _last_back(
     last_grad: np.ndarray,
 ) -> None:
     units = len(last) - 1
-    stride = _stride(len(last) - 1)
+    stride = _stride(units)
     rows = len(grads)
     for row in range(rows + rows % 2):
         grad = float32(scale) * grads[row] if row < rows else float32(0)
@@ -215,7 +218,8 @@ def _some(
     """One group of the examples. `widths` is `sizes`, less the inputs of `start`."""
     begin, end = share(group, groups, gathered_grads.shape[1])
     found = parts[group]
-    (matrix, index, many, dim), (scale, logits, labels, shares) = fields, loss
+    matrix, index, many, dim = fields
+    scale, link, raw, labels, row_weights = loss
     places = _places(sizes, False)
     spots = _places(widths, True)
     per = per_word(start)
@@ -226,7 +230,8 @@ def _some(
         weight = weights[places[2 * layer] : places[2 * layer + 1]]
         sides.append(_lay_weight(weight.reshape(sizes[layer + 1], 1, -1), np.arange(1), start))
     inputs = [_buffer(start, _BLOCK, width) for width in widths]
-    along, down = _buffer(start, _BLOCK, widths.max()), _buffer(start, _BLOCK, widths.max())
+    along = _buffer(start, _BLOCK, widths.max())
+    down = _buffer(start, _BLOCK, widths.max())
     sums = aligned(_BLOCK * _stride(widths.max()))
     found.fill(0)
     for first in range(begin, end, _BLOCK):
@@ -241,19 +246,18 @@ def _some(
             shape = (even, -(-width // per), widths[layer + 1])
             multiply(left, (sides[layer][0], 0, stride), (sums, 0, stride), shape, False)
             bias = weights[places[2 * layer + 1] : places[2 * layer + 2]]
-            _rectify(
-                sums, rows, bias, start[:0] if layer else start[own], (along, inputs[layer + 1])
-            )
-        _add_last(along, last, scale, logits[own])
-        loss_grads(logits[own], labels[own], shares[own])
-        _last_back(along, last, scale, logits[own], sums, found[spots[-2] :])
+            own_start = start[:0] if layer else start[own]
+            _rectify(sums, rows, bias, own_start, (along, inputs[layer + 1]))
+        _add_last(along, last, scale, raw[own])
+        loss_grads(link, raw[own], labels[own], row_weights[own])
+        _last_back(along, last, scale, raw[own], sums, found[spots[-2] :])
         for layer in range(layers - 1, -1, -1):
             width = widths[layer]
             units = widths[layer + 1]
-            stride, across = _stride(width), _stride(units)
-            _mask(
-                sums, rows, units, inputs[layer + 1], (along, down), found[spots[2 * layer + 1] :]
-            )
+            stride = _stride(width)
+            across = _stride(units)
+            bias_grad = found[spots[2 * layer + 1] :]
+            _mask(sums, rows, units, inputs[layer + 1], (along, down), bias_grad)
             into = (found, spots[2 * layer], stride)
             shape = (units, even // per, width)
             multiply((down, 0, 1, across), (inputs[layer], 0, stride), into, shape, True)
@@ -295,9 +299,11 @@ def _add_parts(
             to = places[2 * layer] + unit * sizes[layer]
             if layer:
                 _collect(parts, at, sizes[layer], weights_grad, to)
-            for place in range(0 if layer else len(many)):
-                _collect(parts, at + place * dim, dim, weights_grad, to + many[place] * dim)
-        at, to = spots[2 * layer + 1] + first, places[2 * layer + 1] + first
+            else:
+                for place in range(len(many)):
+                    _collect(parts, at + place * dim, dim, weights_grad, to + many[place] * dim)
+        at = spots[2 * layer + 1] + first
+        to = places[2 * layer + 1] + first
         _collect(parts, at, last - first, weights_grad, to)
     if task == 0:
         _collect(parts, spots[-2], sizes[-1], weights_grad, places[-2])
@@ -314,13 +320,14 @@ def step(
     weights: np.ndarray,
     start: np.ndarray,
     scale: float,
-    logits: np.ndarray,
+    link: int,
+    raw: np.ndarray,
     labels: np.ndarray,
-    shares: np.ndarray,
+    row_weights: np.ndarray,
     gathered_grads: np.ndarray,
     weights_grad: np.ndarray,
 ) -> None:
-    """Add `scale` times the tower to `logits`, and turn those into their `loss_grads`.
+    """Add `scale` times the tower to the `raw` outputs, and turn those into their `loss_grads`.
 
     `start` is turned into its gradient too. `gathered_grads` is `[many, batch, dim]`.
     """
@@ -330,6 +337,7 @@ def step(
     widths[0] = len(many) * dim
     size = _places(widths, True)[-1]
     parts = aligned(groups * size).reshape(groups, size)
-    fields, loss = (matrix, index, many, dim), (scale, logits, labels, shares)
+    fields = matrix, index, many, dim
+    loss = scale, link, raw, labels, row_weights
     fork(_some, groups, (fields, sizes, weights, widths, start, loss, gathered_grads, parts))
     fork(_add_parts, tasks, (parts, many, dim, sizes, widths, weights_grad))

@@ -3,7 +3,7 @@
 Between kernels Python runs from a cold cache, so its calls cost as much as a small tower does.
 """
 
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from leanrec.backbones.network import Head
 from leanrec.features.examples import Batch
 from leanrec.kernels.compiler.lowering import AMX, BFLOAT16
 from leanrec.kernels.compiler.workspace import Workspace
-from leanrec.kernels.forward.sigmoid import loss_grads
+from leanrec.kernels.forward.link import loss_grads
 from leanrec.kernels.forward.sums import Summary
 from leanrec.kernels.train import recurring, tower
 from leanrec.kernels.train.grads import GradParts
@@ -26,7 +26,8 @@ _WIDE = 50_000  # weights, from which a processor's matrix unit is worth going t
 class FusedHeadStep:
     """It moves the tower's weights into one array, of which they stay views."""
 
-    def __init__(self, head: Head, dim: int, whole: Sum, half: bool) -> None:
+    def __init__(self, head: Head, link: int, dim: int, whole: Sum, half: bool) -> None:
+        self._link = link
         self._bias = head.bias
         self._scale = head.scale.item()
         self._workspace = Workspace()
@@ -46,19 +47,19 @@ class FusedHeadStep:
             self._grads.append((weight, grad.view_as(weight)))
 
     @classmethod
-    def of(cls, head: Head, dim: int, bfloat16: bool) -> Self | None:
-        """For a head that can take this path."""
+    def of(cls, head: Head, link: int, dim: int, bfloat16: bool) -> Self | None:
+        """For a head that can take this path. `link` is that of its objective."""
         if not use_kernels(head.bias) or (whole := trace(head.backbone)) is None:
             return None
         wide = sum(weight.numel() for weight, _ in whole.layers) >= _WIDE
         if bfloat16 and wide and (AMX or not BFLOAT16):
             return None
-        return cls(head, dim, whole, bfloat16 and BFLOAT16)
+        return cls(head, link, dim, whole, bfloat16 and BFLOAT16)
 
     def step(self, summary: Summary, batch: Batch) -> GradParts:
         """Leave the head's weights with their gradients, and give what the matrix's is made of."""
         grads = self._times @ summary.terms + np.float32(self._bias.item())
-        loss = grads, batch.labels, _NONE if batch.weights is None else batch.weights
+        loss = self._link, grads, batch.labels, _NONE if batch.weights is None else batch.weights
         if len(self._sizes):
             parts = self._tower(summary, batch.size, loss)
         else:
@@ -67,9 +68,7 @@ class FusedHeadStep:
         self._bias.grad = torch.from_numpy(grads.sum(keepdims=True))
         return GradParts(self._dim, summary.sums, grads, self._times, *parts)
 
-    def _tower(
-        self, summary: Summary, size: int, loss: tuple[np.ndarray, ...]
-    ) -> tuple[np.ndarray, ...]:
+    def _tower(self, summary: Summary, size: int, loss: tuple[Any, ...]) -> tuple[np.ndarray, ...]:
         matrix, index, vocabs, starts = summary[:4]
         workspace = self._workspace
         dim = self._dim

@@ -71,7 +71,7 @@ def main(folder, targets):
         return [session.run(None, {"ids": part}) for part in np.split(rows, ROWS // size)]
 
     def packed(_):
-        return model._network.logits(examples)
+        return model._engine.raw_of_keys(examples)
 
     turns = [(speed(runtime, (256, 1024, 4096)), speed(packed, range(3))) for _ in range(TURNS)]
     theirs, ours = np.median(turns, 0)

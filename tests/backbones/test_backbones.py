@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
+import leanrec
 from leanrec.backbones import Backbone
-from leanrec.ops import bags, distinct, project, rows, stack, sums, tiers
+from leanrec.nn import quantized
+from leanrec.ops import bags, distinct, project, rows, stack, sums
 from leanrec.training.fused import head
 
 
@@ -21,9 +23,10 @@ def test_all_but_the_linear_model_learn_a_pure_interaction(quick, name):
 
 def test_the_forms_that_a_gpu_runs_score_and_train_alike(monkeypatch, quick, model, log, fresh):
     fast = model.predict(fresh)
-    for module in (bags, distinct, project, rows, stack, head, sums, tiers):
+    for module in (bags, distinct, project, rows, stack, head, sums, quantized):
         monkeypatch.setattr(module, "use_kernels", lambda tensor: False)
-    np.testing.assert_allclose(model.predict(fresh), fast, atol=1e-5)
+    in_pytorch = leanrec.Model(model._data, engine="torch")
+    np.testing.assert_allclose(in_pytorch.predict(fresh), fast, atol=1e-5)
     plain = quick(log, valid=fresh, budget="6KB")
     assert plain.metrics["auc"] == pytest.approx(model.metrics["auc"], abs=0.005)
 

@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-import torch
 
 from leanrec.nn.allocation import Table, allocate, share
 from leanrec.storage.tiered import TieredRows
@@ -27,7 +26,7 @@ def test_heavy_rows_get_more_bits_and_idle_rows_lose_their_keys(uneven):
 
 def test_the_damage_that_it_reports_is_that_of_the_packed_rows(uneven):
     result = share(uneven, price=0.05)
-    packed = TieredRows.pack([result.group])(torch.arange(len(result.kept))).numpy()
+    packed = TieredRows.pack([result.group]).read(np.arange(len(result.kept)))
     rows = np.tile(packed[0], (3000, 1))
     rows[result.kept] = packed
     damage = uneven.weights @ np.square(rows - uneven.values).sum(1) / 2

@@ -72,6 +72,13 @@ def test_its_other_kinds_of_checkpoint_learn_from_new_rows(everything, name):
     assert after.evaluate(fresh)["auc"] > before.evaluate(fresh)["auc"]
 
 
+def test_its_models_need_pytorch_no_more_than_new_ones(everything):
+    models = {path.stem: leanrec.load(path).inspect() for path in everything.glob("*.model")}
+    assert {found["format_version"] for found in models.values()} == {1}
+    by_kernels = {name for name, found in models.items() if found["engine"] == "kernel"}
+    assert by_kernels >= {"adaptive", "pep", "magnitude", "local", "backbone-pnn", "counters"}
+
+
 def test_its_recommenders_give_the_same_lists(everything):
     lists = json.loads((everything / "recommended.json").read_text())
     assert len(lists) == 3

@@ -1,4 +1,4 @@
-"""Plain rows take a path of their own, which must give what a table of them gives."""
+"""The kernels alone give what PyTorch gives, for a batch and for a few plain rows alike."""
 
 import os
 import subprocess
@@ -9,16 +9,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import leanrec
-from leanrec.backbones import Backbone, Shape
-from leanrec.backbones.fields import Fields
-from leanrec.backbones.fused import fuse
-from leanrec.features.examples import Layout
-from leanrec.kernels.forward.head import some_logits
 
 CELLS = st.one_of(
     st.none(),
@@ -66,19 +60,83 @@ def test_any_cells_give_the_same_scores_or_the_same_error(crossed, rows):
     assert outcome(crossed, rows) == outcome(crossed, rows, sep=",")
 
 
-@pytest.mark.parametrize("model", ["lr", "fm", "mlp", "wide-deep", "deepfm", "pnn"])
-def test_the_fused_head_equals_the_backbone_and_ignores_the_batch(quick, log, fresh, model):
-    hidden = {"mlp": "9", "wide-deep": "20,130,65"}.get(model, "70,3")
-    shape = {"model": model, "dim": 19, "hidden": hidden, "history": "history:item"}
-    trained = quick(log[:1500], **shape, valid=fresh, embedding="table", epochs=1)
-    rows, counts = fresh.to_pylist(), np.zeros((2, 2, 4), np.int64)
-    whole, few = trained.predict(fresh), trained.predict(rows[:99], unseen=counts[0])
+def in_pytorch(model):
+    """The same model, with its head in PyTorch too."""
+    twin = leanrec.Model(model._data, engine="torch")
+    twin._engine.network.kernel_head = None
+    return twin
+
+
+MODELS = {
+    "lr": {"model": "lr", "hidden": None, "dim": None},
+    "fm": {"model": "fm", "embedding": "pep:density=0.5,bits=16"},
+    "mlp": {"model": "mlp", "hidden": "9", "embedding": "magnitude:density=0.5,bits=8"},
+    "wide-deep": {"model": "wide-deep", "hidden": "20,130,65", "embedding": "table:bits=16"},
+    "deepfm": {"hidden": "70,3", "embedding": "table:bits=8"},
+    "pnn": {"model": "pnn", "hidden": "70,3", "embedding": "residual", "cross": "user:item"},
+    "local": {"model": "wide-deep", "embedding": "local", "dim": None, "hidden": "70"},
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_kernels_equal_pytorch_and_ignore_the_batch(quick, log, fresh, name):
+    options = {"dim": 19, "history": "history:item", "epochs": 2, "valid": fresh} | MODELS[name]
+    trained = quick(log[:1500], **options)
+    assert trained.inspect()["engine"] == "kernel"
+    counts = np.zeros((3, 2, len(trained.fields)), np.int64)
+    whole = trained.predict(fresh)
+    few = trained.predict(fresh[:99].to_pylist(), unseen=counts[0])
     trained.predict(fresh[:99], unseen=counts[1])
-    assert np.array_equal(*counts) and counts[0, 1, 0] == 99
-    assert (trained._quick[0] is None) == (model == "pnn")
-    np.testing.assert_allclose(few, whole[:99], atol=1e-6 * (model == "pnn"), rtol=0)
-    trained._network.fused = None
-    np.testing.assert_allclose(trained.predict(fresh), whole, atol=1e-5)
+    twin = in_pytorch(trained)
+    twin.predict(fresh[:99], unseen=counts[2])
+    assert (counts == counts[0]).all() and counts[0, 1, 0] == 99
+    np.testing.assert_array_equal(few, whole[:99])
+    np.testing.assert_allclose(twin.predict(fresh), whole, atol=1e-5)
+    vectors = (one.embeddings("item", range(70)) for one in (twin, trained))
+    np.testing.assert_allclose(*vectors, atol=1e-6)
+    assert twin.inspect()["engine"] == "torch" and whole.std() > 0.001
+
+
+def test_the_kernels_recommend_with_side_features_as_pytorch_does(quick, log):
+    items = {"item": range(70), "kinds": [[n % 4, 4 + n % 3][: n % 3] for n in range(70)]}
+    model = quick(log[:900], None, user="user", item="item", items=items, model="fm", epochs=2)
+    assert model.inspect()["engine"] == "kernel"
+    wanted = in_pytorch(model).recommend(["u1", "u2"], k=70)
+    found = model.recommend(["u1", "u2"], k=70)
+    assert [row["score"] for row in found] == pytest.approx([r["score"] for r in wanted], abs=1e-5)
+
+
+WITHOUT_PYTORCH = """
+import sys, leanrec
+from leanrec.cli import main
+for path in sys.argv[1:]:
+    model = leanrec.load(path)
+    model.predict([dict.fromkeys(model.roles, "1")] * 600)
+    for line in ("predict {} rows.parquet", "evaluate {} rows.parquet", "inspect {}"):
+        sys.argv = ["leanrec", *line.format(path).split()]
+        try:
+            main()
+        except SystemExit as stop:
+            assert not stop.code
+import leanrec.serving.server
+print(sorted({"torch", "leanrec.training", "leanrec.nn", "leanrec.dataset"} & set(sys.modules)))
+"""
+
+
+def test_scoring_imports_neither_pytorch_nor_training(quick, model, log, fresh, tmp_path):
+    pq.write_table(fresh, tmp_path / "rows.parquet")
+    model.save(tmp_path / "adaptive")
+    for name in ("fm", "pnn", "local"):
+        options = {"history": "history:item", "epochs": 1, "valid": fresh} | MODELS[name]
+        quick(log[:500], **options, out=tmp_path / name)
+    line = [sys.executable, "-c", WITHOUT_PYTORCH, "adaptive", "fm", "pnn", "local"]
+    done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.endswith("\n[]\n"), done.stderr
+
+
+def test_other_models_take_pytorch(quick, log):
+    for options in ({"model": "dcn"}, {"embedding": "hash"}):
+        assert quick(log[:500], epochs=1, **options).inspect()["engine"] == "torch"
 
 
 def test_threads_can_share_a_model(model, fresh):
@@ -107,16 +165,12 @@ def test_the_example_scores_on_ray(model, fresh, tmp_path):
     assert len(scored) == len(fresh) and np.array_equal(scored["score"], model.predict(scored))
 
 
-def test_a_score_is_the_same_when_more_rows_recur_than_products_are_kept():
-    torch.manual_seed(0)
-    fields, rows, layout = 6, 700, Layout(tuple(range(6)), (False,) * 6)
-    backbone = Backbone.registry["deepfm"](Shape(layout, 3, (1024, 5)))
-    matrix, starts = torch.randn(fields * rows, 4), np.arange(fields + 1) * rows
-    index = (torch.randint(rows, (fields, 5001)) + torch.from_numpy(starts[:-1, None])).int()
-    wanted = backbone(Fields(matrix, index, np.arange(fields), starts, 3, {}))
-    fused, (together, alone) = fuse(backbone, 1, 0), np.empty((2, 5001), np.float32)
-    some_logits(matrix.numpy(), index.numpy(), *fused, 0, together)
-    for at in range(0, 5001, 3):
-        some_logits(matrix.numpy(), index.numpy(), *fused, at, alone[at : at + 3])
-    np.testing.assert_array_equal(together, alone)
-    np.testing.assert_allclose(together, wanted.detach(), atol=1e-4)
+def test_a_score_is_the_same_when_more_rows_recur_than_products_are_kept(quick):
+    random = np.random.default_rng(0)
+    ids = {f"{name}_id": random.integers(700, size=10_001) for name in "abcdef"}
+    rows = ids | {"label": random.random(10_001) < 0.5}
+    model = quick(rows, embedding="table", dim=3, hidden="1024,5", epochs=1, l2=0)
+    together = model.predict(ids)
+    apart = ({name: own[at : at + 50] for name, own in ids.items()} for at in range(0, 10_001, 50))
+    np.testing.assert_array_equal(together, np.concatenate(list(map(model.predict, apart))))
+    np.testing.assert_allclose(together, in_pytorch(model).predict(ids), atol=1e-5)

@@ -7,12 +7,13 @@ from torch.testing import assert_close
 
 from leanrec.kernels.ids import bits
 from leanrec.kernels.ids.hashing import MISSING
-from leanrec.ops import tiers
+from leanrec.nn.quantized import Quantized, as_array, load_weights, shapes_of
 from leanrec.storage import section
 from leanrec.storage.keyindex import KeyIndex
 from leanrec.storage.packed import UniformRows
+from leanrec.storage.sparse import SparseRows
 from leanrec.storage.tiered import Group, TieredRows, step_codes, step_sizes
-from leanrec.storage.weights import load_weights, pack_weights, weights_template
+from leanrec.storage.weights import pack_weights, weights_template
 
 KEYS = st.integers(MISSING, 2**63 - 1) | st.integers(-50, 50) | st.just(MISSING)
 
@@ -79,23 +80,39 @@ def test_tiered_rows_decode_to_the_nearest_levels():
         groups = [random_group(random, rows, width, rows > 20) for rows in (1, 37, 16)]
         state = TieredRows.pack(groups).state()
         assert len(section.encode(state)) <= section.size(TieredRows.size_template(groups))
-        packed, rows = TieredRows(**reread(state)), torch.from_numpy(random.permutation(54))
-        wanted = torch.from_numpy(np.concatenate([nearest(group) for group in groups])).float()[
-            rows
-        ]
-        assert_close(packed(rows), wanted, atol=1e-4, rtol=1e-4)
-        assert_close(tiers.decode_torch(packed.tiered, rows), wanted, atol=1e-4, rtol=1e-4)
+        wanted = np.concatenate([nearest(group) for group in groups])
+        check_rows(TieredRows(**reread(state)), wanted, 5e-4)
+
+
+def check_rows(packed, wanted, error):
+    """In the kernel's form and in PyTorch's."""
+    rows = np.random.default_rng(0).permutation(len(wanted))
+    in_pytorch = getattr(Quantized(packed), f"_{packed.kind}_torch")(torch.from_numpy(rows))
+    np.testing.assert_allclose(packed.read(rows), wanted[rows], atol=error, rtol=0)
+    np.testing.assert_allclose(in_pytorch, wanted[rows], atol=error, rtol=0)
+
+
+@pytest.mark.parametrize(("size", "error"), [(32, 0), (16, 2e-3), (8, 2e-2)])
+@pytest.mark.parametrize("width", [1, 8, 19])
+def test_sparse_rows_keep_their_weights_in_place(size, error, width):
+    random = np.random.default_rng(width)
+    table = random.normal(size=(40, width)).astype(np.float32)
+    kept = random.random(table.shape) < 0.4
+    state = SparseRows.pack(table, kept, size).state()
+    assert len(section.encode(state)) <= section.size(SparseRows.size_template(kept, size))
+    check_rows(SparseRows(**reread(state)), table * kept, error)
 
 
 @pytest.mark.parametrize(("size", "error"), [(32, 0), (16, 2e-3), (8, 2e-2)])
 def test_uniform_rows_and_dense_weights(size, error):
     torch.manual_seed(0)
     table, layer = torch.randn(40, 6), torch.nn.Linear(30, 5)
-    state = UniformRows.pack(table, size).state()
+    state = UniformRows.pack(table.numpy(), size).state()
     assert len(section.encode(state)) <= section.size(UniformRows.size_template(40, 6, size))
-    assert_close(UniformRows(**reread(state))(torch.arange(40)), table, atol=error, rtol=0)
+    check_rows(UniformRows(**reread(state)), table.numpy(), error)
 
-    copy, state = torch.nn.Linear(30, 5, device="meta"), pack_weights(layer, size)
-    assert len(section.encode(state)) <= section.size(weights_template(copy, size))
+    copy = torch.nn.Linear(30, 5, device="meta")
+    state = pack_weights(list(map(as_array, layer.parameters())), size)
+    assert len(section.encode(state)) <= section.size(weights_template(shapes_of(copy), size))
     load_weights(copy, reread(state))
     assert_close(copy.state_dict(), layer.state_dict(), atol=error / 10, rtol=0)

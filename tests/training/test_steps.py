@@ -8,8 +8,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.testing import assert_close
 
 from leanrec.backbones import Backbone, Network, Shape
-from leanrec.backbones.fused import trace
 from leanrec.backbones.network import Head
+from leanrec.backbones.tracing import trace
 from leanrec.features.examples import Examples, Layout, Ragged
 from leanrec.kernels.compiler.lowering import BFLOAT16
 from leanrec.kernels.compiler.workspace import Workspace

@@ -18,14 +18,15 @@ class AutoInt(Backbone, name="autoint"):
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
+        self.settings["heads"] = [2 - width % 2 for width in shape.hidden]
         sizes = pairwise([shape.dim, *shape.hidden])
         self.layers = nn.ModuleList(nn.Linear(a, 4 * b, bias=False) for a, b in sizes)
         self.out = nn.Linear(shape.fields * shape.hidden[-1], 1, bias=False)
 
     def forward(self, fields: Fields) -> Tensor:
         values = fields.stacked()
-        for layer, width in zip(self.layers, self.shape.hidden, strict=True):
-            parts = layer(values).unflatten(2, (4, 2 - width % 2, -1)).permute(2, 0, 3, 1, 4)
+        for layer, heads in zip(self.layers, self.settings["heads"], strict=True):
+            parts = layer(values).unflatten(2, (4, heads, -1)).permute(2, 0, 3, 1, 4)
             query, key, value, skip = parts.unbind()  # each [batch, heads, fields, width / heads]
             if query.is_cpu and query.dtype == torch.bfloat16:  # where the fused form is far slower
                 mixed = (query @ key.mT).softmax(-1) @ value

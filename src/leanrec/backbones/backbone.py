@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 from leanrec.backbones.fields import Fields
+from leanrec.errors import OptionError, choices
 from leanrec.features.examples import Layout
 from leanrec.host.registry import register
 
@@ -46,6 +47,8 @@ class Backbone(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.shape = shape
+        self.settings: dict[str, Any] = {}
+        """Whatever bears on its output and does not show in its weights' shapes, for the file."""
 
     @classmethod
     def objection(cls, layout: Layout) -> str | None:
@@ -54,6 +57,15 @@ class Backbone(nn.Module):
 
     def forward(self, fields: Fields) -> Tensor:
         raise NotImplementedError
+
+
+def backbone_named(name: str) -> type[Backbone]:
+    """The backbone that `--model name` asks for."""
+    if name not in Backbone.registry:
+        raise OptionError(
+            f"There is no model {name!r}. {choices(name, ['auto', *Backbone.registry])}"
+        )
+    return Backbone.registry[name]
 
 
 class Tower(nn.Module):

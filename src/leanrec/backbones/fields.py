@@ -16,6 +16,17 @@ from leanrec.ops.tensors import padded
 
 Lists = dict[int, tuple[Tensor, Tensor]]
 
+_FEW_FIELDS = 4  # for which a batch of tiny matrix products is slower than multiplying the pairs
+
+
+def pair_products(vectors: Tensor) -> Tensor:
+    """From `[batch, fields, dim]` to the dot product of each field with each later one."""
+    count = vectors.shape[1]
+    left, right = torch.triu_indices(count, count, 1, device=vectors.device)
+    if count <= _FEW_FIELDS:
+        return (vectors.index_select(1, left) * vectors.index_select(1, right)).sum(2)
+    return (vectors @ vectors.mT).flatten(1).index_select(1, left * count + right)
+
 
 class Items:
     """The items of a batch's lists. `vectors` is `[items, dim]`, and `lengths` is `[batch, 1]`.
@@ -74,6 +85,10 @@ class Fields:
     def stacked(self) -> Tensor:
         """`[batch, fields, dim]`"""
         return stack(self.matrix, self.index, self.vocabs, self.dim)
+
+    def products(self) -> Tensor:
+        """`[batch, pairs]`: the dot product of each pair of fields."""
+        return pair_products(self.stacked())
 
     def flat(self) -> Tensor:
         """`[batch, fields * dim]`"""

@@ -6,23 +6,20 @@ from torch import Tensor, nn
 
 from leanrec.backbones.backbone import Backbone
 from leanrec.backbones.fields import Fields, arrange
-from leanrec.backbones.fused import Fused, fuse
 from leanrec.dataset.vocab.vocabulary import Vocabulary
 from leanrec.features.examples import Batch, Examples
 from leanrec.host.torch_defaults import usual_defaults
 from leanrec.kernels.data.batches import decode
-from leanrec.kernels.forward.head import logits as fused_logits
-from leanrec.kernels.ids.hashing import MISSING
+from leanrec.kernels.forward import head as head_kernels
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.mixed import Mixed
 from leanrec.nn.side import Side
 from leanrec.ops import bags
-from leanrec.ops.distinct import compose, distinct
+from leanrec.ops.distinct import distinct
 from leanrec.ops.tensors import array, empty
 from leanrec.storage.keyindex import KeyIndex
 
-_BATCH = 8192  # the kernel holds no layer's output for the whole batch
-_FUSED_BATCH = 32_768
+_BATCH = 8192
 
 
 class Head(nn.Module):
@@ -53,12 +50,8 @@ class Network(nn.Module):
         self.side = side
         self.layout = head.backbone.shape.layout
         self.dim = head.backbone.shape.dim
-        self.fused: Fused | None = None
-
-    def fuse(self) -> None:
-        """From now on score through one kernel, if there is one. The head must not change again."""
-        if self.device.type == "cpu":
-            self.fused = fuse(self.head.backbone, self.head.scale.item(), self.head.bias.item())
+        self.kernel_head: head_kernels.Head | None = None
+        """Once the head has stopped changing, it can be given the form that one kernel scores."""
 
     @property
     def device(self) -> torch.device:
@@ -75,7 +68,7 @@ class Network(nn.Module):
         return embedder.index if isinstance(embedder, Embedder) and not self.side else None
 
     def ids_of(self, vocabulary: Vocabulary) -> np.ndarray:
-        """What it takes for each of the dictionary's codes: rows if it can, and otherwise keys."""
+        """What it takes for each of the vocabulary's codes: rows if it can, and otherwise keys."""
         if self.index and not self.keyed:
             return vocabulary.rows(self.index).astype(np.int32)
         return vocabulary.keys
@@ -89,8 +82,8 @@ class Network(nn.Module):
 
     def fields(self, batch: Batch) -> Fields:
         """The batch's fields."""
-        ids = torch.from_numpy(batch.ids).to(self.device)
         device = self.device
+        ids = torch.from_numpy(batch.ids).to(device)
         values, starts, inverse = distinct(ids, batch.starts[self.layout.first_fields])
         counts = torch.bincount(inverse) if self.training and self.embedder.costly else None
         if batch.codes:
@@ -103,12 +96,6 @@ class Network(nn.Module):
                 matrix = self.embed(values, starts, counts)
         elif ids.dtype == torch.int32:
             matrix = self.embedder(values, None)
-        elif self.index and not self.keyed:
-            # Most rare keys share an unseen row, so there are fewer distinct rows than keys.
-            rows = torch.from_numpy(self.index.find(values.cpu().numpy(), starts))
-            values, starts, shared = distinct(rows.to(device), starts)
-            matrix = self.embedder(values, None)
-            inverse = compose(shared, inverse)
         else:
             matrix = self.embed(values, starts, counts)
         numbers = None if batch.numbers is None else torch.from_numpy(batch.numbers).to(device)
@@ -119,24 +106,16 @@ class Network(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         fields = self.fields(batch)
-        if not self.fused:
+        if not self.kernel_head:
             return self.head(fields)
+        numbers = head_kernels.NO_NUMBERS if batch.numbers is None else batch.numbers
         out = empty(batch.size)
-        fused_logits(array(fields.matrix), array(fields.index), *self.fused, out.numpy())
+        matrix, index = array(fields.matrix), array(fields.index)
+        head_kernels.score(matrix, index, numbers, self.kernel_head, out.numpy())
         return out
 
-    def unseen(self, examples: Examples) -> np.ndarray:
-        """`[2, fields]`: how many keys have no row of their own, and how many are not missing."""
-        batch = examples.batch(np.arange(len(examples)))
-        shared = ~self.embedder.has_row(batch.ids, batch.starts[self.layout.first_fields])
-        given = batch.ids != MISSING
-        counts = np.zeros((2, len(batch.ids) + 1), np.int64)
-        np.cumsum([shared & given, given], 1, out=counts[:, 1:])
-        return np.diff(counts[:, batch.starts])
-
-    def logits(self, examples: Examples, batch_size: int | None = None) -> np.ndarray:
+    def logits(self, examples: Examples) -> np.ndarray:
         """float32 logits, never computed in a lower precision."""
-        batch_size = batch_size or (_FUSED_BATCH if self.fused and not self.keyed else _BATCH)
         with usual_defaults(), torch.no_grad():
-            parts = [self(batch).cpu().numpy() for batch in examples.batches(batch_size)]
+            parts = [self(batch).cpu().numpy() for batch in examples.batches(_BATCH)]
         return np.concatenate([np.empty(0, np.float32), *parts])

@@ -5,15 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from leanrec.backbones.backbone import backbone_named
 from leanrec.dataset.dataset import Dataset
 from leanrec.errors import BudgetError, OptionError
 from leanrec.features.names import locate
-from leanrec.modelfile.contents import fixed_bytes
 from leanrec.nn import Method, Site
 from leanrec.nn.method import parse_method
 from leanrec.options import TrainOptions
 from leanrec.storage.packed import Bits
-from leanrec.training.recipe import Recipe, backbone_named
+from leanrec.training.recipe import Recipe
+from leanrec.training.serialize import fixed_bytes
 
 _PRIOR_PER_FIELD = 3  # the first L2 to try, times the training rows
 _PRIORS = (10, 80)

@@ -1,6 +1,7 @@
 """Scoring raw rows with an exported file, through ONNX Runtime and without PyTorch."""
 
 import base64
+import json
 import os
 import weakref
 import zlib
@@ -15,6 +16,9 @@ from leanrec.features.schema import Inputs, Schema
 from leanrec.host.forking import abandon, after_fork
 from leanrec.host.threads import usable_threads
 from leanrec.kernels.ids.hashing import MISSING, PADDING
+from leanrec.modelfile.migration import schema_of_version_1
+from leanrec.objectives import objective_of
+from leanrec.runtime.engine import Engine
 from leanrec.runtime.scorer import Scorer
 from leanrec.sizes import format_size
 from leanrec.storage import container
@@ -50,24 +54,26 @@ def _abandon_sessions() -> None:
 after_fork(_abandon_sessions)
 
 
-class ExportedModel(Scorer):
-    """It has `predict`, `score_batches` and `evaluate`, and does not count unseen IDs."""
+class OnnxEngine(Engine):
+    """It does not count unseen IDs."""
 
-    def __init__(self, data: bytes, name: str = "The model") -> None:
+    def __init__(self, data: bytes, name: str) -> None:
         if not metadata.intact(data):
             raise ModelFileError(
                 f"{name} is damaged: its checksum does not match. Export it again."
             )
+        self._data = data
         try:
             self._sessions = {os.getpid(): _start(data)}
         except Exception as error:  # its errors share no other base
             raise ModelFileError(f"ONNX Runtime cannot load {name}: {error}") from None
         with container.checked(name):
             notes = self._session.get_modelmeta().custom_metadata_map
-            if int(notes[metadata.VERSION]) > container.VERSION:
+            version = int(notes[metadata.VERSION])
+            if version > container.VERSION:
                 raise ModelFileError(f"{name} is from a newer leanrec. Upgrade leanrec.")
-            described = zlib.decompress(base64.b64decode(notes[metadata.SCHEMA]))
-            super().__init__(data, Schema.model_validate_json(described))
+            described = json.loads(zlib.decompress(base64.b64decode(notes[metadata.SCHEMA])))
+            self.schema = Schema(**(schema_of_version_1(described) if version == 1 else described))
 
     @property
     def _session(self) -> onnxruntime.InferenceSession:
@@ -76,11 +82,8 @@ class ExportedModel(Scorer):
             self._sessions[process] = _start(self._data)
         return self._sessions[process]
 
-    def __repr__(self) -> str:
-        return f"<leanrec ONNX model, {format_size(self.nbytes)}>"
-
-    def _logits(self, inputs: Inputs, unseen: np.ndarray | None) -> np.ndarray:
-        for column in self._schema.columns:
+    def raw(self, inputs: Inputs, unseen: np.ndarray | None) -> np.ndarray:
+        for column in self.schema.columns:
             if column.role == "time":
                 seconds = np.floor(inputs[column.name])
                 whole = np.nan_to_num(seconds).astype(np.int64)
@@ -98,5 +101,17 @@ class ExportedModel(Scorer):
                 for name, one in inputs.items()
             }
             parts.append(self._session.run(None, feed)[0])
-        probs = np.concatenate(parts).astype(np.float64).clip(1e-12, 1 - 1e-12)
-        return np.log(probs / (1 - probs))
+        # The graph applies the link, and a float32 prediction can round to the end of its range.
+        predictions = np.concatenate(parts).astype(np.float64).clip(1e-12, 1 - 1e-12)
+        return objective_of(self.schema).raw_of(predictions)
+
+
+class ExportedModel(Scorer):
+    """It has `predict`, `score_batches` and `evaluate`."""
+
+    def __init__(self, data: bytes, name: str = "The model") -> None:
+        engine = OnnxEngine(data, name)
+        super().__init__(data, engine.schema, engine)
+
+    def __repr__(self) -> str:
+        return f"<leanrec ONNX model, {format_size(self.nbytes)}>"

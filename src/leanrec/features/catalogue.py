@@ -17,6 +17,7 @@ from leanrec.storage.section import Tree, encode, expect
 USER, ITEM, HISTORY = range(3)
 """The columns and fields of a model trained on events. The third is there only if it is used."""
 
+HISTORY_LENGTH = 20
 _STEPS_PER_OCTAVE = 8
 
 
@@ -58,7 +59,10 @@ class Catalogue:
         histories: Ragged | None,
         features: Ragged | None,
         feature_count: int,
+        history_length: int = HISTORY_LENGTH,
     ) -> None:
+        self.history_length = history_length
+        """How many of a user's latest items the model reads."""
         self.ids = ids
         self._popularity = popularity
         self.users = users
@@ -113,6 +117,7 @@ class Catalogue:
                 "popularity": self._popularity,
                 "users": self.users.state(),
                 "histories": _pack(self.histories, len(self.ids)),
+                "history_length": self.history_length,
                 "features": _pack(self.features, self.feature_count),
                 "feature_count": self.feature_count,
             }
@@ -123,7 +128,7 @@ class Catalogue:
         """The catalogue that `state` describes. Raises ValueError if it is inconsistent."""
         ids = json.loads(zlib.decompress(state["ids"]))
         users = KeyIndex.from_state(state["users"])
-        if not ids or len(users.starts) != 2:
+        if not ids or len(users.starts) != 2 or state["history_length"] not in range(1, 256):
             raise ValueError("an inconsistent catalogue")
         return cls(
             ids,
@@ -132,7 +137,5 @@ class Catalogue:
             _unpack(state["histories"], users.rows, len(ids)),
             _unpack(state["features"], len(ids), state["feature_count"]),
             state["feature_count"],
+            state["history_length"],
         )
-
-
-HISTORY_LENGTH = 20

@@ -60,11 +60,6 @@ def hide_children(view: nn.Module, names: Collection[str]) -> None:
     view._modules = {name: child for name, child in view._modules.items() if name not in names}
 
 
-def own_buffers(module: nn.Module) -> Collection[Any]:
-    """The module's buffers in their order, sooner than `buffers()` gives them."""
-    return module._buffers.values()
-
-
 class FixedTypes(nn.Module):
     """A module whose tensors follow `.to()` to another device, but never to another type."""
 

@@ -1,14 +1,12 @@
 """Where a model file's bytes went."""
 
-from typing import Any
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from leanrec.modelfile.contents import ModelFile
-from leanrec.nn import Embedder
-from leanrec.nn.mixed import parts
+from leanrec.modelfile.contents import ModelFile, StoredEmbedder
+from leanrec.results import Accounts, ColumnBytes, Parts
 from leanrec.storage import section
-from leanrec.storage.packed import PackedRows
 
 
 def _apportion(total: int, weights: np.ndarray) -> list[int]:
@@ -19,52 +17,65 @@ def _apportion(total: int, weights: np.ndarray) -> list[int]:
     )
 
 
-def _spent(embedder: Embedder) -> tuple[int, list[dict[str, int]]]:
-    """The bytes that all its vocabularies share, and each one's IDs, key bytes and row bytes."""
+class _Spent(NamedTuple):
+    """The bytes that an embedder's vocabularies share, and each one's IDs, and their bytes."""
+
+    shared: int
+    ids: list[int]
+    keys: list[int]
+    rows: list[int]
+
+
+def _spent(embedder: StoredEmbedder) -> _Spent:
     index = embedder.index
-    state = embedder.state()
     row_bits = np.zeros(len(index.starts) - 1)
     rows = 0
-    for name, table in embedder.layer.named_children():
-        if isinstance(table, PackedRows) and table.shape[0] == index.rows:
+    shared = section.array_bytes(embedder.weights)
+    for table in embedder.tables.values():
+        if table.shape[0] == index.rows:
             row_bits += np.add.reduceat(table.row_bits(), index.starts[:-1])
-            rows += section.array_bytes(state["tables"][name][1])
-    keys = section.array_bytes(state["keys"])
-    shares = zip(
-        (np.diff(index.starts) - 1).tolist(),
-        _apportion(keys, index.bytes_by_vocabulary()),
-        _apportion(rows, row_bits),
-        strict=True,
-    )
-    shared = section.array_bytes(state) - keys - rows
-    return shared, [dict(zip(("ids", "keys", "rows"), share, strict=True)) for share in shares]
+            rows += section.array_bytes(table.state())
+        else:
+            shared += section.array_bytes(table.state())
+    keys = _apportion(section.array_bytes(index.state()), index.bytes_by_vocabulary())
+    return _Spent(shared, (np.diff(index.starts) - 1).tolist(), keys, _apportion(rows, row_bits))
 
 
-def accounts(model: ModelFile, size: int) -> dict[str, Any]:
+def accounts(model: ModelFile, size: int) -> Accounts:
     """Bytes by part, which add up to `size`, and by column, which add up to keys and rows.
 
     Arrays are compressed across columns, so a column's bytes are its share of theirs.
     """
     schema = model.schema
-    methods, choices = model.recipe.methods(model.schema)
-    shared, spending = zip(*map(_spent, parts(model.network.embedder)), strict=True)
-    roles = {column.name: column.role for column in schema.columns}
-    columns = {}
+    spending = list(map(_spent, model.embedders))
     counters = schema.fields[len(schema.fields) - len(schema.counters) :]
-    for fields, choice in zip(schema.vocabularies, choices, strict=True):
-        spent: dict[str, Any] = spending[choice].pop(0)
-        for field in fields:
-            role: str = "cross" if len(field.columns) > 1 else roles[field.columns[0]]
-            role = "counter" if field in counters else role
-            total = spent["keys"] + spent["rows"]
-            columns[field.name] = {
-                "role": role,
-                "embedding": methods[choice],
-                "bytes": total,
-                **spent,
+    columns: dict[str, ColumnBytes] = {}
+    for fields, (embedder, place) in zip(schema.vocabularies, model.places, strict=True):
+        spent = spending[embedder]
+        first, *others = fields
+        role: str = "cross" if len(first.columns) > 1 else schema.by_name[first.columns[0]].role
+        columns[first.name] = {
+            "role": "counter" if first in counters else role,
+            "embedding": model.methods[embedder],
+            "bytes": spent.keys[place] + spent.rows[place],
+            "ids": spent.ids[place],
+            "keys": spent.keys[place],
+            "rows": spent.rows[place],
+        }
+        for history in others:
+            columns[history.name] = {
+                **columns[first.name],
+                "role": "list",
+                "bytes": 0,
+                "keys": 0,
+                "rows": 0,
+                "shares": first.name,
             }
-            spent = spent | {"keys": 0, "rows": 0, "shares": fields[0].name}
-    by_part = {part: sum(column[part] for column in columns.values()) for part in ("keys", "rows")}
-    by_part |= {"shared_embedding": sum(shared), "dense": model.sizes["dense"]}
-    by_part |= {name: model.sizes.get(name, 0) for name in ("catalogue", "counters")}
-    return {"parts": by_part | {"header": size - sum(by_part.values())}, "columns": columns}
+    parts = {
+        "keys": sum(sum(spent.keys) for spent in spending),
+        "rows": sum(sum(spent.rows) for spent in spending),
+        "shared_embedding": sum(spent.shared for spent in spending),
+        **{name: model.sizes.get(name, 0) for name in ("dense", "catalogue", "counters")},
+    }
+    parts["header"] = size - sum(parts.values())
+    return {"parts": cast(Parts, parts), "columns": columns}

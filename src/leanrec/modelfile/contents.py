@@ -1,144 +1,168 @@
-"""A trained model as the sections of its file, and back. `docs/file-format.md` has the layout."""
+"""A model file as checked plain data and arrays. `docs/file-format.md` has the layout."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
-import torch
 
-from leanrec.backbones import Network
-from leanrec.dataset.dataset import Dataset
+from leanrec.errors import ModelFileError
 from leanrec.features.catalogue import Catalogue
 from leanrec.features.counters import Counters
 from leanrec.features.schema import Schema
-from leanrec.nn import Embedder
-from leanrec.nn.mixed import Mixed, parts
-from leanrec.nn.side import Side
+from leanrec.modelfile.migration import from_version_1
+from leanrec.modelfile.recipe import StoredRecipe
 from leanrec.storage import container, section
-from leanrec.storage.packed import Bits, UniformRows
-from leanrec.storage.weights import load_weights, pack_weights, weights_template
-from leanrec.training.recipe import Recipe
+from leanrec.storage.keyindex import KeyIndex
+from leanrec.storage.packed import PackedRows, UniformRows
+from leanrec.storage.section import Tree
+from leanrec.storage.sparse import SparseRows  # noqa: F401 (importing a kind of table adds it)
+from leanrec.storage.tiered import TieredRows  # noqa: F401
 
-SECTIONS = ("about", "dense", "embedding")
 RECORDED = ("rows", "auc", "log_loss", "training_rows", "float32_bytes", "held_out_rows")
 """The figures that a file keeps about its own training. The first three are of validation."""
 
 _RATES = ("lr", "l2")
+_PARTS = {
+    "about": {"schema", "recipe", "methods", "numbers"},
+    "dense": {"bits", "shapes", "codes", "floats", "sum", "settings", "side"},
+    "embedding": {"layer", "keys", "tables", "weights"},
+    "counters": {"keys", "levels"},
+    "catalogue": {
+        *("ids", "popularity", "users", "histories", "history_length", "features", "feature_count")
+    },
+}
+"""The sections that this release reads, and what each may hold."""
 
 
-def _about(schema: Schema, recipe: Recipe, figures: dict[str, float]) -> section.Tree:
+def describe(
+    schema: Schema, recipe: StoredRecipe, methods: list[str], figures: dict[str, float]
+) -> Tree:
+    """The section `about`. `methods` are in the order of their embedders."""
     # Floats go in an array, so that the section's size is known before their values are.
     numbers = [*(getattr(recipe, name) for name in _RATES), *(figures[name] for name in RECORDED)]
     return {
-        "schema": schema.model_dump(exclude_defaults=True),
-        "recipe": recipe.model_dump(exclude_defaults=True, exclude=set(_RATES)),
+        "schema": schema.model_dump(exclude_none=True),
+        "recipe": recipe.model_dump(exclude_none=True, exclude=set(_RATES)),
+        **({"methods": methods} if len(methods) > 1 else {}),
         "numbers": np.array(numbers, np.float64),
     }
 
 
-def _ready(dataset: Dataset) -> dict[str, bytes]:
-    """The sections that are known before training."""
-    parts = {"catalogue": dataset.catalogue, "counters": dataset.counters}
-    return {name: part.encoded for name, part in parts.items() if part}
+def _refuse_unknown(found: Collection[str], known: Collection[str], name: str) -> None:
+    """A part that is passed over might have changed the scores."""
+    if unknown := sorted(set(found) - set(known)):
+        raise ModelFileError(
+            f"{name} has a part called {unknown[0]!r}, which this release cannot read. "
+            "Upgrade leanrec."
+        )
 
 
-def _sections(dataset: Dataset) -> tuple[str, ...]:
-    return (*SECTIONS, *_ready(dataset))
+@dataclass(frozen=True)
+class StoredEmbedder:
+    """A layer's kind and arguments, the index that feeds it, its tables and its other weights."""
 
+    kind: str
+    settings: Tree
+    index: KeyIndex
+    tables: dict[str, PackedRows]
+    weights: Tree
 
-def fixed_bytes(dataset: Dataset, recipe: Recipe, bits: Bits) -> int:
-    """The most that a file takes beside its embedders."""
-    schema = dataset.schema
-    catalogue = dataset.catalogue
-    with torch.device("meta"):
-        dense = weights_template(recipe.head(schema.layout), bits)
-    if catalogue and catalogue.features:
-        dense["side"] = UniformRows.size_template(catalogue.feature_count, recipe.width, bits)
-    trees = [_about(schema, recipe, dict.fromkeys(RECORDED, 0)), dense]
-    return (
-        container.overhead(_sections(dataset))
-        + sum(map(section.size, trees))
-        + sum(map(len, _ready(dataset).values()))
-    )
-
-
-def encode(dataset: Dataset, network: Network, bits: Bits) -> dict[str, bytes]:
-    """Every section but `about`."""
-    dense = pack_weights(network.head, bits)
-    if network.side is not None:
-        dense["side"] = network.side.state(bits)
-    embedding = b"".join(section.encode(part.state()) for part in parts(network.embedder))
-    return {"dense": section.encode(dense), "embedding": embedding, **_ready(dataset)}
-
-
-def write(
-    schema: Schema, recipe: Recipe, figures: dict[str, float], sections: dict[str, bytes]
-) -> bytes:
-    """The file's bytes."""
-    return container.wrap({"about": section.encode(_about(schema, recipe, figures)), **sections})
-
-
-def _network(
-    schema: Schema,
-    recipe: Recipe,
-    catalogue: Catalogue | None,
-    dense: section.Tree,
-    sections: dict[str, memoryview],
-) -> Network:
-    layout = schema.layout
-    side = None
-    with torch.device("meta"):
-        head = recipe.head(layout)
-    load_weights(head, dense)
-    embedders = [Embedder.from_state(tree) for tree in section.decode_all(sections["embedding"])]
-    embedder = Mixed.of(embedders, recipe.methods(schema)[1])
-    if catalogue and catalogue.features:
-        side = Side.from_state(dense["side"], catalogue, recipe.width)
-    fields = len(layout.vocabs) - (catalogue is not None and catalogue.histories is not None)
-    if (
-        embedder.shape != (layout.vocabularies, recipe.width)
-        or head.backbone.objection(layout)
-        or (catalogue and (fields, layout.vocabularies) != (2, 2))
-        or any(part.layer.side_dim not in (0, recipe.width * bool(side)) for part in embedders)
-    ):
-        raise ValueError("weights that do not match the columns")
-    return Network(embedder, head, side).eval()
+    @classmethod
+    def from_state(cls, state: Tree) -> Self:
+        """Raises ValueError if the state is inconsistent."""
+        kind, settings = state["layer"]
+        index = KeyIndex.from_state(state["keys"])
+        if settings.get("num_embeddings", index.rows) != index.rows:
+            raise ValueError("keys and rows that do not match")
+        stored = state["tables"].items()
+        tables = {name: PackedRows.kinds[form](**arguments) for name, (form, arguments) in stored}
+        return cls(kind, settings, index, tables, state.get("weights", {}))
 
 
 @dataclass(frozen=True)
 class ModelFile:
-    """What a file holds, checked and ready to score."""
+    """A whole file. An engine checks that the dense weights suit the rest."""
 
+    version: int
     schema: Schema
-    recipe: Recipe
+    recipe: StoredRecipe
     figures: dict[str, float]
-    network: Network
+    methods: list[str]
+    """The embedding method of each of `embedders`."""
+    embedders: list[StoredEmbedder]
+    dense: Tree
+    side: UniformRows | None
+    """The vectors of the items' side features."""
     catalogue: Catalogue | None
     counters: Counters | None
-    dense_bits: int
     sizes: dict[str, int]
     """The bytes of each section."""
+
+    @cached_property
+    def choices(self) -> list[int]:
+        """Which embedder serves each vocabulary."""
+        return list(map(self.methods.index, self.recipe.method_names(self.schema)))
+
+    @cached_property
+    def places(self) -> list[tuple[int, int]]:
+        """Each vocabulary's embedder, and its place among those that the embedder serves."""
+        return [(choice, self.choices[:at].count(choice)) for at, choice in enumerate(self.choices)]
+
+    @property
+    def width(self) -> int:
+        """Floats per ID."""
+        return self.embedders[0].settings["embedding_dim"]
+
+    def _check(self) -> None:
+        layout = self.schema.layout
+        served = [self.choices.count(at) for at in range(len(self.methods))]
+        if served != [len(embedder.index.starts) - 1 for embedder in self.embedders]:
+            raise ValueError("keys that do not match the columns")
+        if catalogue := self.catalogue:
+            fields = 2 if catalogue.histories is None else 3
+            if (len(layout.vocabs), layout.vocabularies) != (fields, 2):
+                raise ValueError("a catalogue that does not match the columns")
+            if self.side and self.side.shape != (catalogue.feature_count, self.width):
+                raise ValueError("side features that do not match the catalogue")
 
     @classmethod
     def read(cls, data: bytes, name: str) -> Self:
         """The model in the bytes of the file called `name`."""
         sections = container.unwrap(data, name)
+        version = container.version_of(data)
+        _refuse_unknown(sections, _PARTS, name)
         with container.checked(name):
-            about = section.decode(sections["about"])
-            recorded = about["numbers"].tolist()
-            if container.version_of(data) == 1:  # no held-out rows had been learned
-                recorded.append(0)
-            numbers = dict(zip((*_RATES, *RECORDED), recorded, strict=True))
+            embedders = section.decode_all(sections["embedding"])
+            trees = {
+                key: section.decode(one) for key, one in sections.items() if key != "embedding"
+            }
+            for key, tree in [*trees.items(), *(("embedding", tree) for tree in embedders)]:
+                _refuse_unknown(tree, _PARTS[key], name)
+            if version == 1:
+                from_version_1(trees)
+            about = trees["about"]
+            numbers = dict(zip((*_RATES, *RECORDED), about["numbers"].tolist(), strict=True))
             schema = Schema(**about["schema"])
-            recipe = Recipe(**about["recipe"], **{name: numbers.pop(name) for name in _RATES})
-            catalogue = None
-            if "catalogue" in sections:
-                catalogue = Catalogue.from_state(section.decode(sections["catalogue"]))
+            recipe = StoredRecipe(**about["recipe"], **{key: numbers.pop(key) for key in _RATES})
+            catalogue = Catalogue.from_state(trees["catalogue"]) if "catalogue" in trees else None
             counters = None
-            if count := len(schema.counters):
-                counters = Counters.from_state(section.decode(sections["counters"]), count)
-            dense = section.decode(sections["dense"])
-            network = _network(schema, recipe, catalogue, dense, sections)
-            bits = dense["bits"]
-        sizes = {part: len(sections[part]) for part in sections}
-        return cls(schema, recipe, numbers, network, catalogue, counters, bits, sizes)
+            if schema.counters:
+                counters = Counters.from_state(trees["counters"], len(schema.counters))
+            has_side = catalogue is not None and catalogue.features is not None
+            model = cls(
+                version,
+                schema,
+                recipe,
+                numbers,
+                about.get("methods") or recipe.method_names(schema)[:1],
+                list(map(StoredEmbedder.from_state, embedders)),
+                trees["dense"],
+                UniformRows(**trees["dense"]["side"]) if has_side else None,
+                catalogue,
+                counters,
+                {key: len(part) for key, part in sections.items()},
+            )
+            model._check()
+        return model

@@ -10,18 +10,20 @@ from torch import Tensor, nn
 from leanrec.errors import ModelFileError
 from leanrec.host.torch_internals import hide_children
 from leanrec.kernels.ids.find import describe
+from leanrec.modelfile.contents import StoredEmbedder
 from leanrec.nn.layer import Ids, Layer
+from leanrec.nn.quantized import Quantized, as_array, load_weights, shapes_of
 from leanrec.nn.rows import Rows
 from leanrec.storage import section
 from leanrec.storage.keyindex import KeyIndex
-from leanrec.storage.packed import Bits, PackedRows, UniformRows
+from leanrec.storage.packed import Bits, UniformRows
 from leanrec.storage.section import Tree
-from leanrec.storage.weights import load_weights, pack_weights, weights_template
+from leanrec.storage.weights import pack_weights, weights_template
 
 
-def _tables(layer: Layer) -> dict[str, Rows | PackedRows]:
+def _tables(layer: Layer) -> dict[str, Rows | Quantized]:
     children = layer.named_children()
-    return {name: child for name, child in children if isinstance(child, Rows | PackedRows)}
+    return {name: child for name, child in children if isinstance(child, Rows | Quantized)}
 
 
 def _without_tables(layer: Layer) -> Layer:
@@ -95,19 +97,19 @@ class Embedder(nn.Module):
 
     def _tree(self, tables: Tree, weights: Tree) -> Tree:
         dense = {"weights": weights} if weights["floats"].size else {}
-        layer = [self.layer.stored_name, self.layer.settings]
+        layer = [self.layer.kind, self.layer.settings]
         return {"layer": layer, "keys": self.index.state(), "tables": tables, **dense}
 
     def size_template(self, **packed: tuple[str, Tree]) -> Tree:
-        """A state as large as this one can be. `packed` gives a table's kind and outline."""
-        tables = {
-            name: packed.get(name)
-            or ("uniform", UniformRows.size_template(*table.shape, self.bits))
-            if isinstance(table, Rows)
-            else (table.kind, table.state())
-            for name, table in _tables(self.layer).items()
-        }
-        return self._tree(tables, weights_template(_without_tables(self.layer), self.bits))
+        """A state as large as this one can be. `packed` gives a table's kind and template."""
+        tables = {}
+        for name, table in _tables(self.layer).items():
+            if isinstance(table, Quantized):
+                tables[name] = table.packed.kind, table.packed.state()
+            else:
+                tables[name] = UniformRows.kind, UniformRows.size_template(*table.shape, self.bits)
+        weights = weights_template(shapes_of(_without_tables(self.layer)), self.bits)
+        return self._tree(tables | packed, weights)
 
     def size(self, **packed: tuple[str, Tree]) -> int:
         """The most bytes that it will take in a file. The layer may be on the meta device."""
@@ -117,29 +119,32 @@ class Embedder(nn.Module):
         """The stored form."""
         tables = {}
         for name, table in _tables(self.layer).items():
-            packed = UniformRows.pack(table.weight, self.bits) if isinstance(table, Rows) else table
+            if isinstance(table, Quantized):
+                packed = table.packed
+            else:
+                packed = UniformRows.pack(as_array(table.weight), self.bits)
             tables[name] = packed.kind, packed.state()
-        return self._tree(tables, pack_weights(_without_tables(self.layer), self.bits))
+        weights = list(map(as_array, _without_tables(self.layer).parameters()))
+        return self._tree(tables, pack_weights(weights, self.bits))
+
+    @classmethod
+    def of_stored(cls, stored: StoredEmbedder) -> Self:
+        """The read-only embedder that a file describes."""
+        if stored.kind not in Layer.kinds:
+            raise ModelFileError(
+                f"The model uses the layer {stored.kind!r}. Import its module first."
+            )
+        with torch.device("meta"):
+            layer = Layer.kinds[stored.kind](**stored.settings)
+        for name, table in _tables(layer).items():
+            if stored.tables[name].shape != table.shape:
+                raise ValueError("a table of the wrong shape")
+            setattr(layer, name, Quantized(stored.tables[name]))
+        if list(layer.parameters()):
+            load_weights(layer, stored.weights)
+        return cls(stored.index, layer.eval(), stored.weights.get("bits", 32))
 
     @classmethod
     def from_state(cls, state: Tree) -> Self:
-        """The read-only embedder that `state` describes."""
-        kind, settings = state["layer"]
-        if kind not in Layer.kinds:
-            raise ModelFileError(
-                f"The model uses the layer {kind!r}. Import the module that defines it first."
-            )
-        with torch.device("meta"):
-            layer = Layer.kinds[kind](**settings)
-        for name, table in _tables(layer).items():
-            form, arguments = state["tables"][name]
-            packed = PackedRows.kinds[form](**arguments)
-            if packed.shape != table.shape:
-                raise ValueError("a table of the wrong shape")
-            setattr(layer, name, packed)
-        if list(layer.parameters()):
-            load_weights(layer, state["weights"])
-        index = KeyIndex.from_state(state["keys"])
-        if settings.get("num_embeddings", index.rows) != index.rows:
-            raise ValueError("keys and rows that do not match")
-        return cls(index, layer.eval(), state.get("weights", {}).get("bits", 32))
+        """The inverse of `state`."""
+        return cls.of_stored(StoredEmbedder.from_state(state))

@@ -46,8 +46,9 @@ class Layer(nn.Module):
     """
 
     kinds: ClassVar[dict[str, type["Layer"]]] = {}
-    stored_name: ClassVar[str]
-    """Its name in a model file: the class's, after `own.` if one of leanrec's layers has that."""
+    kind: ClassVar[str]
+    """Its name in a model file. Unless the class sets one, that is the class's own name, after
+    `own.` if one of leanrec's layers has it."""
     keyed: ClassVar[bool] = False
     """Whether it reads keys. If not, it reads row numbers, and a vocabulary supplies them."""
     costly: ClassVar[bool] = False
@@ -56,10 +57,11 @@ class Layer(nn.Module):
     """How many side features it takes with each ID."""
 
     def __init_subclass__(cls) -> None:
-        holder = Layer.kinds.get(cls.__name__)
-        namesake = holder is not None and is_ours(holder) and not is_ours(cls)
-        cls.stored_name = f"own.{cls.__name__}" if namesake else cls.__name__
-        register(Layer.kinds, cls.stored_name, cls, "layer")
+        if "kind" not in cls.__dict__:
+            holder = Layer.kinds.get(cls.__name__)
+            namesake = holder is not None and is_ours(holder) and not is_ours(cls)
+            cls.kind = f"own.{cls.__name__}" if namesake else cls.__name__
+        register(Layer.kinds, cls.kind, cls, "layer")
 
     def __init__(self, embedding_dim: int, padding_idx: int | None, **settings: Any) -> None:
         super().__init__()

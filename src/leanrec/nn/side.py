@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from leanrec.features.catalogue import ITEM, Catalogue
+from leanrec.nn.quantized import Quantized, as_array
 from leanrec.nn.rows import Rows
 from leanrec.ops import bags
 from leanrec.storage.packed import Bits, UniformRows
@@ -26,7 +27,7 @@ class Side(nn.Module):
         super().__init__()
         self._catalogue = catalogue
         self._random = random
-        self.table: Rows | UniformRows = Rows(catalogue.feature_count, width)
+        self.table: Rows | Quantized = Rows(catalogue.feature_count, width)
 
     def forward(self, keys: Tensor, starts: np.ndarray) -> tuple[Tensor, Tensor]:
         """`[len(keys), width]`, and the keys to embed."""
@@ -45,15 +46,11 @@ class Side(nn.Module):
 
     def state(self, bits: Bits) -> Tree:
         """The stored form."""
-        assert isinstance(self.table, Rows)
-        return UniformRows.pack(self.table.weight, bits).state()
+        return UniformRows.pack(as_array(self.table.weight), bits).state()
 
     @classmethod
-    def from_state(cls, state: Tree, catalogue: Catalogue, width: int) -> Self:
+    def of_stored(cls, table: UniformRows, catalogue: Catalogue) -> Self:
         with torch.device("meta"):
-            side = cls(catalogue, width, np.random.default_rng(0))
-        packed = UniformRows(**state)
-        if packed.shape != side.table.shape:
-            raise ValueError("side features that do not match the catalogue")
-        side.table = packed
+            side = cls(catalogue, table.shape[1], np.random.default_rng(0))
+        side.table = Quantized(table)
         return side

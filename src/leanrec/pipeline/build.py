@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from leanrec.backbones.backbone import backbone_named
 from leanrec.budget import variants
 from leanrec.budget.plan import methods, models, plan
 from leanrec.budget.search import search
@@ -28,7 +29,6 @@ from leanrec.pipeline.saving import Saved
 from leanrec.progress import progress
 from leanrec.training.checkpoint.folder import WarmStart, opened
 from leanrec.training.fit import Fit, Run
-from leanrec.training.recipe import backbone_named
 from leanrec.training.warm_start import PULLS
 
 _log = logging.getLogger(__name__)

@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from leanrec.backbones import Network
 from leanrec.budget import variants
 from leanrec.budget.plan import Plan, plan
 from leanrec.dataset.dataset import Dataset
 from leanrec.dataset.vocab.counts import Counts
 from leanrec.errors import BudgetError
-from leanrec.modelfile import contents
-from leanrec.modelfile.contents import ModelFile
+from leanrec.features.examples import Examples
+from leanrec.model import open_engine
 from leanrec.nn import Site
 from leanrec.nn.methods.table import Table
 from leanrec.options import TrainOptions
+from leanrec.training import serialize
 from leanrec.training.fit import Fit, Run
 from leanrec.training.recipe import Recipe
 from leanrec.training.warm_start import Prior
@@ -41,7 +41,7 @@ class Saved:
     prior: Prior | None
     epochs: dict[str, float]
     scale: float
-    """Of the logits, as calibration set it."""
+    """Of the raw outputs, as calibration set it."""
     quality: dict[str, float]
     """On the validation rows, before any of them was learned."""
 
@@ -49,25 +49,23 @@ class Saved:
 def _float32_bytes(dataset: Dataset, recipe: Recipe) -> int:
     """The file of the same network with a plain table."""
     site = Site(dataset.vocabulary, recipe.width, recipe.min_count, None)
-    return contents.fixed_bytes(dataset, recipe, 32) + Table().claim(site, site.ids)
+    return serialize.fixed_bytes(dataset, recipe, 32) + Table().claim(site, site.ids)
 
 
-def _valid_logits(network: Network, dataset: Dataset) -> np.ndarray:
-    ids = network.ids_of(dataset.vocabulary)
-    valid = dataset.valid
+def _scored(valid: Examples, ids: np.ndarray, raw: Callable[[Examples], np.ndarray]) -> np.ndarray:
+    """The raw outputs of the validation rows, with `ids` in place of their codes."""
     parts = (valid.slice(at, at + _SCORED_ROWS) for at in range(0, len(valid), _SCORED_ROWS))
-    return np.concatenate([network.logits(part.translate(ids)) for part in parts])
+    return np.concatenate([raw(part.translate(ids)) for part in parts])
 
 
 def _quality(data: bytes, dataset: Dataset, options: TrainOptions) -> dict[str, float]:
     """The figures of a file, and not of the weights that went into it."""
-    network = ModelFile.read(data, "The new model").network
-    logits = _valid_logits(network, dataset) - dataset.objective.sampling_shift(
-        options.negative_rate
-    )
-    found = dataset.objective.metrics(dataset.valid.labels, logits, dataset.valid.weights)
+    engine = open_engine(data, "The new model", "cpu")
+    raw = _scored(dataset.valid, dataset.vocabulary.keys, engine.raw_of_keys)
+    raw -= dataset.objective.sampling_shift(options.negative_rate)
+    found = dataset.objective.metrics(dataset.valid.labels, raw, dataset.valid.weights)
     return {
-        "rows": len(logits),
+        "rows": len(raw),
         "auc": (found["auc"] or 0) - options.optimism[0],
         "log_loss": (found["log_loss"] or 0) + options.optimism[1],
     }
@@ -83,24 +81,23 @@ def save(fit: Fit, found: Plan, options: TrainOptions, before: Saved | None = No
     recipe = fit.recipe
     dataset = fit.dataset
     valid = dataset.valid
-    logits = _valid_logits(network, dataset)
-    scale, shift = dataset.objective.calibrate(
-        valid.labels, logits, valid.weights, before.scale if before else None
-    )
-    network.head.rescale(scale, shift + dataset.objective.sampling_shift(options.negative_rate))
-    sections = contents.encode(dataset, network, found.dense_bits)
+    objective = dataset.objective
+    raw = _scored(valid, network.ids_of(dataset.vocabulary), network.logits)
+    known_scale = before.scale if before else None
+    scale, shift = objective.calibrate(valid.labels, raw, valid.weights, known_scale)
+    network.head.rescale(scale, shift + objective.sampling_shift(options.negative_rate))
+    sections = serialize.encode(dataset, network, found.dense_bits)
 
-    def written(figures: dict[str, float]) -> bytes:
-        figures = dict.fromkeys(contents.RECORDED, 0.0) | figures
-        return contents.write(dataset.schema, recipe, figures, sections)
-
-    quality = before.quality if before else _quality(written({}), dataset, options)
+    if before:
+        quality = before.quality
+    else:
+        quality = _quality(serialize.write(dataset.schema, recipe, {}, sections), dataset, options)
     sizes = {
         "training_rows": dataset.rows,
         "float32_bytes": _float32_bytes(dataset, recipe),
         "held_out_rows": dataset.rows - before.dataset.rows if before else 0,
     }
-    data = written(quality | sizes)
+    data = serialize.write(dataset.schema, recipe, quality | sizes, sections)
     if options.budget is not None and len(data) > options.budget:
         raise RuntimeError(f"{recipe.embedding} took more bytes than it claimed")
     return Saved(data, dataset, recipe, fit.prior, fit.epochs, scale, quality)

@@ -23,9 +23,9 @@ from leanrec.features.examples import Examples
 from leanrec.features.schema import Schema
 from leanrec.host.torch_defaults import usual_defaults
 from leanrec.io.sources import Source, check_output, patterns
+from leanrec.model import open_engine
 from leanrec.modelfile import config
 from leanrec.modelfile.accounts import accounts
-from leanrec.modelfile.contents import ModelFile
 from leanrec.objectives import objective_of
 from leanrec.ops.hardware import choose_device
 from leanrec.ops.threads import threads
@@ -107,8 +107,9 @@ def _one(
     read_before = run.stage_cache.spared
     built = fit_dataset(dataset, options, run)
     seconds = time.perf_counter() - start + run.stage_cache.spared - read_before
-    model = ModelFile.read(built.data, "The new model")
-    raw = model.network.logits(seen_by(model.schema, model.counters, base, test))
+    engine = open_engine(built.data, "The new model", "cpu")
+    model = engine.model
+    raw = engine.raw_of_keys(seen_by(model.schema, model.counters, base, test))
     # The test rows are sampled as the training rows were.
     raw = raw - np.float64(dataset.objective.sampling_shift(options.negative_rate))
     return {

@@ -1,63 +1,138 @@
-"""A few plain rows to their logits in microseconds, for a model with a table and a fused head.
+"""Scoring with kernels alone, for one packed table under a backbone that is a simple sum.
 
-It does what `Schema.encode` and `Network` do, with the same kernels and so to the same digits.
+A batch goes through the kernels a step at a time, on all threads. A few plain rows take two calls
+that do the same arithmetic in the same order, so both ways give the same digits.
 """
 
-from collections.abc import Callable
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 
-from leanrec.backbones import Network
-from leanrec.features.counters import Counters
+from leanrec.features.catalogue import ITEM
+from leanrec.features.examples import Batch, Examples
 from leanrec.features.rows import PlainRows, RowReader
-from leanrec.features.schema import Schema
-from leanrec.kernels.forward import few
-from leanrec.nn import Embedder, TableEmbedding
-from leanrec.storage.packed import PackedRows
+from leanrec.kernels.compiler.workspace import Workspace
+from leanrec.kernels.data.batches import translate
+from leanrec.kernels.forward import plain_rows
+from leanrec.kernels.forward.bags import pool_into
+from leanrec.kernels.forward.head import NO_NUMBERS, Head, score
+from leanrec.kernels.ids.distinct import distinct_arrays
+from leanrec.modelfile.contents import ModelFile
+from leanrec.modelfile.head import kernel_head
+from leanrec.runtime.engine import FileEngine
 
-MOST_ROWS = 512
+_TABLE_LAYERS = ("TableEmbedding", "LocalEmbedding")
+_BATCH = 32_768
+_FEW_ROWS = 512
+_MEANS = np.empty(0, np.float32)  # as the weights of a list's items
 
 
-def _plan(schema: Schema, reader: RowReader) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The `fields`, `sources` and `edges` of `few.table_rows`."""
-    places = {column.name: (at, 0) for at, column in enumerate(reader.ids)}
-    ranges = dict.fromkeys(places, (0, 0))
-    edges = list[float]()
+def _field_plan(model: ModelFile) -> plain_rows.FieldPlan:
+    """For the columns in the order in which a `RowReader` gives them."""
+    schema = model.schema
+    reader = RowReader(schema)
+    sources_by_column = {column.name: (at, 0, 0, 0) for at, column in enumerate(reader.ids)}
+    edges: list[float] = []
     for at, column in enumerate(reader.numeric):
-        places[column.name] = (-1, at)
-        ranges[column.name] = (len(edges), len(edges) + len(column.edges))
+        sources_by_column[column.name] = -1, at, len(edges), len(edges) + len(column.edges)
         edges += column.edges
     fields = []
-    sources = list[tuple[int, ...]]()
+    sources: list[tuple[int, ...]] = []
+    first_counter = len(schema.fields) - len(schema.counters)
     for at, (field, vocab) in enumerate(zip(schema.fields, schema.layout.vocabs, strict=True)):
-        counter = at - len(schema.fields) + len(schema.counters)
+        counter = max(at - first_counter, -1)
         fields.append((vocab, counter, len(sources), len(sources) + len(field.columns)))
-        sources += [(*places[name], field.part, *ranges[name]) for name in field.columns]
-    return np.array(fields), np.array(sources), np.array(edges, float)
+        for ids, numbers, first_edge, end_edge in map(sources_by_column.__getitem__, field.columns):
+            sources.append((ids, numbers, field.part, first_edge, end_edge))
+    return plain_rows.FieldPlan(
+        np.array(fields, plain_rows.FIELD),
+        np.array(sources, plain_rows.SOURCE),
+        np.array(edges, float),
+        model.counters.levels if model.counters else np.empty(0, np.uint8),
+    )
 
 
-Quick = Callable[[PlainRows, np.ndarray], np.ndarray]
-"""Rows to logits. It adds to the `[2, fields]` counts of IDs with no row, and of all IDs."""
+class KernelEngine(FileEngine):
+    """It needs no PyTorch."""
 
+    name = "kernel"
 
-def compile_quick(
-    schema: Schema, reader: RowReader, network: Network, counters: Counters | None
-) -> Quick | None:
-    """The quick form of a loaded model, if it has one."""
-    embedder = network.embedder
-    fused = network.fused
-    if not (fused and isinstance(embedder, Embedder) and network.side is None):
-        return None
-    layer = embedder.layer
-    if not isinstance(layer, TableEmbedding) or type(layer).lookup is not TableEmbedding.lookup:
-        return None
-    assert isinstance(layer.table, PackedRows)
-    counted = counters or Counters(embedder.index, np.empty(0, np.uint8))
-    read = layer.table.reader()
-    tables = *_plan(schema, reader), embedder.index.tables, counted.index.tables, counted.levels
+    def __init__(self, model: ModelFile, head: Head) -> None:
+        super().__init__(model)
+        self._head = head
+        self._layout = model.schema.layout
+        self._index = model.embedders[0].index
+        self._table = model.embedders[0].tables["table"]
+        if self._table.shape != (self._index.rows, model.width):
+            raise ValueError("a table of the wrong shape")
+        self._indexes = self._index.tables, (model.counters or model.embedders[0]).index.tables
+        self._uncounted = np.zeros((2, len(self._layout.vocabs)), np.int64)
 
-    def logits(rows: PlainRows, unseen: np.ndarray) -> np.ndarray:
-        found, places, bounds = few.table_rows(*rows, *tables, unseen)
-        return few.few_logits(read(found), places, bounds, rows.size, *fused)
+    @classmethod
+    def of(cls, model: ModelFile) -> Self | None:
+        """The engine, if it can run the model. Raises ValueError if the file is inconsistent."""
+        if len(model.embedders) > 1 or model.embedders[0].kind not in _TABLE_LAYERS:
+            return None
+        head = kernel_head(model)
+        return cls(model, head) if head else None
 
-    return logits
+    def embed(self, keys: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        vectors = self._table.read(self._index.find(keys, starts))
+        if self.model.catalogue and self.model.side:
+            items = slice(starts[ITEM], starts[ITEM + 1])
+            features = self.model.catalogue.features_of(keys[items])
+            used, places = np.unique(features.items, return_inverse=True)
+            means = np.empty_like(vectors[items])
+            matrix = self.model.side.read(used)
+            pool_into(matrix, places.astype(np.int32), features.offsets, _MEANS, means)
+            vectors[items] += means
+        return vectors
+
+    def _vectors(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        """The batch's distinct vectors, and each ID's place among them."""
+        bounds = batch.starts[self._layout.first_fields]
+        keys, starts, places = distinct_arrays(batch.ids, bounds, Workspace())
+        if self.model.side:
+            return self.embed(keys, starts), places
+        # Most rare keys share an unseen row, so there are fewer distinct rows than keys.
+        rows, _, shared = distinct_arrays(self._index.find(keys, starts), starts, Workspace())
+        return self._table.read(rows), translate(shared, places)
+
+    def _score(self, batch: Batch) -> np.ndarray:
+        matrix, places = self._vectors(batch)
+        if batch.offsets:  # the mean of each list is one more row of the matrix
+            by_field = np.split(places, batch.starts[1:-1])
+            parts = [matrix]
+            for field, offsets in zip(self._layout.lists, batch.offsets, strict=True):
+                means = np.empty((batch.size, matrix.shape[1]), np.float32)
+                pool_into(matrix, by_field[field], offsets, _MEANS, means)
+                by_field[field] = sum(map(len, parts)) + np.arange(batch.size, dtype=np.int32)
+                parts.append(means)
+            matrix = np.concatenate(parts)
+            places = np.concatenate(by_field)
+        numbers = NO_NUMBERS if batch.numbers is None else batch.numbers
+        out = np.empty(batch.size, np.float32)
+        score(matrix, places.reshape(-1, batch.size), numbers, self._head, out)
+        return out
+
+    def raw_of_keys(self, examples: Examples) -> np.ndarray:
+        parts = map(self._score, examples.batches(_BATCH))
+        return np.concatenate([np.empty(0, np.float32), *parts])
+
+    @cached_property
+    def _plan(self) -> plain_rows.FieldPlan | None:
+        """None for a model that reads more than its fields' rows."""
+        return None if self.model.side or self._layout.numbers else _field_plan(self.model)
+
+    def raw_of_plain(
+        self, rows: PlainRows, reader: RowReader, unseen: np.ndarray | None
+    ) -> np.ndarray:
+        if rows.size > _FEW_ROWS or self._plan is None:
+            return super().raw_of_plain(rows, reader, unseen)
+        counts = self._uncounted if unseen is None else unseen
+        found, places, bounds = plain_rows.table_rows(
+            *rows, self._plan, *self._indexes, self._index.starts, counts
+        )
+        vectors = self._table.read(found, alone=True)
+        return plain_rows.score_rows(vectors, places, bounds, rows.size, self._head)

@@ -39,16 +39,16 @@ class NewColumns:
     """Scores batches, and counts their unseen IDs only while some column may be wholly new."""
 
     def __init__(
-        self, schema: Schema, logits: Callable[[Inputs, np.ndarray | None], np.ndarray]
+        self, schema: Schema, raw: Callable[[Inputs, np.ndarray | None], np.ndarray]
     ) -> None:
-        self._logits = logits
+        self._raw = raw
         self._fields = _id_fields(schema)
         self.unseen = np.zeros((2, len(schema.fields)), np.int64)
 
     def _in_doubt(self, unseen: np.ndarray) -> bool:
         return bool(np.any(unseen[0, self._fields] == unseen[1, self._fields]))
 
-    def logits(self, inputs: Inputs) -> np.ndarray:
+    def raw(self, inputs: Inputs) -> np.ndarray:
         first = next(iter(inputs.values()))
         rows = len(first.offsets) - 1 if isinstance(first, Ragged) else len(first)
         if rows > 10 * SIZEABLE and self._in_doubt(self.unseen):
@@ -58,7 +58,7 @@ class NewColumns:
                 for name, one in inputs.items()
             }
             counts = self.unseen.copy()
-            self._logits(head, counts)
+            self._raw(head, counts)
             if not self._in_doubt(counts):
                 self.unseen = counts
-        return self._logits(inputs, self.unseen if self._in_doubt(self.unseen) else None)
+        return self._raw(inputs, self.unseen if self._in_doubt(self.unseen) else None)

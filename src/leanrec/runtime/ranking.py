@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from leanrec.backbones import Network
 from leanrec.features.catalogue import Catalogue
 from leanrec.features.examples import Examples, Ragged
 from leanrec.progress import progress
+from leanrec.runtime.engine import FileEngine
 
 _PAIRS = 1 << 18  # scored at once, so that each item's look-up serves many users
 
@@ -26,9 +26,9 @@ def by_user(pairs: Pairs, users: np.ndarray) -> Ragged:
 
 @dataclass(frozen=True)
 class Ranker:
-    """Scores are logits. A user of whom nothing is known gets the items' log popularity."""
+    """Scores are raw outputs. A user of whom nothing is known gets the items' log popularity."""
 
-    network: Network
+    engine: FileEngine
     catalogue: Catalogue
 
     def scores(
@@ -37,9 +37,8 @@ class Ranker:
         """Each user's scores for all of `items`. `histories` replace the stored ones."""
         known = self.catalogue.user_rows(users) > 0
         places = self.catalogue.places(items)
-        popular = np.append(self.catalogue.popular_scores, self.catalogue.popular_scores[-1] - 1)[
-            places
-        ]
+        listed = self.catalogue.popular_scores
+        popular = np.append(listed, listed[-1] - 1)[places]  # an item that is not listed comes last
         size = _PAIRS
         if self.catalogue.histories is None:
             histories = None
@@ -54,10 +53,9 @@ class Ranker:
                 picks = np.repeat(chunk[known[chunk]], len(items))
                 fields = [users[picks], np.resize(items, len(picks))]
                 lists = [] if histories is None else [histories.take(picks)]
-                examples = Examples.of(self.network.layout, [*fields, *lists])
-                rows = iter(
-                    self.network.logits(examples, size).reshape(known[chunk].sum(), len(items))
-                )
+                examples = Examples.of(self.engine.model.schema.layout, [*fields, *lists])
+                raw = self.engine.raw_of_keys(examples)
+                rows = iter(raw.reshape(known[chunk].sum(), len(items)))
                 yield from (next(rows) if known[user] else popular for user in chunk)
                 advance(len(picks))
 

@@ -8,13 +8,14 @@ import numpy as np
 import pyarrow as pa
 
 from leanrec.errors import DataError, OptionError
-from leanrec.features.catalogue import HISTORY, HISTORY_LENGTH, ITEM, USER
+from leanrec.features.catalogue import HISTORY, ITEM, USER
 from leanrec.features.cells import Cells, in_column
 from leanrec.features.examples import Ragged
 from leanrec.features.schema import Column, Schema
 from leanrec.io import frames
 from leanrec.io.sources import Source, is_data_name
 from leanrec.options import FileOptions
+from leanrec.results import Recommendation
 from leanrec.runtime.ranking import Pairs, Ranker, by_user
 
 _NO_EVENTS = (np.empty(0, np.int64), np.empty(0, np.int64))
@@ -104,7 +105,7 @@ class Recommender:
         history: Iterable[Any] | None,
         exclude: Any,
         dialect: FileOptions,
-    ) -> list[dict[str, Any]]:
+    ) -> list[Recommendation]:
         """See `Model.recommend`."""
         _check_k(k)
         users = frames.as_list(users)
@@ -115,7 +116,7 @@ class Recommender:
             if len(users) != 1:
                 raise OptionError("A fresh history belongs to one user. Ask for one at a time.")
             past = self._keys(ITEM, frames.values(history))
-            histories = Ragged.of(past, np.array([len(past)])).last(HISTORY_LENGTH)
+            histories = Ragged.of(past, np.array([len(past)])).last(self._catalogue.history_length)
         ids = self._catalogue.ids
         items = self._catalogue.keys
         if candidates is not None:

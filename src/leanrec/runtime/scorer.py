@@ -3,20 +3,23 @@
 import os
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Unpack, cast
 
 import numpy as np
 import pyarrow as pa
 
 from leanrec.errors import OptionError
 from leanrec.features.cells import Cells
-from leanrec.features.rows import PlainRows, RowReader
-from leanrec.features.schema import Inputs, Schema
+from leanrec.features.rows import RowReader
+from leanrec.features.schema import Schema
 from leanrec.io.scores import as_type
 from leanrec.io.sources import Source
+from leanrec.keywords import FileKeywords, spelled_out
 from leanrec.objectives import objective_of
 from leanrec.options import FileOptions, comma_separated
 from leanrec.progress import progress
+from leanrec.results import Evaluation
+from leanrec.runtime.engine import Engine
 from leanrec.runtime.evaluation import evaluate
 from leanrec.runtime.novelty import SIZEABLE, NewColumns, warn_of_new_columns
 from leanrec.storage.atomic import replacing
@@ -29,10 +32,11 @@ class Scorer:
     Any number of threads may call it at once.
     """
 
-    def __init__(self, data: bytes, schema: Schema) -> None:
+    def __init__(self, data: bytes, schema: Schema, engine: Engine) -> None:
         self._data = data
         self._schema = schema
         self._objective = objective_of(schema)
+        self._engine = engine
 
     def __reduce__(self) -> tuple[type, tuple[bytes]]:
         return type(self), (self._data,)
@@ -56,13 +60,6 @@ class Scorer:
         """Write the model's file. If that fails, a file already at `path` stays as it was."""
         with replacing(path) as stream:
             stream.write(self._data)
-
-    def _logits(self, inputs: Inputs, unseen: np.ndarray | None) -> np.ndarray:
-        """Adds to `unseen`, if it can, each field's IDs that have no row, and all its IDs."""
-        raise NotImplementedError
-
-    def _plain(self, rows: PlainRows, unseen: np.ndarray | None) -> np.ndarray:
-        return self._logits(self._reader.inputs(rows), unseen)
 
     def _needed(self, source: Source) -> list[str]:
         return self._schema.names
@@ -88,18 +85,19 @@ class Scorer:
         schema = self._schema.written_as(dialect)
         source = self._source(rows, kept, dialect, schema.commas_with())
         types = {name: source.common_type(name) for name in kept}
-        watch = NewColumns(schema, self._logits)
+        watch = NewColumns(schema, self._engine.raw)
         with progress("Scoring") as advance:
             for cells in source.batches([*self._needed(source), *kept]):
                 inputs = schema.read(self._complete(cells))
-                logits = watch.logits(inputs) if unseen is None else self._logits(inputs, unseen)
+                raw = watch.raw(inputs) if unseen is None else self._engine.raw(inputs, unseen)
                 columns = [as_type(cells[name], types[name] or cells[name].type) for name in kept]
-                yield columns, self._objective.predict(logits)
-                advance(len(logits))
+                yield columns, self._objective.predict(raw)
+                advance(len(raw))
         warn_of_new_columns(schema, watch.unseen)
 
+    @spelled_out
     def score_batches(
-        self, rows: Any, keep: Sequence[str] | str = (), **file_options: Any
+        self, rows: Any, keep: Sequence[str] | str = (), **file_options: Unpack[FileKeywords]
     ) -> Iterator[pa.RecordBatch]:
         """The columns `keep` and then `score`, batch by batch, for more rows than memory holds."""
         kept = list(dict.fromkeys(comma_separated(keep)))
@@ -108,8 +106,9 @@ class Scorer:
         for columns, scores in self._batches(rows, kept, FileOptions.parse(**file_options), None):
             yield pa.record_batch([*columns, scores], [*kept, "score"])
 
+    @spelled_out
     def predict(
-        self, rows: Any, *, unseen: np.ndarray | None = None, **file_options: Any
+        self, rows: Any, *, unseen: np.ndarray | None = None, **file_options: Unpack[FileKeywords]
     ) -> np.ndarray:
         """The probability of the positive class for each row, in order, as float64.
 
@@ -121,14 +120,17 @@ class Scorer:
             raise OptionError(f"unseen must be an int64 array of shape (2, {len(self.fields)}).")
         if not file_options and (plain := self._reader.read(rows)):
             if unseen is not None or plain.size < SIZEABLE:
-                return self._objective.predict(self._plain(plain, unseen))
+                return self._objective.predict(
+                    self._engine.raw_of_plain(plain, self._reader, unseen)
+                )
             counts = np.zeros((2, len(self.fields)), np.int64)
-            logits = self._plain(plain, counts)
+            raw = self._engine.raw_of_plain(plain, self._reader, counts)
             warn_of_new_columns(self._schema, counts)
-            return self._objective.predict(logits)
+            return self._objective.predict(raw)
         batches = self._batches(rows, [], FileOptions.parse(**file_options), unseen)
         return np.concatenate([np.empty(0), *(scores for _, scores in batches)])
 
+    @spelled_out
     def evaluate(
         self,
         rows: Any,
@@ -136,8 +138,8 @@ class Scorer:
         *,
         label: str | None = None,
         weight: str | None = None,
-        **file_options: Any,
-    ) -> dict[str, Any]:
+        **file_options: Unpack[FileKeywords],
+    ) -> Evaluation:
         """Quality on labelled rows. `label` is needed only if that column has another name here."""
         dialect = FileOptions.parse(**file_options)
         known = self._schema.label
@@ -147,4 +149,4 @@ class Scorer:
         schema = self._schema.written_as(dialect)
         named = [name for name in (known.name, group, weight) if name]
         source = self._source(rows, named, dialect, schema.commas_with(weight))
-        return evaluate(self._logits, schema, source, known, group, weight)
+        return cast(Evaluation, evaluate(self._engine.raw, schema, source, known, group, weight))

@@ -1,17 +1,12 @@
 """The packed table of the adaptive method: each row has as many bits as it is worth."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from leanrec.host.torch_internals import own_buffers
-from leanrec.kernels.forward.tiers import BLOCK
+from leanrec.kernels.forward.tiers import BLOCK, decode
 from leanrec.kernels.ids import bits as packing
-from leanrec.ops.tiers import Tiered, decode, decoder
 from leanrec.storage.packed import PackedRows
 from leanrec.storage.section import Tree, blank, expect
 
@@ -78,7 +73,6 @@ class TieredRows(PackedRows, kind="tiered"):
         frames: np.ndarray,
         codes: np.ndarray,
     ) -> None:
-        super().__init__()
         rows, kinds, lines = np.array(groups, np.int64)
         width = expect(bits, "u1", sum(groups[1]), -1).shape[1]
         self.shape = len(expect(tiers, "u1", sum(groups[0]))), width
@@ -105,19 +99,17 @@ class TieredRows(PackedRows, kind="tiered"):
         offsets = [
             ends[start : start + count : BLOCK] for start, count in np.c_[firsts[:-1, 0], rows]
         ]
-        parts = (
-            packing.as_words(codes).view(np.int64),
-            tiers,
-            np.concatenate(offsets),
-            firsts,
-            bits.astype(np.int64),
-            sizes,
-            all_steps,
-            basis,
-            centre,
-        )
-        for name, part in zip(Tiered._fields, parts, strict=True):
-            self.register_buffer(name, torch.from_numpy(np.ascontiguousarray(part)), False)
+        self.arrays = {
+            "words": packing.as_words(codes).view(np.int64),  # the codes, row after row
+            "tiers": tiers,  # each row's, counted within its group
+            "offsets": np.concatenate(offsets),  # where a block of a group's rows starts in `words`
+            "groups": firsts,  # each group's first row, first tier and first block
+            "bits": bits.astype(np.int64),  # [tiers, width]
+            "sizes": sizes,  # the bits in a row of each tier
+            "steps": all_steps,  # [tiers, width]
+            "basis": basis,  # [groups, width, width]
+            "centre": centre,  # [groups, width]
+        }
         self._small = {"groups": groups, "tiers": tiers, "bits": bits, "steps": steps}
         self._frames = frames
         self._code_bytes = len(codes)
@@ -141,23 +133,16 @@ class TieredRows(PackedRows, kind="tiered"):
         packed = packing.pack(np.concatenate(codes), np.concatenate(widths))
         return cls(**{**_stored(groups), "codes": packed})
 
-    @property
-    def tiered(self) -> Tiered:
-        """The tensors that a look-up reads."""
-        return Tiered(*own_buffers(self))
-
-    def forward(self, rows: Tensor) -> Tensor:
-        return decode(self.tiered, rows)
-
-    def reader(self) -> Callable[[np.ndarray], np.ndarray]:
-        return decoder(self.tiered)
+    def read(self, rows: np.ndarray, alone: bool = False) -> np.ndarray:
+        out = np.empty((len(rows), self.shape[1]), np.float32)
+        decode(*self.arrays.values(), rows, out, few=alone)
+        return out
 
     def state(self) -> Tree:
-        codes = self.tiered.words.cpu().numpy().view(np.uint8)[: self._code_bytes]
+        codes = self.arrays["words"].view(np.uint8)[: self._code_bytes]
         return {**self._small, "frames": self._frames, "codes": codes}
 
     def row_bits(self) -> np.ndarray:
-        groups, tiers, sizes = (
-            self.get_buffer(n).cpu().numpy() for n in ("groups", "tiers", "sizes")
-        )
-        return sizes[np.repeat(groups[:-1, 1], np.diff(groups[:, 0])) + tiers]
+        first_rows, first_tiers, _ = self.arrays["groups"].T
+        tiers = np.repeat(first_tiers[:-1], np.diff(first_rows)) + self.arrays["tiers"]
+        return self.arrays["sizes"][tiers]

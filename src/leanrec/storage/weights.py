@@ -1,73 +1,82 @@
-"""The dense weights of a module, in their stored form.
+"""Dense weights in their stored form: a list of arrays, with their shapes and no names.
 
-They are taken in the order of `named_parameters`, so the file needs no names. Matrices are stored
-at the chosen bits (int8 with one scale per row). Vectors and scales are float16 unless the matrices
-are float32.
+Matrices are stored at the chosen bits (int8 with one scale per row). Vectors and scales are float16
+unless the matrices are float32.
 """
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
-import torch
-from torch import nn
 
 from leanrec.storage.packed import Bits
 from leanrec.storage.section import Tree, blank, expect
 
-_SCALE_UNIT = 127  # a scale is stored as its row's largest weight, which float16 holds well
+Shapes = Sequence[Sequence[int]]
+
+SCALE_UNIT = 127
+"""A row's scale is its largest weight over this. The file has that weight, which suits float16."""
 
 
-def _coded(parameter: torch.Tensor, bits: int) -> bool:
-    return bits == 8 and parameter.dim() > 1
+def is_coded(shape: Sequence[int], bits: int) -> bool:
+    """Whether a weight is stored as int8."""
+    return bits == 8 and len(shape) > 1
 
 
-def weights_template(module: nn.Module, bits: Bits) -> Tree:
-    """A state of the right size, for counting bytes. `module` may be on the meta device."""
-    parameters = list(module.parameters())
-    codes = sum(weight.numel() for weight in parameters if _coded(weight, bits))
-    floats = sum(len(weight) if _coded(weight, bits) else weight.numel() for weight in parameters)
+def quantize(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A matrix's int8 codes, and each row's largest weight as float16."""
+    rows = matrix.reshape(len(matrix), -1)
+    largest = np.abs(rows).max(1, initial=1e-4).astype(np.float16)
+    codes = np.rint(rows / largest[:, None] * SCALE_UNIT).clip(-SCALE_UNIT, SCALE_UNIT)
+    return codes.astype(np.int8), largest
+
+
+def weights_template(shapes: Shapes, bits: Bits) -> Tree:
+    """A state of the right size, for counting bytes."""
+    codes = sum(math.prod(shape) for shape in shapes if is_coded(shape, bits))
+    floats = sum(shape[0] if is_coded(shape, bits) else math.prod(shape) for shape in shapes)
     return {
         "bits": bits,
+        "shapes": list(map(list, shapes)),
         "codes": blank("i1", codes),
         "floats": blank("f4" if bits == 32 else "f2", floats),
     }
 
 
-def pack_weights(module: nn.Module, bits: Bits) -> Tree:
-    """The stored form of the module's parameters."""
-    dtype = np.float32 if bits == 32 else np.float16
+def pack_weights(weights: Sequence[np.ndarray], bits: Bits) -> Tree:
+    """The stored form of float32 weights."""
+    template = weights_template([weight.shape for weight in weights], bits)
+    dtype = template["floats"].dtype
     codes = [np.empty(0, np.int8)]
     floats = [np.empty(0, dtype)]
-    for parameter in module.parameters():
-        values = parameter.detach().cpu().numpy().clip(np.finfo(dtype).min, np.finfo(dtype).max)
-        if _coded(parameter, bits):
-            rows = values.reshape(len(values), -1)
-            largest = np.abs(rows).max(1, initial=1e-4).astype(dtype)
-            scaled = np.rint(rows / largest[:, None] * _SCALE_UNIT).clip(-_SCALE_UNIT, _SCALE_UNIT)
-            codes.append(scaled.astype(np.int8).ravel())
-            floats.append(largest)
-        else:
-            floats.append(values.astype(dtype).ravel())
-    return {"bits": bits, "codes": np.concatenate(codes), "floats": np.concatenate(floats)}
+    for weight in weights:
+        values = weight.clip(np.finfo(dtype).min, np.finfo(dtype).max)
+        if is_coded(weight.shape, bits):
+            coded, values = quantize(values)
+            codes.append(coded.ravel())
+        floats.append(values.astype(dtype).ravel())
+    return template | {"codes": np.concatenate(codes), "floats": np.concatenate(floats)}
 
 
-def load_weights(module: nn.Module, state: Tree) -> None:
-    """Give `module`, which may be on the meta device, the float32 weights that `state` holds."""
-    size_template = weights_template(module, state["bits"])
+def unpack_weights(state: Tree, shapes: Shapes) -> list[np.ndarray]:
+    """The float32 weights that `state` holds. Raises ValueError unless they have these shapes.
+
+    A state of format version 1 does not say what its own are.
+    """
+    template = weights_template(shapes, state["bits"])
+    if state.get("shapes", template["shapes"]) != template["shapes"]:
+        raise ValueError("dense weights of the wrong shapes")
     codes, floats = (
-        torch.from_numpy(
-            expect(state[name], size_template[name].dtype, len(size_template[name]))
-        ).float()
+        expect(state[name], template[name].dtype, len(template[name])).astype(np.float32)
         for name in ("codes", "floats")
     )
-    for name, parameter in list(module.named_parameters()):
-        count = parameter.numel()
-        if _coded(parameter, state["bits"]):
-            scale = floats[: len(parameter)] / _SCALE_UNIT
-            floats = floats[len(parameter) :]
-            values = codes[:count].view(len(scale), -1) * scale[:, None]
-            codes = codes[count:]
+    weights = []
+    for shape in shapes:
+        if is_coded(shape, state["bits"]):
+            largest, floats = np.split(floats, [shape[0]])
+            values, codes = np.split(codes, [math.prod(shape)])
+            values = values.reshape(len(largest), -1) * (largest / np.float32(SCALE_UNIT))[:, None]
         else:
-            values = floats[:count].clone()
-            floats = floats[count:]
-        parent, _, leaf = name.rpartition(".")
-        weight = nn.Parameter(values.view(parameter.shape), requires_grad=False)
-        setattr(module.get_submodule(parent), leaf, weight)
+            values, floats = np.split(floats, [math.prod(shape)])
+        weights.append(values.reshape(shape))
+    return weights

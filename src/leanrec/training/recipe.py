@@ -2,54 +2,25 @@
 
 from collections.abc import Sequence
 
-from pydantic import BaseModel, ConfigDict, Field
-
-from leanrec.backbones import Backbone, Shape
+from leanrec.backbones import Shape
+from leanrec.backbones.backbone import backbone_named
 from leanrec.backbones.network import Head
 from leanrec.dataset.dataset import Dataset
-from leanrec.errors import OptionError, choices
 from leanrec.features.examples import Layout, Ragged
-from leanrec.features.schema import Field as SchemaField
 from leanrec.features.schema import Schema
+from leanrec.modelfile.recipe import StoredRecipe
 from leanrec.nn.method import Method, Site, parse_method
-from leanrec.options import Width
 
 
-def backbone_named(name: str) -> type[Backbone]:
-    """The backbone that `--model name` asks for."""
-    if name not in Backbone.registry:
-        raise OptionError(
-            f"There is no model {name!r}. {choices(name, ['auto', *Backbone.registry])}"
-        )
-    return Backbone.registry[name]
-
-
-class Recipe(BaseModel):
-    """The fields are those of `TrainOptions`, with nothing left open."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    model: str
-    embedding: str
-    dim: int = Field(ge=0, le=1024)
-    hidden: tuple[Width, ...] = Field(max_length=16)
-    batch_size: int
-    min_count: int
-    lr: float
-    l2: float
-    epochs: int | None = None
-    columns: dict[str, str] = {}
-
-    def _method_of(self, fields: list[SchemaField]) -> str:
-        given = (self.columns.get(":".join(field.columns)) for field in fields)
-        return next(filter(None, given), self.embedding)
+class Recipe(StoredRecipe):
+    """A stored recipe, and the parts of a network that follow from it."""
 
     def methods(self, schema: Schema) -> tuple[list[str], list[int]]:
         """The methods in use, and which of them each vocabulary has.
 
         Their order is that of their stages and of their sections in the file.
         """
-        named = [self._method_of(fields) for fields in schema.vocabularies]
+        named = self.method_names(schema)
         order = sorted(dict.fromkeys(named), key=lambda text: parse_method(text).last)
         return order, [order.index(text) for text in named]
 

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from leanrec.backbones.engine import load_network
+from leanrec.backbones.fields import pair_products
 from leanrec.export.onnx.lookups import Constants, Finder, Numbers, SideFeatures, lowered, pick
 from leanrec.features.catalogue import ITEM
 from leanrec.features.schema import Column
@@ -20,8 +22,10 @@ from leanrec.kernels.ids.hashing import MISSING, PADDING, PRIMES
 from leanrec.modelfile.contents import ModelFile
 from leanrec.nn import Ids
 from leanrec.nn.mixed import parts
+from leanrec.nn.quantized import Quantized
+from leanrec.objectives import objective_of
 from leanrec.ops.codes import mix_torch
-from leanrec.storage.packed import PackedRows
+from leanrec.storage.weights import SCALE_UNIT, is_coded, quantize
 
 _P1 = int(PRIMES[0].view(np.int64))
 
@@ -44,10 +48,11 @@ def _repack(module: nn.Module, bits: int) -> None:
         path, _, leaf = name.rpartition(".")
         form: nn.Module = _Widened()
         stored = weight.half()
-        if bits == 8 and weight.dim() == 2:
-            scale = weight.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127
-            stored = (weight / scale).round().char()
-            form = _Stored(scale=scale.numpy())
+        if is_coded(weight.shape, bits):
+            codes, largest = quantize(weight.numpy())
+            stored = torch.from_numpy(codes).view(weight.shape)
+            scale = largest.astype(np.float32) / SCALE_UNIT
+            form = _Stored(scale=scale.reshape(-1, *[1] * (weight.dim() - 1)))
         setattr(parent := module.get_submodule(path), leaf, nn.Parameter(stored, False))
         parametrize.register_parametrization(parent, leaf, form, unsafe=True)
 
@@ -84,6 +89,9 @@ class _Fields:
 
     def stacked(self) -> Tensor:
         return self.rows[..., : self.dim]
+
+    def products(self) -> Tensor:
+        return pair_products(self.stacked())
 
     def flat(self) -> Tensor:
         return self.stacked().flatten(1)
@@ -126,22 +134,22 @@ def _cross(left: Tensor, right: Tensor) -> Tensor:
 
 
 class Graph(nn.Module):
-    """Takes over `model`, whose tables and weights it changes the form of."""
+    """The network of a model file, with its tables and weights in the form that they are stored."""
 
     def __init__(self, model: ModelFile) -> None:
         super().__init__()
-        network = model.network
+        network = load_network(model)
         schema = model.schema
         self._schema = schema
         self._dim = network.dim
         self.head = network.head
-        self._choices = model.recipe.methods(schema)[1]
+        self._choices = model.choices
         embedders = parts(network.embedder)
-        _repack(self.head, model.dense_bits)
+        _repack(self.head, model.dense["bits"])
         for embedder in embedders:
             _repack(layer := embedder.layer, embedder.bits)
             for name, table in list(layer.named_children()):
-                if isinstance(table, PackedRows):
+                if isinstance(table, Quantized):
                     setattr(layer, name, lowered(table))
         self.layers = nn.ModuleList(embedder.layer for embedder in embedders)
         self.finders = nn.ModuleList(Finder(embedder.index) for embedder in embedders)
@@ -233,4 +241,5 @@ class Graph(nn.Module):
         rows = (
             rows if order == sorted(order) else rows.index_select(1, torch.tensor(order).argsort())
         )
-        return self.head(_Fields(rows, self._dim, lists, numbers)).sigmoid()
+        raw = self.head(_Fields(rows, self._dim, lists, numbers))
+        return objective_of(self._schema).predict_torch(raw)

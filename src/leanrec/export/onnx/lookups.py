@@ -12,9 +12,9 @@ from leanrec.features.catalogue import Catalogue
 from leanrec.kernels.ids import bits as packing
 from leanrec.kernels.ids.find import SMALL
 from leanrec.kernels.ids.hashing import MISSING, PADDING
+from leanrec.nn.quantized import Quantized
 from leanrec.ops.codes import mix_torch
 from leanrec.storage.keyindex import KeyIndex
-from leanrec.storage.packed import PackedRows
 from leanrec.storage.sparse import SparseRows
 from leanrec.storage.tiered import TieredRows, step_sizes
 
@@ -233,11 +233,11 @@ class _Sparse(Constants):
         return pick(self.values, places * own).float() * self.scale
 
 
-def lowered(table: PackedRows) -> nn.Module:
+def lowered(table: Quantized) -> nn.Module:
     """The same look-up, in a form that exports at the size of the table's stored form."""
-    if isinstance(table, TieredRows):
-        return _Tiered(table)
-    return _Sparse(table) if isinstance(table, SparseRows) else table
+    if isinstance(table.packed, TieredRows):
+        return _Tiered(table.packed)
+    return _Sparse(table.packed) if isinstance(table.packed, SparseRows) else table
 
 
 class SideFeatures(nn.Module):

@@ -14,6 +14,7 @@ import torch
 
 from leanrec.export.metadata import SCHEMA, VERSION, sealed
 from leanrec.export.onnx.graph import Graph
+from leanrec.host.torch_defaults import usual_defaults
 from leanrec.modelfile.contents import ModelFile
 from leanrec.storage import container
 
@@ -81,8 +82,9 @@ def _strip(graph: onnx.GraphProto, inputs: list[str]) -> None:
             size.dim_param = f"{value.name}_length" if axis else "batch"
 
 
+@usual_defaults()
 def to_onnx(model: ModelFile) -> bytes:
-    """The file's bytes. `model` is used up."""
+    """The file's bytes."""
     schema = model.schema
     free = torch.export.Dim.DYNAMIC
     aten = torch.ops.aten
@@ -121,7 +123,7 @@ def to_onnx(model: ModelFile) -> bytes:
     proto.ir_version = _IR_VERSION
     proto.producer_name = "leanrec"
     proto.producer_version = ""
-    described = zlib.compress(schema.model_dump_json(exclude_defaults=True).encode(), 9)
+    described = zlib.compress(schema.model_dump_json(exclude_none=True).encode(), 9)
     notes = {VERSION: str(container.VERSION), SCHEMA: base64.b64encode(described).decode()}
     onnx.helper.set_model_props(proto, notes)
     return sealed(proto.SerializeToString())

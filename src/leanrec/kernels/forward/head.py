@@ -1,13 +1,11 @@
-"""A backbone's whole sum for inference. No score depends on the rest of its batch.
+"""A backbone's whole sum, for scoring. No score depends on the rest of its batch.
 
-`matrix` and `index` are as in `sums`. The first layer is a sum of one product for each field, and a
-row that recurs in the batch has its product worked out once, to the same digits.
-
-`weights` has each hidden layer as tiles of WIDE units: their biases, and then a line for each
-input. The last layer's weights and its bias follow.
+`matrix` and `index` are as in `sums`. Examples go through in blocks that stay in cache. The first
+layer is a sum of one product for each field, so a row that recurs in the batch has its product
+worked out once. The products are always added in the fields' order, and so to the same digits.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import uint64
@@ -28,6 +26,22 @@ from leanrec.kernels.forward.sums import add_fields, finish
 
 _BLOCK, _BLOCK_IDS = 256, 10_000  # the most examples, and IDs, that go through a tile together
 _SAMPLE, _MOST_FLOATS = 2048, 2_000_000  # examples in which to look for recurring rows; products
+
+
+class Head(NamedTuple):
+    """`terms` times 1, the linear sum, the pairwise sum and the tower's output."""
+
+    dim: int
+    products: int
+    """How many dot products of pairs of fields join the first layer: all of them, or none."""
+    numbers: int
+    """How many continuous features join it."""
+    terms: np.ndarray
+    widths: np.ndarray
+    """Of the tower's layers, which have ReLU between them."""
+    weights: np.ndarray
+    """Each hidden layer as tiles of WIDE units: their biases, and then a line for each input. The
+    last layer's weights and its bias follow."""
 
 
 @inline
@@ -128,6 +142,29 @@ def _find_others(
 
 
 @inline
+def _extra_inputs(
+    matrix: np.ndarray, block: np.ndarray, numbers: np.ndarray, head: Head, out: np.ndarray
+) -> None:
+    """For each example of the block, its fields' dot products and then its numbers."""
+    width = matrix.shape[1]
+    for example in range(block.shape[1]):
+        pair = 0
+        for left in range(len(block) if head.products else 0):
+            for right in range(left + 1, len(block)):
+                a, b = block[left, example] * width, block[right, example] * width
+                summed = splat(0.0)
+                for column in range(0, head.dim, LANES):
+                    rest = head.dim - column
+                    summed = summed + load(matrix, a + column, rest) * load(
+                        matrix, b + column, rest
+                    )
+                out[example, pair] = total(summed)
+                pair += 1
+        for number in range(head.numbers):
+            out[example, pair + number] = numbers[example, number]
+
+
+@inline
 def _relu(value: Any) -> Any:
     return clamp(value, splat_wide(0.0), splat_wide(np.inf))
 
@@ -160,25 +197,22 @@ def _later_layers(
 
 
 @serial
-def some_logits(
+def score_some(
     matrix: np.ndarray,
     index: np.ndarray,
-    dim: int,
-    terms: np.ndarray,
-    widths: np.ndarray,
-    weights: np.ndarray,
+    numbers: np.ndarray,
+    head: Head,
     first: int,
     out: np.ndarray,
 ) -> None:
-    """`terms` times 1, the linear sum, the pairwise sum and the tower, for examples from `first`.
-
-    The tower has layers of `widths`, with ReLU between them.
-    """
+    """The raw outputs of the examples from `first`."""
+    dim, terms, widths, weights = head.dim, head.terms, head.widths, head.weights
+    extras = head.products + head.numbers
     fields = len(index)
     width = matrix.shape[1]
     capacity = max(min(len(out), _BLOCK, max(_BLOCK_IDS // fields // 4 * 4, 64)), 1)
     tiles = -(-widths[:1].sum() // WIDE)
-    span = (fields * dim + 1) * WIDE
+    span = (fields * dim + extras + 1) * WIDE
     sample = min(len(out) // 2, _SAMPLE) if tiles else 0
     most = min(sample // 2, _MOST_FLOATS // (fields * max(tiles, 1) * WIDE))
     places = np.zeros(len(matrix) if tiles else 0, np.int32)
@@ -196,6 +230,11 @@ def some_logits(
     # The odd stride spreads the examples over the cache's sets.
     stride = -(-widths.max() // WIDE) * WIDE + LANES if tiles else 0
     values = aligned(2 * capacity * stride).reshape(2, capacity, stride)
+    extra_inputs = np.empty((capacity, extras), np.float32)
+    extra_sums = aligned(capacity * WIDE if extras else 0)
+    extra_jobs = np.empty((capacity, 2), np.int64)
+    for example in range(capacity):
+        extra_jobs[example, 0], extra_jobs[example, 1] = example * extras, example * WIDE
     every = np.arange(fields if terms[1] or terms[2] else 0)
     pieces = -(-dim // LANES) * (terms[2] != 0)
     for start in range(first, first + len(out), capacity):
@@ -206,13 +245,19 @@ def some_logits(
         add_fields(matrix, index, every, start, dim, vectors, found)
         finish(vectors, 0, size, found)
         if tiles:
-            _find_others(
-                index[:, start : start + size], width, places, recurring, jobs, others, parts
-            )
+            block = index[:, start : start + size]
+            _find_others(block, width, places, recurring, jobs, others, parts)
+            if extras:
+                _extra_inputs(matrix, block, numbers[start:], head, extra_inputs)
             for tile in range(tiles):
                 _multiply_fields(matrix, dim, weights[tile * span :], products, jobs, others)
+                if extras:
+                    lines = weights[(tile + 1) * span - extras * WIDE :]
+                    _multiply(extra_inputs.ravel(), extras, lines, extra_sums, extra_jobs[:size])
                 for example in range(size):
                     sums = load_wide(weights, tile * span)
+                    if extras:
+                        sums = sums + load_wide(extra_sums, example * WIDE)
                     for at in parts[example]:
                         sums = sums + load_wide(products, at + (at >= new) * tile * known)
                     store_wide(values, example * stride + tile * WIDE, _relu(sums))
@@ -223,17 +268,18 @@ def some_logits(
 
 
 @threaded
-def logits(
+def score(
     task: int,
     tasks: int,
     matrix: np.ndarray,
     index: np.ndarray,
-    dim: int,
-    terms: np.ndarray,
-    widths: np.ndarray,
-    weights: np.ndarray,
+    numbers: np.ndarray,
+    head: Head,
     out: np.ndarray,
 ) -> None:
-    """`some_logits` for all the examples."""
+    """`score_some` for all the examples."""
     first, last = share(task, tasks, len(out))
-    some_logits(matrix, index, dim, terms, widths, weights, first, out[first:last])
+    score_some(matrix, index, numbers, head, first, out[first:last])
+
+
+NO_NUMBERS = np.empty((0, 0), np.float32)

@@ -1,7 +1,8 @@
 """Rows whose every axis has its own bit width: looking them up, and measuring their rounding.
 
 A code `c` of `b` bits stands for `(c - (2^b - 1) / 2) * step`. A tier is a choice of bits and step
-for each axis, and every row belongs to one.
+for each axis, and every row belongs to one. Rows lie end to end in one stream of bits, so a look-up
+starts from the recorded offset of the row's block, and adds the sizes of the rows before it there.
 """
 
 import numpy as np
@@ -32,6 +33,7 @@ def decode(
     rows: np.ndarray,
     out: np.ndarray,
 ) -> None:
+    """Fill `out` with the `rows`. `TieredRows` describes the other arrays."""
     width = out.shape[1]
     unsigned = words.view(np.uint64)
     first, last = share(task, tasks, len(rows))

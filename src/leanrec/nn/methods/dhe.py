@@ -59,6 +59,7 @@ class DeepHashEmbedding(HeadAndTail):
     and not the network. `normalised=False` builds the form that `folded` returns.
     """
 
+    kind = "DeepHashEmbedding"
     costly = True
     family: Tensor
 

@@ -31,6 +31,7 @@ def hashed_sum(table: Rows, keys: Tensor, hashes: Tensor, weights: Tensor | None
 class HashedEmbedding(Layer):
     """Any int64 ID as the sum of `hashes` rows of a table with `num_buckets` rows."""
 
+    kind = "HashedEmbedding"
     keyed = True
     family: Tensor
 

@@ -17,6 +17,7 @@ from leanrec.ops.codes import family
 class WeightedHashEmbedding(Layer):
     """Each ID below `num_embeddings` mixes `hashes` rows of a table with `num_buckets` rows."""
 
+    kind = "WeightedHashEmbedding"
     keyed = True
     family: Tensor
 

@@ -59,6 +59,7 @@ class HeadAndTail(Layer):
 class HybridEmbedding(HeadAndTail):
     """A table for the IDs below `num_embeddings`, and `num_buckets` hashed rows for any other."""
 
+    kind = "HybridEmbedding"
     family: Tensor
 
     def __init__(

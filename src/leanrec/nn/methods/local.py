@@ -22,6 +22,8 @@ class LocalEmbedding(TableEmbedding):
     dense layers on top, or call `warm_start`.
     """
 
+    kind = "LocalEmbedding"
+
     def __init__(
         self, num_embeddings: int, embedding_dim: int = 1, padding_idx: int | None = None
     ) -> None:

@@ -14,6 +14,7 @@ from leanrec.nn.embedder import Embedder
 from leanrec.nn.layer import FusedLookup, Ids, Layer
 from leanrec.nn.method import Method, Site, Stage, TrainerHooks, largest
 from leanrec.nn.methods.table import TableEmbedding
+from leanrec.nn.quantized import as_array
 from leanrec.nn.rows import Rows
 from leanrec.storage.keyindex import KeyIndex
 from leanrec.storage.sparse import SparseRows
@@ -107,7 +108,8 @@ class Pruning(Method):
     def freeze(self, embedder: Embedder) -> Embedder:
         layer = embedder.layer
         assert isinstance(layer, MaskedEmbedding)
-        packed = SparseRows.pack(layer.table.weight.detach(), layer.mask, embedder.bits)
+        kept = layer.mask.cpu().numpy()
+        packed = SparseRows.pack(as_array(layer.table.weight), kept, embedder.bits)
         return Embedder(embedder.index, TableEmbedding.of(packed), 32)
 
 

@@ -20,6 +20,8 @@ Combine = Literal["product", "sum"]
 class QREmbedding(Layer):
     """The IDs below `num_embeddings`, from `num_buckets` remainder rows and a few quotient rows."""
 
+    kind = "QREmbedding"
+
     def __init__(
         self,
         num_embeddings: int,

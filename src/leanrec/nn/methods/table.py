@@ -8,6 +8,7 @@ from torch import Tensor
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.layer import FusedLookup, Ids, Layer
 from leanrec.nn.method import Method, Site
+from leanrec.nn.quantized import Quantized
 from leanrec.nn.rows import Rows
 from leanrec.storage.packed import PackedRows
 
@@ -15,18 +16,20 @@ from leanrec.storage.packed import PackedRows
 class TableEmbedding(Layer):
     """A plain table for the IDs below `num_embeddings`."""
 
+    kind = "TableEmbedding"
+
     def __init__(
         self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None
     ) -> None:
         super().__init__(embedding_dim, padding_idx, num_embeddings=num_embeddings)
-        self.table: PackedRows | Rows = Rows(num_embeddings, embedding_dim, distinct=True)
+        self.table: Quantized | Rows = Rows(num_embeddings, embedding_dim, distinct=True)
 
     @classmethod
     def of(cls, table: PackedRows | Rows) -> Self:
         """A layer that reads `table`."""
         with torch.device("meta"):
             layer = cls(*table.shape)
-        layer.table = table
+        layer.table = table if isinstance(table, Rows) else Quantized(table)
         return layer
 
     def lookup(self, ids: Ids) -> Tensor:

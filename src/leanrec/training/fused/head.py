@@ -8,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from leanrec.backbones.fused import Sum, trace
 from leanrec.backbones.network import Head
+from leanrec.backbones.tracing import Sum, trace
 from leanrec.features.examples import Batch
 from leanrec.kernels.compiler.lowering import AMX, BFLOAT16
 from leanrec.kernels.compiler.workspace import Workspace

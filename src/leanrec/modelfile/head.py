@@ -1,0 +1,55 @@
+"""A file's dense weights, laid out for the kernel that adds a backbone up.
+
+The section's `sum` says how many times the linear and the pairwise term count. Its `layers` are the
+places of each tower layer's matrix and bias among the weights. `products` or `numbers` is the place
+of a matrix that adds those inputs to the first layer. The first two weights are the bias and the
+scale of the whole.
+"""
+
+import numpy as np
+
+from leanrec.kernels.compiler.simd import WIDE
+from leanrec.kernels.forward.head import Head
+from leanrec.modelfile.contents import ModelFile
+from leanrec.storage.section import expect
+from leanrec.storage.weights import unpack_weights
+
+
+def _tiled(matrix: np.ndarray, bias: np.ndarray) -> np.ndarray:
+    lines = np.pad(np.vstack([bias, matrix.T]), ((0, 0), (0, -len(bias) % WIDE)))
+    return lines.reshape(len(lines), -1, WIDE).transpose(1, 0, 2).ravel()
+
+
+def kernel_head(model: ModelFile) -> Head | None:
+    """The head, if the backbone is a simple sum. Raises ValueError unless it suits the fields."""
+    if (terms := model.dense.get("sum")) is None:
+        return None
+    weights = unpack_weights(model.dense, model.dense["shapes"])
+    bias, scale = (expect(weight, "f4", 1).item() for weight in weights[:2])
+    fields = len(model.schema.fields)
+    dim = model.recipe.dim
+    layers = [(weights[matrix], weights[offset]) for matrix, offset in terms["layers"]]
+    inputs = fields * dim
+    extras = {"products": fields * (fields - 1) // 2, "numbers": model.schema.layout.numbers}
+    given = {kind: count for kind, count in extras.items() if kind in terms}
+    for kind, count in given.items():
+        layers[0] = np.hstack([layers[0][0], weights[terms[kind]]]), layers[0][1]
+        inputs += count
+    for matrix, offset in layers:
+        inputs = len(expect(matrix, "f4", len(expect(offset, "f4", -1)), inputs))
+    if (
+        model.width - dim not in ((1,) if terms["linear"] else (0, 1))
+        or (layers and (len(layers) < 2 or inputs != 1))
+        or not all(matrix.size for matrix, _ in layers)
+    ):
+        raise ValueError("weights that do not match the columns")
+    hidden = [_tiled(*layer) for layer in layers[:-1]]
+    last = [part.ravel() for layer in layers[-1:] for part in layer]
+    return Head(
+        dim,
+        given.get("products", 0),
+        given.get("numbers", 0),
+        np.array([bias, scale * terms["linear"], scale * terms["pairwise"], scale]),
+        np.array([len(offset) for _, offset in layers], np.int64),
+        np.concatenate([*hidden, *last, np.empty(0, np.float32)]),
+    )

@@ -1,0 +1,67 @@
+"""A trained network as the sections of a model file, and the bytes that they will take."""
+
+import torch
+
+from leanrec.backbones import Network
+from leanrec.backbones.network import Head
+from leanrec.backbones.tracing import describe_sum
+from leanrec.dataset.dataset import Dataset
+from leanrec.features.schema import Schema
+from leanrec.modelfile.contents import RECORDED, describe
+from leanrec.nn.mixed import parts
+from leanrec.nn.quantized import as_array, shapes_of
+from leanrec.storage import container, section
+from leanrec.storage.packed import Bits, UniformRows
+from leanrec.storage.section import Tree
+from leanrec.storage.weights import pack_weights, weights_template
+from leanrec.training.recipe import Recipe
+
+
+def _about(schema: Schema, recipe: Recipe, figures: dict[str, float]) -> Tree:
+    every = dict.fromkeys(RECORDED, 0.0) | figures
+    return describe(schema, recipe, recipe.methods(schema)[0], every)
+
+
+def _use_of(head: Head) -> Tree:
+    """What a reader must know of the dense weights, beside their values."""
+    described = {"sum": describe_sum(head), "settings": head.backbone.settings}
+    return {name: value for name, value in described.items() if value}
+
+
+def _ready(dataset: Dataset) -> dict[str, bytes]:
+    """The sections that are known before training."""
+    known = {"catalogue": dataset.catalogue, "counters": dataset.counters}
+    return {name: part.encoded for name, part in known.items() if part}
+
+
+def fixed_bytes(dataset: Dataset, recipe: Recipe, bits: Bits) -> int:
+    """The most that a file takes beside its embedders."""
+    with torch.device("meta"):
+        head = recipe.head(dataset.schema.layout)
+    dense = weights_template(shapes_of(head), bits) | _use_of(head)
+    if (catalogue := dataset.catalogue) and catalogue.features:
+        dense["side"] = UniformRows.size_template(catalogue.feature_count, recipe.width, bits)
+    ready = _ready(dataset)
+    return (
+        container.overhead(("about", "dense", "embedding", *ready))
+        + section.size(_about(dataset.schema, recipe, {}))
+        + section.size(dense)
+        + sum(map(len, ready.values()))
+    )
+
+
+def encode(dataset: Dataset, network: Network, bits: Bits) -> dict[str, bytes]:
+    """Every section but `about`."""
+    weights = list(map(as_array, network.head.parameters()))
+    dense = pack_weights(weights, bits) | _use_of(network.head)
+    if network.side is not None:
+        dense["side"] = network.side.state(bits)
+    embedding = b"".join(section.encode(part.state()) for part in parts(network.embedder))
+    return {"dense": section.encode(dense), "embedding": embedding, **_ready(dataset)}
+
+
+def write(
+    schema: Schema, recipe: Recipe, figures: dict[str, float], sections: dict[str, bytes]
+) -> bytes:
+    """The file's bytes."""
+    return container.wrap({"about": section.encode(_about(schema, recipe, figures)), **sections})

@@ -61,8 +61,9 @@ class Proposals:
         ranked = self._ranked
         pairs = itertools.combinations(ranked[:_PAIRED_COLUMNS], 2)
         found = [list(pair) for pair in pairs if not self._follows(pair[1], pair[0])]
-        for leader in ranked[:2] if len(ranked) <= _CONTEXT_COLUMNS else ():
-            found.append([n for n in ranked if n != leader and not self._follows(n, leader)])
+        if len(ranked) <= _CONTEXT_COLUMNS:
+            for leader in ranked[:2]:
+                found.append([n for n in ranked if n != leader and not self._follows(n, leader)])
         return list(dict.fromkeys(tuple(sorted(one, key=order)) for one in found if len(one) > 1))
 
     def _levels(self, columns: tuple[str, ...]) -> np.ndarray:

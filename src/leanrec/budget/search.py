@@ -99,13 +99,14 @@ class Search:
 
     def _climb(self, best: Trial, name: str, *factors: float) -> Trial:
         """Multiply an option by the first factor that helps, for as long as it helps."""
+        if getattr(self._given, name) is not None:
+            return best
         start = best.number
-        for factor in factors if getattr(self._given, name) is None else ():
+        for factor in factors:
             for _ in range(self._effort.steps):
                 before = best.number
-                best = self._better(
-                    best, False, **{name: short(getattr(best.options, name) * factor)}
-                )
+                value = short(getattr(best.options, name) * factor)
+                best = self._better(best, False, **{name: value})
                 if best.number == before:
                     break
             if best.number != start:
@@ -114,8 +115,10 @@ class Search:
 
     def _reshape(self, best: Trial) -> Trial:
         """Narrow a model that packs badly. Otherwise, with effort to spare, widen it."""
+        if not (best.tight or self._effort.thorough):
+            return best
         step = 1 if best.tight else -1
-        for _ in range(self._effort.steps if best.tight or self._effort.thorough else 0):
+        for _ in range(self._effort.steps):
             ladder = shapes(self._given, best.options.model)
             before = best.number
             at = ladder.index((best.plan.recipe.dim, best.plan.recipe.hidden)) + step
@@ -123,7 +126,7 @@ class Search:
                 break
             dim, hidden = ladder[at]
             if len(self._dataset.vocabulary.keys) <= Allowance.of(self._given.memory).ids(dim + 1):
-                best = self._better(best, step > 0, dim=dim or None, hidden=hidden or None)
+                best = self._better(best, cheaper=step > 0, dim=dim or None, hidden=hidden or None)
             if best.number == before:
                 break
         return best
@@ -138,23 +141,24 @@ class Search:
             _log.info("Trying counters of %s.", ", ".join(map(":".join, counters)))
             best = self._better(best, counter=counters)
             if given.budget and best.options.counter and len(counters) > 1:
-                best = self._better(best, True, counter=counters[:1])
+                best = self._better(best, cheaper=True, counter=counters[:1])
         groups = (*schema.crosses, *schema.histories, *(best.options.counter or ()))
         kept = [*given.named(), *given.columns, *(name for group in groups for name in group)]
         if best.tight and not given.drop and (redundant := proposals.redundant(kept)):
             _log.info("Trying without %s.", ", ".join(redundant))
-            best = self._better(best, True, drop=redundant)
+            best = self._better(best, cheaper=True, drop=redundant)
         return best
 
     def _tune(self, best: Trial) -> Trial:
-        best = self._climb(best, "l2", _L2_STEP, *[1 / _L2_STEP][: not best.tight])
+        factors = [_L2_STEP] if best.tight else [_L2_STEP, 1 / _L2_STEP]
+        best = self._climb(best, "l2", *factors)
         if self._given.l2 is not None:
             return best
         if best.plan.recipe.dim:
             best = self._reshape(best)
-        return (
-            self._climb(best, "lr", _RATE_STEP, 1 / _RATE_STEP) if self._effort.thorough else best
-        )
+        if self._effort.thorough:
+            best = self._climb(best, "lr", _RATE_STEP, 1 / _RATE_STEP)
+        return best
 
     def finalists(self) -> list[Trial]:
         """The best trial of each backbone that came near the best, the fastest last."""
@@ -193,9 +197,8 @@ def search(dataset: Dataset, options: TrainOptions, run: Run) -> Trial:
 
     def ties(trial: Trial) -> bool:
         """Whether the validation rows cannot tell it from the leader, by one standard error."""
-        noise = (
-            np.std(rows_lost[trial.number] - rows_lost[leader.number]) / len(dataset.valid) ** 0.5
-        )
+        gaps = rows_lost[trial.number] - rows_lost[leader.number]
+        noise = np.std(gaps) / len(gaps) ** 0.5
         return bool(trial.loss <= leader.loss + max(noise, _TIE * leader.loss))
 
     best = [trial for trial in finalists if ties(trial)][-1]

@@ -1,6 +1,5 @@
 """A dataset with counters added and columns dropped, as the options ask."""
 
-import functools
 import math
 
 import numpy as np
@@ -12,9 +11,9 @@ from leanrec.dataset.vocab.counts import Counts
 from leanrec.errors import OptionError
 from leanrec.features.counters import Counters
 from leanrec.features.examples import Examples
+from leanrec.features.fields import field_keys
 from leanrec.features.names import locate
 from leanrec.features.schema import Schema
-from leanrec.kernels.ids.hashing import crossed
 from leanrec.options import TrainOptions
 
 _COUNTER_SHARE = 0.6  # of the budget, at most
@@ -60,10 +59,6 @@ def variant(
 
 def seen_by(schema: Schema, counters: Counters | None, base: Schema, keys: Examples) -> Examples:
     """Examples of the schema `base`, as keys, for a model of one of its variants."""
-    own = [keys.field(base.fields.index(field)) for field in schema.fields if field in base.fields]
-    for at, columns in enumerate(schema.counters):
-        assert counters
-        parts = (np.ascontiguousarray(keys.field(base.field_of(name))) for name in columns)
-        own.append(counters.of(at, functools.reduce(crossed, parts)).astype(np.int64))
+    own = field_keys(schema, lambda name, part: keys.field(base.field_of(name) + part), counters)
     places = map(base.continuous_columns.index, schema.continuous_columns)
     return Examples.of(schema.layout, own, [keys.numbers[:, at] for at in places])  # type: ignore[index]

@@ -58,7 +58,7 @@ def run_demo(rows: int, budget: str, out: Path | None) -> None:
         firsts = zip(scores[:5], truth, labels, strict=False)
         show.table(
             ["Score", "True probability", "Click"],
-            ((f"{s:.3f}", f"{t:.3f}", c) for s, t, c in firsts),
+            ((f"{score:.3f}", f"{true:.3f}", click) for score, true, click in firsts),
             0,
         )
         print(

@@ -4,8 +4,9 @@ A log that was exported twice, or whose positives were oversampled, has copies. 
 its twin in validation reward memorising. But in a log of few columns the same values meet again
 by chance, as they will in the rows to be scored, and keeping those together would be as wrong.
 
-Copies give themselves away in two ways: every distinct row of a class occurs a multiple of some
-number of times, or rows repeat far more than their columns explain and nearly never disagree.
+Copies give themselves away in two ways: every distinct row of a stratum of labels occurs a multiple
+of some number of times, or rows repeat far more than their columns explain and nearly never
+disagree.
 """
 
 from collections.abc import Iterable, Sequence
@@ -27,19 +28,18 @@ _LARGEST_UNIT = 8  # times the usual number of copies
 
 
 class Copies(NamedTuple):
-    """Up to `most[label]` equal rows of a class are one row and its copies."""
+    """Up to `most[stratum]` equal rows of a stratum are one row and its copies."""
 
     columns: Sequence[str]
     most: np.ndarray
 
-    def originals(self, chunk: Chunk, labels: np.ndarray) -> np.ndarray:
+    def originals(self, chunk: Chunk, strata: np.ndarray) -> np.ndarray:
         """A number for each row, which it shares with its copies in any chunk."""
-        classes = labels.astype(np.int64)
-        prints = fingerprints(chunk, self.columns) ^ classes
+        prints = fingerprints(chunk, self.columns) ^ strata
         order = np.argsort(prints, kind="stable")
         earlier = np.empty_like(order)  # equal rows before each
         earlier[order] = np.arange(len(order)) - np.searchsorted(prints[order], prints[order])
-        units = earlier // self.most[classes]
+        units = earlier // self.most[strata]
         fold_cells(prints, units, np.arange(len(units)))
         return prints
 
@@ -70,27 +70,33 @@ def _common_factor(counts: np.ndarray) -> int:
 
 
 def _probability_of_equality(columns: Iterable[Scanned]) -> float:
-    """That of two rows, if the columns were independent. A list counts as one cell."""
+    """How often two rows would be equal if columns were independent. A list counts as one cell."""
     probability = 1.0
     for column in columns:
         codes = column.codes
         if column.offsets is not None:
-            fold(prints := np.zeros(len(column.offsets) - 1, np.int64), column)
+            prints = np.zeros(len(column.offsets) - 1, np.int64)
+            fold(prints, column)
             codes = np.unique(prints, return_inverse=True)[1]
         probability *= float(np.square(np.bincount(codes) / len(codes)).sum())
     return probability
 
 
+def _across(values: np.ndarray) -> np.ndarray:
+    """The sum of the products of every two strata's values."""
+    return (values.sum(0) ** 2 - (values**2).sum(0)) / 2
+
+
 def _seldom_disagree(counts: np.ndarray) -> bool:
-    """Whether equal rows nearly always share a label. `counts` is `[classes, distinct rows]`."""
+    """Whether equal rows nearly always share a stratum. `counts` is `[strata, distinct rows]`."""
     others = np.maximum(counts.sum(0) - 1, 1)  # so that a large group counts by rows, not pairs
     alike = (counts * (counts - 1) / others).sum(1)
-    unlike = (counts.prod(0) / others).sum()
-    return bool(unlike <= _SELDOM * np.sqrt(np.maximum(alike, 1).prod()))
+    unlike = (_across(counts) / others).sum()
+    return bool(unlike <= _SELDOM * _across(np.sqrt(np.maximum(alike, 1))))
 
 
 def _are_habits(counts: np.ndarray) -> bool:
-    """Whether the repeats of the class that has most of them are unlike copies.
+    """Whether the repeats of the stratum that has most of them are unlike copies.
 
     Habits have a long tail, where drawing rows again gives each about the same count. And a habit
     is sometimes broken, where a copy disagrees with another row only if the two met by chance.
@@ -101,31 +107,34 @@ def _are_habits(counts: np.ndarray) -> bool:
     repeats = repeats[repeats <= np.quantile(repeats, 0.995)]
     if np.bincount(repeats).argmax() == 0 and repeats.var() > _LONG_TAIL * repeats.mean():
         return True
-    by_chance = min(meetings) * len(present[0]) * len(present[1])
-    return bool(np.count_nonzero(counts.prod(0)) > 1.3 * by_chance + 3 * np.sqrt(by_chance + 1))
+    by_chance = min(meetings) * _across(np.count_nonzero(counts, 1))
+    return bool(np.count_nonzero(_across(counts)) > 1.3 * by_chance + 3 * np.sqrt(by_chance + 1))
 
 
 def find(
     chunks: Iterable[tuple[Chunk, np.ndarray]],
     sample: Sequence[Scanned],
+    stratum_count: int,
     rows: int,
     world: ProcessGroup,
 ) -> Copies | None:
     """The copies in a log of about `rows` rows, if it has any.
 
-    Each chunk comes with its labels, and `sample` has some rows of the columns that count.
+    Each chunk comes with its rows' strata, and `sample` has some rows of the columns that count.
     """
     names = [column.name for column in sample]
     every = rows // _STUDIED_ROWS + 1
     parts = []
-    for chunk, labels in chunks:
+    for chunk, strata in chunks:
         prints = fingerprints(chunk, names)
         studied = prints % every == 0  # equal rows are studied together, wherever they are
-        parts.append((prints[studied], labels[studied]))
+        parts.append((prints[studied], strata[studied]))
     everyone = (part for own in world.gather(parts) for part in own)
-    prints, labels = map(np.concatenate, zip(*everyone, strict=True))
+    prints, strata = map(np.concatenate, zip(*everyone, strict=True))
     distinct, groups = np.unique(prints, return_inverse=True)
-    counts = np.array([np.bincount(groups[labels == at], None, len(distinct)) for at in (0, 1)])
+    counts = np.array(
+        [np.bincount(groups[strata == at], None, len(distinct)) for at in range(stratum_count)]
+    )
 
     most = np.array([_common_factor(own[own > 0]) for own in counts])
     sizes = counts.sum(0)

@@ -10,9 +10,10 @@ import numpy as np
 from leanrec.dataset.dataset import Dataset
 from leanrec.dataset.vocab.counts import Counts, trim
 from leanrec.dataset.vocab.vocabulary import RARE, Vocabulary
-from leanrec.features.counters import LEVELS, Counters, levels
+from leanrec.features.counters import LEVELS, Counters
 from leanrec.features.examples import Examples
-from leanrec.kernels.ids.hashing import crossed
+from leanrec.features.fields import combined_keys
+from leanrec.objectives import Objective
 
 _KEY_BYTES = 2.75  # a fingerprint and a level
 _LEAST_GAIN = 0.001  # nats of training loss, for a combination to be worth storing
@@ -23,11 +24,11 @@ def combined(dataset: Dataset, examples: Examples, columns: Sequence[str]) -> np
     fields = (dataset.schema.field_of(name) for name in columns)
     parts = [dataset.vocabulary.keys[examples.field(field)] for field in fields]
     rare = np.logical_or.reduce([part == RARE for part in parts])
-    return np.where(rare, RARE, functools.reduce(crossed, parts))
+    return np.where(rare, RARE, combined_keys(parts))
 
 
 def count(dataset: Dataset, columns: Sequence[str], most: int, start: np.ndarray | None) -> Counts:
-    """The rows and positives of the `most` most frequent combinations, on all ranks.
+    """The rows and summed labels of the `most` most frequent combinations, on all ranks.
 
     `start` is what `Counts.array` gave for earlier rows.
     """
@@ -48,28 +49,25 @@ def _others(
     dataset: Dataset, examples: Examples, columns: Sequence[str], counts: Counts
 ) -> np.ndarray:
     """Each training example's level among the other rows, as a new row would find it."""
-    rows, positives = counts.of(combined(dataset, examples, columns))
-    return np.where(rows > 0, levels(rows - 1, positives - examples.labels), 0)
+    rows, sums = counts.of(combined(dataset, examples, columns))
+    return np.where(rows > 0, dataset.objective.levels(rows - 1, sums - examples.labels), 0)
 
 
-def _gains(rows: np.ndarray, positives: np.ndarray) -> np.ndarray:
+def _gains(objective: Objective, rows: np.ndarray, sums: np.ndarray) -> np.ndarray:
     """The nats that each level's examples save by not being taken for level 0's."""
-    rates = (positives + 0.5) / (rows + 1)
-    return (
-        positives * np.log(rates / rates[0])
-        + (rows - positives) * np.log((1 - rates) / (1 - rates[0]))
-        - 1
-    )
+    labels = sums / np.maximum(rows, 1)
+    raw = objective.raw_of(objective.smoothed_means(rows, sums))
+    return rows * (objective.loss(labels, raw[:1]) - objective.loss(labels, raw)) - 1
 
 
-def _worth_storing(seen: np.ndarray, stored: np.ndarray, capacity: float) -> np.ndarray:
+def _worth_storing(gains: np.ndarray, stored: np.ndarray, capacity: float) -> np.ndarray:
     """A mask of the `[counter, level]`s that save most for each key, within `capacity` bytes."""
-    worth = np.array([_gains(*one) for one in seen]) / np.maximum(stored, 1)
+    worth = gains / np.maximum(stored, 1)
     kept = np.zeros(worth.shape, bool)
     for at in np.argsort(-worth, None, kind="stable"):
         if worth.flat[at] > _LEAST_GAIN and stored.flat[at] * _KEY_BYTES <= capacity:
             kept.flat[at] = True
-            capacity = capacity - stored.flat[at] * _KEY_BYTES
+            capacity -= stored.flat[at] * _KEY_BYTES
     return kept
 
 
@@ -85,10 +83,10 @@ def with_counters(
             found = _others(dataset, examples, columns, counts)
             own += np.bincount(found, None, LEVELS), np.bincount(found, examples.labels, LEVELS)
     seen = dataset.world.all_reduce(seen)
-    whole = [levels(*counts.sums) for counts in counted.values()]
-    kept = _worth_storing(
-        seen, np.array([np.bincount(one, None, LEVELS) for one in whole]), capacity
-    )
+    whole = [dataset.objective.levels(*counts.sums) for counts in counted.values()]
+    gains = np.array([_gains(dataset.objective, rows, sums) for rows, sums in seen])
+    stored = np.array([np.bincount(level, None, LEVELS) for level in whole])
+    kept = _worth_storing(gains, stored, capacity)
     masks = [own[level] for own, level in zip(kept, whole, strict=True)]
     counters = Counters.build(
         [counts.keys[mask] for counts, mask in zip(counted.values(), masks, strict=True)],
@@ -97,8 +95,8 @@ def with_counters(
     schema = dataset.schema.changed(counters=tuple(counted))
     old = dataset.vocabulary
     starts = len(old.keys) + LEVELS * np.arange(len(counted) + 1)
-    merged = kept * np.arange(LEVELS)
-    rows = [np.bincount(into, own[0], LEVELS) for into, own in zip(merged, seen, strict=True)]
+    merged = np.where(kept, np.arange(LEVELS), 0)
+    rows = [np.bincount(into, own, LEVELS) for into, own in zip(merged, seen[:, 0], strict=True)]
 
     def widened(examples: Examples, training: bool) -> Examples:
         found = [

@@ -25,6 +25,7 @@ from leanrec.features.examples import Examples, Layout, Ragged
 from leanrec.features.schema import Column, Schema
 from leanrec.io.sources import Source, all_files
 from leanrec.kernels.ids.tally import Tally
+from leanrec.objectives import Binary
 from leanrec.options import DataOptions
 from leanrec.storage.keyindex import KeyIndex
 
@@ -138,7 +139,7 @@ def read_events(
     if options.valid is not None:
         given = Source(options.valid, names[:2], options, None, source.supplied_header)
         parts.append(scan_whole(given, dict.fromkeys(names[:2]), names[:2], advance, most))
-    table = None if options.items is None else read_items(options.items, item, options)
+    table = None if options.items is None else read_items(options.items, item, options, Binary())
     user_column, user_keys, _, user_rows = _number([part[user] for part in parts])
     listed = [*(part[item] for part in parts), *([table.ids] if table else [])]
     item_column, item_keys, texts, item_rows = _number(listed)
@@ -168,12 +169,10 @@ def read_events(
     if not len(valid_users) or len(pool) < 2:
         raise DataError("There are too few events: it takes two items, and a user with two events.")
 
-    history = [Column(name="history", role="list", whole=item_column.whole)] * with_history
-    schema = Schema(
-        columns=(user_column, item_column, *history),
-        histories=(("history", item),) * with_history,
-        header=source.supplied_header,
-    )
+    schema = Schema(columns=(user_column, item_column), header=source.supplied_header)
+    if with_history:
+        history = Column(name="history", role="list", whole=item_column.whole)
+        schema = schema.changed(columns=(*schema.columns, history), histories=(("history", item),))
 
     def examples(who: np.ndarray, what: np.ndarray, ends: np.ndarray, negatives: int) -> Examples:
         past = _windows(items, bounds[who], ends) if with_history else None
@@ -197,7 +196,8 @@ def read_events(
     touched = np.isin(
         pairs, np.r_[users.astype(np.int64) * len(keys) + items, pairs[: len(valid_users)]]
     )
-    weights = np.where(valid.labels > 0, 1, ~touched * options.negatives / _VALID_NEGATIVES)
+    weights = np.where(touched, 0, options.negatives / _VALID_NEGATIVES)
+    weights[: len(valid_users)] = 1
     if not weights[len(valid_users) :].any():
         raise DataError("Every user has taken every item, so there is nothing to recommend.")
 

@@ -22,7 +22,7 @@ MOST_ROWS = 500_000
 
 
 class Holdout(NamedTuple):
-    """A rule in words, and as a function from a chunk and its labels to a mask of its rows."""
+    """A rule in words, and as a function from a chunk and its strata to a mask of its rows."""
 
     rule: str
     mask: Callable[[Chunk, np.ndarray, np.random.Generator], np.ndarray]
@@ -35,17 +35,18 @@ class Unsplit(NamedTuple):
     weighted: np.ndarray
     """A mask of the sample's rows that weigh anything."""
     chunks: Iterable[tuple[Chunk, np.ndarray]]
-    """This rank's, each with its labels."""
+    """This rank's, each with its rows' strata."""
+    stratum_count: int
     world: ProcessGroup
     updating: bool
     """Whether these are an update's rows, which may well be of one day or group."""
 
 
-def _at_random(share: float) -> Holdout:
-    def mask(chunk: Chunk, labels: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        held = np.zeros(len(labels), bool)
-        for value in (0, 1):
-            rows = np.flatnonzero(labels == value)
+def _at_random(share: float, stratum_count: int) -> Holdout:
+    def mask(chunk: Chunk, strata: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        held = np.zeros(len(strata), bool)
+        for stratum in range(stratum_count):
+            rows = np.flatnonzero(strata == stratum)
             count = min(max(round(len(rows) * share), 1), max(len(rows) - 1, 0))
             held[random.choice(rows, count, replace=False)] = True
         return held
@@ -54,15 +55,17 @@ def _at_random(share: float) -> Holdout:
 
 
 def _whole_originals(found: copies.Copies, share: float, seed: int, alone: bool) -> Holdout:
-    """Random rows with their copies. A chunk that is `alone` gives its share of each class."""
+    """Random rows with their copies. A chunk that is `alone` gives its share of each stratum."""
 
-    def mask(chunk: Chunk, labels: np.ndarray, _: np.random.Generator) -> np.ndarray:
-        lots = mixed(found.originals(chunk, labels) ^ seed) / 2.0**64
-        bars = np.full(2, share)
-        for value in (0, 1) if alone else ():
-            distinct = np.unique(lots[labels == value])
-            bars[value] = distinct[min(max(round(len(distinct) * share), 1), len(distinct) - 1)]
-        return lots < bars[labels.astype(np.int64)]
+    def mask(chunk: Chunk, strata: np.ndarray, _: np.random.Generator) -> np.ndarray:
+        lots = mixed(found.originals(chunk, strata) ^ seed) / 2.0**64
+        if not alone:
+            return lots < share
+        bars = []
+        for stratum in range(len(found.most)):
+            distinct = np.unique(lots[strata == stratum])
+            bars.append(distinct[min(max(round(len(distinct) * share), 1), len(distinct) - 1)])
+        return lots < np.array(bars)[strata]
 
     return Holdout("at random, each with its copies", mask)
 
@@ -135,7 +138,7 @@ def choose(log: Unsplit, features: Sequence[Column], options: DataOptions) -> Ho
             "Give --valid, --group (such as the user) or --time."
         )
     compared = [columns[feature.name] for feature in features]
-    if copied := copies.find(log.chunks, compared, rows, log.world):
+    if copied := copies.find(log.chunks, compared, log.stratum_count, rows, log.world):
         alone = log.world.size == 1 and sample.share == 1
         return _whole_originals(copied, share, options.seed, alone)
-    return _at_random(share)
+    return _at_random(share, log.stratum_count)

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from leanrec.dataset.infer import roles
+from leanrec.dataset.infer.amounts import LabelCounts
 from leanrec.dataset.scan import Scanned, scan_whole, separators
 from leanrec.errors import DataError
 from leanrec.features.cells import in_column
 from leanrec.features.names import plain
 from leanrec.io.sources import Source
 from leanrec.kernels.ids.hashing import MISSING
+from leanrec.objectives import Objective
 from leanrec.options import DataOptions
 
 _log = logging.getLogger(__name__)
@@ -28,7 +30,7 @@ class Items:
     count: int
 
 
-def read_items(data: Any, item: str, options: DataOptions) -> Items:
+def read_items(data: Any, item: str, options: DataOptions, objective: Objective) -> Items:
     """Each ID, list item or bucket of a number that at least two items share is a feature."""
     source = Source(data, [item], options.model_copy(update={"names": ()}))
     item = source.names[0] if source.supplied_header else item
@@ -46,7 +48,6 @@ def read_items(data: Any, item: str, options: DataOptions) -> Items:
     singles = {item, *(name for name in names if plain(name) in given)} - lists
     chunk = scan_whole(source, separators(source, names, lists, singles), [item], lambda _: None)
     columns = {name: chunk[name] for name in names}
-    size = chunk.rows
     ids = columns.pop(item)
     rows = []
     features = []
@@ -54,7 +55,7 @@ def read_items(data: Any, item: str, options: DataOptions) -> Items:
     used = []
     for name, column in columns.items():
         counts = np.bincount(column.codes, minlength=len(column.keys))
-        label_counts = roles.LabelCounts(counts, np.zeros(len(counts)))
+        label_counts = LabelCounts(counts, np.zeros(len(counts)), objective)
         with in_column(name):
             feature = roles.describe(column, label_counts, given.get(plain(name)), options)
             keys = feature.keys(column.cells)[0][column.codes]
@@ -63,12 +64,10 @@ def read_items(data: Any, item: str, options: DataOptions) -> Items:
         if not kept.any():
             _log.info("Left out %r of the items: no two share a value.", name)
             continue
-        item_rows = np.arange(size)
-        rows.append(
-            (item_rows if column.offsets is None else item_rows.repeat(np.diff(column.offsets)))[
-                kept
-            ]
-        )
+        item_rows = np.arange(chunk.rows)
+        if column.offsets is not None:
+            item_rows = item_rows.repeat(np.diff(column.offsets))
+        rows.append(item_rows[kept])
         features.append(count + np.unique(numbers[kept], return_inverse=True)[1])
         count = int(features[-1].max()) + 1
         used.append(f"{name} ({feature.role})")

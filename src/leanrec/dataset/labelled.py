@@ -108,12 +108,14 @@ class _Log:
             list(columns), [str(self.options.label)], rank=world.rank, world_size=world.size
         )
         for chunk in scan(batches, columns, self._advance, most):
-            waiting = [chunk] if self.spilled else [*self.train, *self.valid, chunk]
             into.append(chunk)
-            self.checksums += [chunk.checksum()] if self.how.checksums else []
+            if self.how.checksums:
+                self.checksums.append(chunk.checksum())
+            in_memory = [chunk] if self.spilled else [*self.train, *self.valid]
             self._cost += chunk.cost
-            for part in waiting if self.spilled else ():
-                part.spill(self._spill_file)
+            if self.spilled:
+                for part in in_memory:
+                    part.spill(self._spill_file)
         if not any(world.gather(len(into))):
             raise DataError(f"There are no rows in {source.where}.")
 
@@ -133,7 +135,7 @@ class _Log:
         """Decide all that a sample of the rows can."""
         options = self.options
         how = self.how
-        earlier = self.how.earlier
+        earlier = how.earlier
         sample = draw(self.train, self.valid, str(options.label), how.allowance.chunk, how.world)
         schema = (
             earlier.schema.written_as(options)
@@ -151,8 +153,11 @@ class _Log:
             mean_weight = reading.mean_weight(weights)
         rule = None
         if options.valid is None:
-            chunks = ((chunk, self.labels(chunk, schema)) for chunk in self.train)
-            unsplit = holdout.Unsplit(sample, weights > 0, chunks, how.world, earlier is not None)
+            objective = objective_of(schema)
+            chunks = ((one, objective.strata(self.labels(one, schema))) for one in self.train)
+            unsplit = holdout.Unsplit(
+                sample, weights > 0, chunks, objective.stratum_count, how.world, earlier is not None
+            )
             rule = holdout.choose(unsplit, schema.columns, options)
         # While the whole log is in memory, a method that hashes can have even the rarest keys. A
         # checkpoint counts them too, since they may come again.
@@ -176,9 +181,12 @@ class _Log:
         """Each chunk, its labels, and a mask of its training rows."""
         for at, (chunk, learned) in enumerate(self.chunks()):
             labels = self.labels(chunk, settled.schema)
-            random = np.random.default_rng([self.options.seed, self.how.world.rank, at])
-            training = ~settled.rule.mask(chunk, labels, random) if settled.rule else learned
-            yield chunk, labels, training
+            if settled.rule:
+                random = np.random.default_rng([self.options.seed, self.how.world.rank, at])
+                strata = objective_of(settled.schema).strata(labels)
+                yield chunk, labels, ~settled.rule.mask(chunk, strata, random)
+            else:
+                yield chunk, labels, learned
 
 
 class _Settled(NamedTuple):
@@ -191,10 +199,10 @@ class _Settled(NamedTuple):
     least_count: int
 
 
-def _thinned(labels: np.ndarray, share: float, random: np.random.Generator) -> np.ndarray:
-    """The places of about `share` of the labels, with at least one of each class that they have."""
-    kept = random.random(len(labels)) < share
-    kept[[pick(labels) for pick in (np.argmin, np.argmax) if len(kept)]] = True
+def _thinned(strata: np.ndarray, share: float, random: np.random.Generator) -> np.ndarray:
+    """The places of about `share` of the rows, with at least one of each stratum that they have."""
+    kept = random.random(len(strata)) < share
+    kept[np.unique(strata, return_index=True)[1]] = True
     return np.flatnonzero(kept)
 
 
@@ -225,6 +233,7 @@ def _encode(log: _Log, settled: _Settled, numbers: numbering.Numbering) -> Datas
     """The chunks as examples. Those of a spilled log are shuffled, and spilled in their turn."""
     options = log.options
     world = log.how.world
+    objective = objective_of(settled.schema)
     spared = sum(world.gather(sum(int(np.sum(~mask)) for *_, mask in log.split(settled))))
     random = np.random.default_rng([options.seed, world.rank])
     spill_file = SpillFile(log.how.allowance.buffer // 2) if log.spilled else None
@@ -237,12 +246,14 @@ def _encode(log: _Log, settled: _Settled, numbers: numbering.Numbering) -> Datas
         if options.weight:
             weights = log.weights(chunk, settled.weight_decimal) / settled.mean_weight
             weights = weights.astype(np.float32)
-        parts = np.flatnonzero(training), np.flatnonzero(~training)
+        parts = [np.flatnonzero(training), np.flatnonzero(~training)]
         if spill_file:
-            parts = random.permutation(parts[0]), random.permutation(parts[1])
+            parts = [random.permutation(part) for part in parts]
+        train_rows, other_rows = parts
+        unlabelled = numbers.examples(chunk, train_rows, other_rows, counts)
         examples, others = (
             replace(part, labels=labels[own], weights=None if weights is None else weights[own])
-            for part, own in zip(numbers.examples(chunk, *parts, counts), parts, strict=True)
+            for part, own in zip(unlabelled, parts, strict=True)
         )
         chunk.readers.clear()  # this was its last use, and the examples can have its memory
         train.add(examples)
@@ -250,13 +261,13 @@ def _encode(log: _Log, settled: _Settled, numbers: numbering.Numbering) -> Datas
             others.count_ids(held_counts)
             held.add(others)
         if spared > settled.most_valid:
-            others = others.take(_thinned(others.labels, settled.most_valid / spared, random))
+            strata = objective.strata(others.labels)
+            others = others.take(_thinned(strata, settled.most_valid / spared, random))
         valids.append(others)
-        del examples
+        del examples, unlabelled
 
     valid = Examples.join([part for own in world.gather(valids) for part in own])
     rows, total, weight, weighted_total = world.all_reduce(train.totals).tolist()
-    objective = objective_of(settled.schema)
     objective.check_varied(rows, total, "training", "Give more rows, or --valid.")
     objective.check_varied(weight, weighted_total, "weighted training", "Check --weight.")
     mend = "Give more rows, or other rows as --valid."
@@ -264,16 +275,17 @@ def _encode(log: _Log, settled: _Settled, numbers: numbering.Numbering) -> Datas
     if valid.weights is not None:
         weighted = valid.labels[valid.weights > 0]
         objective.check_varied(len(weighted), weighted.sum(), "weighted validation", mend)
-    shape = max(len(log.train), 1), valid.slice(0, 0)
+    shard_count = max(len(log.train), 1)
+    empty = valid.slice(0, 0)
     held_out = None
     if settled.rule:
         figures = f"{spared:,} of {rows + spared:,.0f}"
         _log.info("Held out %s rows for validation: %s.", figures, settled.rule.rule)
-        held_out = HeldOut(held.shards(*shape), spared, world.all_reduce(held_counts))
+        held_out = HeldOut(held.shards(shard_count, empty), spared, world.all_reduce(held_counts))
     return Dataset(
         settled.schema,
         replace(numbers.vocabulary, counts=world.all_reduce(counts)),
-        train.shards(*shape),
+        train.shards(shard_count, empty),
         valid,
         int(rows),
         weighted_total / weight,
@@ -310,8 +322,10 @@ def read_dataset(
     earlier = how.earlier.entries(rows) if how.earlier else []
     pa.default_memory_pool().release_unused()
 
-    limits = settled.least_count, how.allowance.ids(how.width)
-    admitted = numbering.admit(settled.schema, log.chunks(), earlier, *limits, how.world)
+    most = how.allowance.ids(how.width)
+    admitted = numbering.admit(
+        settled.schema, log.chunks(), earlier, settled.least_count, most, how.world
+    )
     numbers = numbering.Numbering(settled.schema, admitted, settled.hashed)
     dataset = _encode(log, settled, numbers)
     for vocab, (keys, counts) in enumerate(earlier):

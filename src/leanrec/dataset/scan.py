@@ -1,4 +1,4 @@
-"""The one pass over a log: in each chunk, a column becomes its distinct cells and a code per row.
+"""The one reading of a log: in each chunk, a column becomes its distinct cells and a code per row.
 
 Roles, buckets and vocabularies are all settled afterwards from the distinct cells, so they see
 the whole log however it is sorted, and text is parsed once.
@@ -128,7 +128,8 @@ class _Scanner:
         self._codes.append(codes[places].astype(np.min_scalar_type(len(self._tally))))
         self.cost += _CODE_BYTES * len(self._codes[-1])
         if len(firsts) or not self._cells:
-            self._cells.append(new := reading.text(cells.take(firsts)))
+            new = reading.text(cells.take(firsts))
+            self._cells.append(new)
             self.cost += _CELL_BYTES * len(new) + 2 * new.nbytes
 
     def result(self, narrow: bool = False) -> Scanned:
@@ -209,11 +210,12 @@ def scan(
 ) -> Iterator[Chunk]:
     """The rows in chunks that cost about `most`. `columns` is as `separators` gives it."""
     scanners: list[_Scanner] = []
-    rows = cost = 0
+    rows = 0
+    cost = 0
     for batch in batches:
         scanners = scanners or [_Scanner(*column) for column in columns.items()]
         added = in_parallel(methodcaller("take_in", batch), scanners)[0]
-        rows = rows + added
+        rows += added
         cost = sum(scanner.cost for scanner in scanners)
         advance(added)
         if cost >= most:

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from leanrec.kernels.ids.hashing import mixed
+from leanrec.objectives import Binary
 
 SIZES = (
     *(3_000_000, 1_000_000, 400_000, 120_000, 50_000, 20_000, 12_000, 6_000, 4_000, 2_500),
@@ -48,23 +49,23 @@ def _block(
     random: np.random.Generator, rows: int, sizes: Sequence[int]
 ) -> tuple[pa.RecordBatch, np.ndarray]:
     columns = {}
-    logit = np.full(rows, -1.7)
+    raw = np.full(rows, -1.7)
     for column in range(_COUNTS):
         count = np.floor(random.lognormal(1 + column / 4, 1.3, rows))
         blank = random.random(rows) < _BLANK_COUNTS.get(column, 0)
-        logit += np.where(blank, 0.1, 0.18 * np.cos(0.8 * np.log1p(count) + column))
+        raw += np.where(blank, 0.1, 0.18 * np.cos(0.8 * np.log1p(count) + column))
         columns[f"I{column + 1}"] = pa.array(count.astype(np.int64), mask=blank)
     ids = []
     for column, size in enumerate(sizes):
         drawn = np.exp(random.random(rows) * np.log(size + 1)).astype(np.int64)
         ids.append(np.where(random.random(rows) < _BLANK_IDS.get(column, 0), 0, drawn))
-        logit += 0.2 * _effect(ids[-1], 1 + column)
+        raw += 0.2 * _effect(ids[-1], 1 + column)
         columns[f"C{column + 1}"] = _names(ids[-1], 100 + column)
     for left, right in PAIRS:
         for axis in range(_RANK):
             salt = 200 + 100 * axis
-            logit += 0.35 * _effect(ids[left], salt + left) * _effect(ids[right], salt + right)
-    truth = 1 / (1 + np.exp(-logit))
+            raw += 0.35 * _effect(ids[left], salt + left) * _effect(ids[right], salt + right)
+    truth = Binary().predict(raw)
     clicks = (random.random(rows) < truth).astype(np.int8)
     return pa.record_batch({"click": clicks, **columns}), truth
 

@@ -1,4 +1,4 @@
-"""The processes that train one model together. Most runs have a team of one."""
+"""The processes that train one model together. Most runs have one."""
 
 import os
 from collections.abc import Iterator
@@ -55,7 +55,7 @@ def _whole_number(variable: str) -> int:
 
 
 def launched() -> ProcessGroup:
-    """The team that `torchrun` started, or a team of one. `RANK` alone is some other program's."""
+    """The group that `torchrun` started, or `SINGLE`. `RANK` alone is some other program's."""
     if not os.environ.get("WORLD_SIZE") or (size := _whole_number("WORLD_SIZE")) < 2:
         return SINGLE
     if (rank := _whole_number("RANK")) >= size:
@@ -65,7 +65,7 @@ def launched() -> ProcessGroup:
 
 @contextmanager
 def joined(wanted: bool, device: "torch.device") -> Iterator[ProcessGroup]:
-    """The launched team if it is `wanted`, connected by Gloo for the CPU and NCCL for GPUs."""
+    """The launched group if it is `wanted`, connected by Gloo for the CPU and NCCL for GPUs."""
     world = launched() if wanted else SINGLE
     if world.size == 1:
         yield world

@@ -29,7 +29,7 @@ from leanrec.pipeline.saving import Saved
 from leanrec.progress import progress
 from leanrec.training.checkpoint.folder import WarmStart, opened
 from leanrec.training.fit import Fit, Run
-from leanrec.training.warm_start import PULLS
+from leanrec.training.warm_start import FIRM_PULL
 
 _log = logging.getLogger(__name__)
 
@@ -45,7 +45,8 @@ def read(data: Any, options: TrainOptions, world: ProcessGroup = SINGLE, **how: 
     """The log, with what the chosen methods and backbone need of it. See `Reading` for `how`."""
     chosen = methods(options)
     backbones = list(map(backbone_named, models(options)))
-    width = (options.dim or 16) * any(backbone.has_vectors for backbone in backbones) + 1
+    has_vectors = any(backbone.has_vectors for backbone in backbones)
+    width = (options.dim or 16) + 1 if has_vectors else 1
     how.setdefault("continuous", any(method.continuous for method in chosen))
     how |= {"world": world, "checksums": options.checkpoint is not None}
     reading = Reading(Allowance.of(options.memory), width, options.min_count or 2, **how)
@@ -128,7 +129,8 @@ def build(data: Any, options: TrainOptions) -> Built:
             built = fit_dataset(dataset, options, run)
             _log.info("This model cannot be updated later: for that, train with --checkpoint.")
             return built
-        checkpoint.begin(rows := dataset.source)
+        rows = dataset.source
+        checkpoint.begin(rows)
         if done := checkpoint.result(rows):
             _log.info("The checkpoint's run had finished.")
             return Built(*done)
@@ -149,7 +151,7 @@ def _updated(dataset: Dataset, options: TrainOptions, run: Run, warm_start: Warm
     best = Fit(varied, found.recipe, found.budgets, run)
     assert run.earlier
     if found.recipe.dim and dataset.rows < run.earlier.rows / 2:  # the fewer, the more it matters
-        firmer = replace(run, pull=PULLS[1])
+        firmer = replace(run, pull=FIRM_PULL)
         rival = Fit(varied, found.recipe, found.budgets, firmer)
         best.advance()
         rival.advance(best.loss)
@@ -173,12 +175,13 @@ def rebuild(folder: Path, data: Any, changes: dict[str, Any]) -> Built:
         earlier = Earlier(warm_start.schema, warm_start.vocabulary, warm_start.fade)
         dataset = read(data, options, world, earlier=earlier)
         if done := checkpoint.result(dataset.source):
-            if done[1].budget != options.budget:
+            built = Built(*done)
+            if built.options.budget != options.budget:
                 raise OptionError(
                     f"{folder} has already learned from these rows. Give it new ones."
                 )
             _log.info("The checkpoint has already learned from these rows.")
-            return Built(*done)
+            return built
         rows = dataset.rows + (dataset.held_out.rows if dataset.held_out else 0)
         # The penalty on the summed loss stays as it was.
         l2 = float(f"{(options.l2 or 0) * warm_start.rows / rows:.4g}")

@@ -78,7 +78,8 @@ def charts(result: Result) -> dict[str, str]:
         ):
             figure = Figure(size, layout="constrained")
             text = io.StringIO()
-            draw(axes := figure.subplots(), result)
+            axes = figure.subplots()
+            draw(axes, result)
             axes.grid(color="#e6e6e6")
             axes.legend(frameon=False, loc="best" if name == "time" else "lower right")
             figure.savefig(

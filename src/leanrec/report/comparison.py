@@ -18,7 +18,6 @@ from leanrec.budget.plan import methods
 from leanrec.budget.variants import seen_by
 from leanrec.dataset.dataset import Dataset
 from leanrec.errors import BudgetError, DataError, OptionError, extra
-from leanrec.features.cells import in_column, weights
 from leanrec.features.examples import Examples
 from leanrec.features.schema import Schema
 from leanrec.host.torch_defaults import usual_defaults
@@ -33,6 +32,7 @@ from leanrec.options import TrainOptions, comma_separated
 from leanrec.pipeline.build import fit_dataset, read
 from leanrec.progress import notes
 from leanrec.report.measures import familiarity, measure
+from leanrec.runtime.evaluation import labelled_rows
 from leanrec.sizes import format_size, parse_size
 from leanrec.storage import outputs
 from leanrec.storage.atomic import replacing
@@ -53,15 +53,14 @@ def _names(embeddings: str | Sequence[str] | None) -> list[str]:
 
 def _halves(dataset: Dataset, seed: int) -> tuple[Dataset, Examples]:
     """The dataset with half of its validation rows, and the other half as keys."""
-    labels = dataset.valid.labels
+    strata = dataset.objective.strata(dataset.valid.labels)
     random = np.random.default_rng(seed)
-    if min(labels.sum(), (1 - labels).sum()) < 2:
+    if np.bincount(strata, minlength=dataset.objective.stratum_count).min() < 2:
         raise DataError("The validation rows need two of each class. Give more rows, or --test.")
-    order = np.lexsort((random.random(len(labels)), labels))
+    order = np.lexsort((random.random(len(strata)), strata))
     choosing, measuring = (dataset.valid.take(np.sort(order[at::2])) for at in (0, 1))
-    return replace(dataset, valid=choosing, held_out=None), measuring.translate(
-        dataset.vocabulary.keys
-    )
+    keys = measuring.translate(dataset.vocabulary.keys)
+    return replace(dataset, valid=choosing, held_out=None), keys
 
 
 def _read(test: Any, schema: Schema, options: TrainOptions) -> Examples:
@@ -69,16 +68,13 @@ def _read(test: Any, schema: Schema, options: TrainOptions) -> Examples:
     label = schema.label
     assert label
     names = [*schema.names, label.name, *filter(None, [options.weight])]
-    parts = []
     commas = schema.commas_with(options.weight)
     source = Source(test, names, options, label.name, schema.header, commas=commas)
     decimal = options.decimal or schema.decimal
-    for cells in source.filled_batches(names, [label.name]):
-        with in_column(label.name):
-            labels = objective_of(schema).read(cells[label.name])
-        with in_column(str(options.weight)):
-            own = weights(cells[options.weight], decimal) if options.weight else None
-        parts.append(replace(schema.encode(schema.read(cells), None), labels=labels, weights=own))
+    parts = [
+        replace(schema.encode(rows.inputs, None), labels=rows.labels, weights=rows.weights)
+        for rows in labelled_rows(schema, source, label.name, options.weight, decimal)
+    ]
     total = sum(part.labels.sum() for part in parts)
     objective_of(schema).check_varied(
         sum(map(len, parts)), total, "test", "Give other rows as --test."
@@ -160,27 +156,18 @@ def compare(
     skipped = []
     with notes(not given.quiet), threads(given.threads), tempfile.TemporaryDirectory() as folder:
         dataset = read(data, given, continuous=any(continuous))
-        dataset, rows = (
-            _halves(dataset, given.seed)
-            if test is None
-            else (dataset, _read(test, dataset.schema, given))
-        )
+        if test is None:
+            dataset, rows = _halves(dataset, given.seed)
+        else:
+            rows = _read(test, dataset.schema, given)
         # The stage cache lets one teacher serve every budget.
         run = Run(choose_device(given.device), given.seed, StageCache(Path(folder), midway=False))
         for one, numbers in zip(each, continuous, strict=True):
             own = dataset if numbers else dataset.without_numbers()
             for budget in sizes:
+                sized = one.model_copy(update={"budget": budget})
                 try:
-                    models.append(
-                        _one(
-                            own,
-                            dataset.schema,
-                            rows,
-                            one.model_copy(update={"budget": budget}),
-                            run,
-                            data,
-                        )
-                    )
+                    models.append(_one(own, dataset.schema, rows, sized, run, data))
                 except (BudgetError, OptionError) as error:
                     skipped.append(
                         {"embedding": one.embedding, "budget": budget, "reason": str(error)}

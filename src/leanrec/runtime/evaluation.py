@@ -1,11 +1,10 @@
 """Scoring labelled rows, and saying how good the scores are, in bounded memory."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from leanrec.errors import DataError
 from leanrec.features import cells as reading
@@ -75,7 +74,7 @@ class _Scores:
         cuts = np.linspace(0, 2**_PART_BITS, len(self._blocks) + 1).astype(int).tolist()
         parts = (
             np.concatenate([rows[bounds[first] : bounds[last]] for rows, bounds in self._blocks])
-            for first, last in zip(cuts, cuts[1:], strict=False)  # noqa: RUF007
+            for first, last in pairwise(cuts)
         )
         found = [
             self._objective.concordances(rows["label"], rows["raw"], rows["weight"], rows["group"])
@@ -86,8 +85,37 @@ class _Scores:
         return float(np.average(values, weights=sizes)) if len(values) else None
 
 
-def _groups(cells: pa.Array, decimal: reading.Decimal | None) -> np.ndarray:
-    return ids.keys(cells, "number", whole=False, decimal=decimal)
+class LabelledRows(NamedTuple):
+    """A batch of rows to measure a model on."""
+
+    inputs: Inputs
+    labels: np.ndarray
+    weights: np.ndarray | None
+    groups: np.ndarray | None
+
+
+def labelled_rows(
+    schema: Schema,
+    source: Source,
+    label: str,
+    weight: str | None,
+    decimal: reading.Decimal | None,
+    group: str | None = None,
+) -> Iterator[LabelledRows]:
+    """The source's rows. `decimal` is the mark of the columns `weight` and `group`."""
+    names = [*schema.names, *filter(None, (label, group, weight))]
+    for cells in source.filled_batches(names, [label]):
+        weights = None
+        groups = None
+        with in_column(label):
+            labels = objective_of(schema).read(cells[label])
+        if group:
+            with in_column(group):
+                groups = ids.keys(cells[group], "number", whole=False, decimal=decimal)
+        if weight:
+            with in_column(weight):
+                weights = reading.weights(cells[weight], decimal)
+        yield LabelledRows(schema.read(cells), labels, weights, groups)
 
 
 def evaluate(
@@ -100,21 +128,15 @@ def evaluate(
 ) -> dict[str, Any]:
     """The objective's metrics, GAUC by `group`, and each field's share of unseen IDs."""
     objective = objective_of(schema)
-    readers: dict[str, Any] = {"label": (label.name, objective.read)}
-    if group:
-        readers["group"] = group, partial(_groups, decimal=schema.decimal)
-    if weight:
-        readers["weight"] = weight, partial(reading.weights, decimal=schema.decimal)
-    names = [*schema.names, *(name for name, _ in readers.values())]
     scores = _Scores(objective, bool(group))
     unseen = np.zeros((2, len(schema.fields)), np.int64)
     with progress("Scoring") as advance:
-        for cells in source.filled_batches(names, [label.name]):
-            rows = np.ones(len(cells[label.name]), _ROW)
-            for part, (name, read) in readers.items():
-                with in_column(name):
-                    rows[part] = read(cells[name])
-            rows["raw"] = raw(schema.read(cells), unseen)
+        for batch in labelled_rows(schema, source, label.name, weight, schema.decimal, group):
+            rows = np.empty(len(batch.labels), _ROW)
+            rows["label"] = batch.labels
+            rows["raw"] = raw(batch.inputs, unseen)
+            rows["weight"] = 1 if batch.weights is None else batch.weights
+            rows["group"] = 0 if batch.groups is None else batch.groups
             scores.add(rows)
             advance(len(rows))
     if not scores.count:
@@ -124,7 +146,7 @@ def evaluate(
     with in_column(str(weight)):
         reading.mean_weight(rows["weight"])
     shares = (unseen[0] / np.maximum(unseen[1], 1)).tolist()
-    fields = schema.fields[: (len(shares) - len(schema.counters)) * bool(unseen.any())]
+    fields = schema.fields[: len(shares) - len(schema.counters)] if unseen.any() else []
     return {
         **objective.metrics(rows["label"], rows["raw"], rows["weight"]),
         "rows": scores.count,

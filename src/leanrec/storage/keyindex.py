@@ -89,6 +89,24 @@ class KeyIndex:
         """An index of each vocabulary's distinct `keys`. `lossy` ones may use fingerprints."""
         return cls([_sets(*vocabulary) for vocabulary in zip(keys, lossy, strict=True)])
 
+    @classmethod
+    def remap(
+        cls, keys: np.ndarray, starts: np.ndarray, kept: np.ndarray | bool, lossy: Sequence[bool]
+    ) -> tuple[Self, np.ndarray]:
+        """An index of a table's rows in the mask `kept`, and the old row of each of its rows.
+
+        The table has a key for each row, and vocabularies that begin at `starts` with their
+        unseen rows. Those always stay, and their keys mean nothing.
+        """
+        has_key = np.full(len(keys), kept)
+        has_key[starts[:-1]] = False
+        rows = np.flatnonzero(has_key)
+        bounds = np.asarray(np.searchsorted(rows, starts))
+        index = cls.build(np.split(keys[rows], bounds[1:-1]), lossy)
+        sources = np.repeat(starts[:-1], np.diff(index.starts))
+        sources[index.find(keys[rows], bounds)] = rows
+        return index, sources
+
     @property
     def rows(self) -> int:
         """How many rows the table needs."""

@@ -67,7 +67,8 @@ class Average:
     def restore(self, state: dict[str, Tensor]) -> None:
         for at, mean in enumerate(self._mean):
             mean.copy_(state[f"mean{at}"])
-            self._best += [state[f"best{at}"].to(mean.device)] if "best0" in state else []
+            if "best0" in state:
+                self._best.append(state[f"best{at}"].to(mean.device))
         self._count = int(state["count"])
 
     def keep(self) -> None:

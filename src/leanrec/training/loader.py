@@ -13,7 +13,7 @@ from leanrec.features.examples import Batch, Codes, Examples
 from leanrec.kernels.data.batches import shuffled
 from leanrec.kernels.data.noise import hide, scatter
 
-_UNSEEN_EXAMPLES = 200  # per pass, for an unseen row to count as trained
+_UNSEEN_EXAMPLES = 200  # per epoch, for an unseen row to count as trained
 _IDS_AT_ONCE = 2_000_000  # whose batches are laid out by one call
 _SHUFFLES = 4  # rounds, the fewest whose order passes for a random one
 
@@ -64,7 +64,8 @@ class Loader:
             [has.any() and counts[~has].sum() < _UNSEEN_EXAMPLES for counts, has in pairs]
         )
         self._unseen = np.where(untrained, unseen, -1)[vocabs]
-        self._share = untrained.any() * np.clip(_UNSEEN_EXAMPLES / dataset.rows, 0.0005, 0.02)
+        share = np.clip(_UNSEEN_EXAMPLES / dataset.rows, 0.0005, 0.02)
+        self._share = share if untrained.any() else 0
         self._shards = max(dataset.world.gather(len(dataset.train.sizes)))
         self._train = dataset.train.map(self._translated)
         self.valid = self.to_score(dataset.valid)

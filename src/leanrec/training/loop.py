@@ -16,11 +16,12 @@ from leanrec.training.loader import Loader
 from leanrec.training.recipe import Recipe
 from leanrec.training.trainer import Trainer
 
-# Validation follows each round: a pass, a few passes of a small log, or part of a large one.
+# Validation follows each round: an epoch, a few epochs of a small log, or part of a large one.
 _ROUND_STEPS = 60
 _ROUND_ROWS = 2_000_000
 _MOST_ROUNDS = 60
-_PATIENCE = 2, 5  # rounds
+_LEAST_PATIENCE = 2  # rounds
+_MOST_PATIENCE = 5
 _LEAST_GAIN = 0.0015  # of the loss, over those rounds
 _HOPE = 8  # rounds for which a fit may go on gaining as it has of late
 _WARM_UP_STEPS = 20
@@ -50,9 +51,9 @@ def valid_raw(network: Network, loader: Loader) -> np.ndarray:
 
 
 class Loop:
-    """`pause` is called with the number of steps done, wherever `state` is whole.
+    """`pause` is called with the loop wherever its `state` is whole.
 
-    A whole fit gives up once it has no hope of a loss below `bar`. Given `epochs`, it makes that
+    A whole fit gives up once it has no hope of a loss below `bar`. Given `epochs`, it runs that
     many, whatever the validation rows say.
     """
 
@@ -91,7 +92,7 @@ class Loop:
 
     @property
     def best_epochs(self) -> float:
-        """The passes after which a whole fit that has ended was at its best."""
+        """The epochs after which a whole fit that has ended was at its best."""
         total, per_round, _ = self._schedule()
         return min((int(np.argmin(self._losses)) + 1) * per_round, total) / self._per_epoch
 
@@ -169,8 +170,8 @@ class Loop:
         return total, self._fixed_steps or per_round, max(between, 1)
 
     def _should_stop(self) -> bool:
-        # A second pass over a large log starts by getting worse, so a whole one is waited for.
-        patience = min(max(-(-self._rows // _ROUND_ROWS), _PATIENCE[0]), _PATIENCE[1])
+        # A second epoch over a large log starts by getting worse, so a whole one is waited for.
+        patience = min(max(-(-self._rows // _ROUND_ROWS), _LEAST_PATIENCE), _MOST_PATIENCE)
         best = min(self._losses)
         before = min(self._losses[:-patience], default=math.inf)
         self.gave_up = best - _HOPE / patience * (before - best) > self._bar

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import torch
 
 from leanrec.backbones import Network
-from leanrec.distributed.exchange import Exchange, Touched
 from leanrec.distributed.group import SINGLE, ProcessGroup
 from leanrec.features.examples import Batch
 from leanrec.kernels.compiler.workspace import Workspace
@@ -15,6 +14,7 @@ from leanrec.objectives import Objective
 from leanrec.ops import hardware
 from leanrec.ops.sums import summarise, summary_grad
 from leanrec.sizes import format_size
+from leanrec.training.exchange import Exchange, Touched
 from leanrec.training.fused.head import FusedHeadStep
 from leanrec.training.fused.table import FusedTableStep
 from leanrec.training.optimiser import AdamW, RowAdagrad
@@ -60,9 +60,9 @@ class Trainer:
         self._weights = dense
         matrices = {id(m.weight) for m in network.modules() if isinstance(m, torch.nn.Linear)}
         self._dense = [
-            AdamW(group, rate, _DENSE_DECAY * decays)
-            for decays in (True, False)
-            if (group := [weight for weight in dense if (id(weight) in matrices) == decays])
+            AdamW(group, rate, decay)
+            for decay, is_matrix in ((_DENSE_DECAY, True), (0.0, False))
+            if (group := [weight for weight in dense if (id(weight) in matrices) == is_matrix])
         ]
         self._bfloat16 = bool(matrices) and hardware.has_bfloat16(self._device)
         self._head_step = FusedHeadStep.of(
@@ -81,7 +81,8 @@ class Trainer:
             summary = self._table_step.read(batch, self._network.dim, self._head_step.pairwise)
             self._table_step.write(self._head_step.step(summary, batch))
         else:
-            self._step_tables(*self._forward(batch), batch.size)
+            last, grad = self._forward(batch)
+            self._step_tables(last, grad, batch.size)
         for group in self._dense:
             group.step(lr_scale)
 
@@ -91,8 +92,15 @@ class Trainer:
         with torch.autocast(self._device.type, torch.bfloat16, self._bfloat16, cache_enabled=False):
             fields = self._network.fields(batch)
             if self._head_step:
-                ids = fields.index, fields.vocabs, fields.starts, fields.dim
-                summary = summarise(fields.matrix, *ids, self._head_step.pairwise, self._workspace)
+                summary = summarise(
+                    fields.matrix,
+                    fields.index,
+                    fields.vocabs,
+                    fields.starts,
+                    fields.dim,
+                    self._head_step.pairwise,
+                    self._workspace,
+                )
                 return fields.matrix, summary_grad(summary, self._head_step.step(summary, batch))
             raw = self._network.head(fields)
         labels = torch.from_numpy(batch.labels).to(self._device)

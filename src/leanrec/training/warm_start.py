@@ -1,4 +1,4 @@
-"""Carrying what one fit has learned into the next, on new rows.
+"""Starting a fit on new rows from what an earlier fit has learned.
 
 Each row of the new table is `old + scale * change`, and L2 decay pulls only the change to zero.
 With `scale = sqrt(penalty / (penalty + fisher))` that is Bayesian updating in a Laplace
@@ -15,11 +15,12 @@ from leanrec.nn import Embedder, Ids, Rows, Site
 from leanrec.nn.methods.gained import GainedTable
 from leanrec.storage.keyindex import KeyIndex
 
-PULLS = 3, 10
+PULL = 3
+FIRM_PULL = 10
 """How much more strongly than the L2 alone a vector is held to its old value.
 
 A first fit relies on stopping early as much as on its L2, which must be weak for interactions to
-get started. The first suits a log in which they matter, and the second one in which they do not.
+get started. `PULL` suits a log in which they matter, and `FIRM_PULL` one in which they do not.
 """
 
 
@@ -68,7 +69,7 @@ class Anchored(Rows):
         return self._moved(old, scale, super().forward(rows))
 
     def folded(self, gained: Tensor) -> tuple[Rows, Tensor]:
-        """A plain table, and the evidence about its rows, given that `gained` about the changes."""
+        """A plain table, and its rows' `fisher`, given what was `gained` about the changes."""
         values = self._moved(self.old, self.scale, self.weight.detach())
         fisher = self.fisher + gained / self.scale[:, 1].cpu() ** 2
         return Rows.of(values, distinct=self.distinct), fisher
@@ -88,7 +89,7 @@ class Prior:
     """Each row's key, if the table has a row for each ID."""
     starts: np.ndarray
     rows: float
-    """How many training rows the evidence is worth."""
+    """How many training rows `fisher` is worth."""
     later: dict[str, Tensor] = field(default_factory=dict)
     """What a later stage of the method asked to keep."""
 
@@ -115,16 +116,13 @@ class Prior:
         return cls(weights, layer, vectors.cpu(), fisher, keys, embedder.index.starts, examples)
 
     def faded(self, share: float) -> "Prior":
-        """The same with only a `share` of its evidence, so that new rows move it further."""
+        """The same with only a `share` of its `fisher`, so that new rows move it further."""
         return replace(self, fisher=share * self.fisher, rows=share * self.rows)
 
     def _sources(self, keys: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """The old row of each new one, which for a new ID is its vocabulary's unseen row."""
-        rows = np.setdiff1d(np.arange(len(self.keys)), self.starts)
-        bounds = np.searchsorted(rows, self.starts)
-        index = KeyIndex.build(np.split(self.keys[rows], bounds[1:-1]), [False] * (len(bounds) - 1))
-        by_row = np.repeat(self.starts[:-1], np.diff(index.starts))
-        by_row[index.find(self.keys[rows], np.asarray(bounds))] = rows
+        exact = [False] * (len(starts) - 1)
+        index, by_row = KeyIndex.remap(self.keys, self.starts, True, exact)
         sources = by_row[index.find(keys, starts)]
         sources[starts[:-1]] = self.starts[:-1]
         return sources

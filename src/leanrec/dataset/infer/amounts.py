@@ -7,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from leanrec.features import names
+from leanrec.objectives import Objective
 
 ID_WORDS = {"id", "ids", "uid", "code", "zip", "zipcode", "key", "sku", "ip", "token", "type"}
 ID_WORDS |= {"user", "item", "userid", "itemid", "category"}
@@ -23,10 +24,11 @@ _FEW_VALUES = 24
 
 @dataclass
 class LabelCounts:
-    """For each distinct cell of a column: its training rows, and how many are positive."""
+    """For each distinct cell of a column: its training rows, and the sum of their labels."""
 
     counts: np.ndarray
-    positives: np.ndarray
+    sums: np.ndarray
+    objective: Objective
 
 
 def _by_value(values: np.ndarray, counts: np.ndarray, *more: np.ndarray) -> list[np.ndarray]:
@@ -61,27 +63,28 @@ def bucket_edges(values: np.ndarray, counts: np.ndarray) -> tuple[float, ...]:
     return _edges(values, _even_cuts(counts))
 
 
-def _nats(rows: np.ndarray, positives: np.ndarray) -> np.ndarray:
-    """The log loss of each group of rows, at its own rate."""
-    classes = np.array([positives, rows - positives])
-    return -np.sum(classes * np.log(np.maximum(classes, 1) / np.maximum(rows, 1)), 0)
-
-
-def _best_cut(counts: np.ndarray, positives: np.ndarray) -> tuple[float, list[int]]:
+def _best_cut(
+    objective: Objective, counts: np.ndarray, sums: np.ndarray
+) -> tuple[float, list[int]]:
     """The most nats to be saved by halving a bucket or setting one value apart, and the cuts."""
+    nats = objective.group_losses
     rows = counts.sum()
-    hits = positives.sum()
-    parts = np.r_[counts.cumsum(), counts], np.r_[positives.cumsum(), positives]
-    saved = _nats(rows, hits) - _nats(*parts) - _nats(rows - parts[0], hits - parts[1])
+    total = sums.sum()
+    part_rows = np.r_[counts.cumsum(), counts]
+    part_sums = np.r_[sums.cumsum(), sums]
+    saved = nats(rows, total) - nats(part_rows, part_sums)
+    saved -= nats(rows - part_rows, total - part_sums)
     sets_apart, at = divmod(int(saved.argmax()), len(counts))
     return saved.max(), [at, at + 1] if sets_apart else [at + 1]
 
 
-def _telling_cuts(counts: np.ndarray, positives: np.ndarray, cuts: np.ndarray) -> np.ndarray:
+def _telling_cuts(
+    objective: Objective, counts: np.ndarray, sums: np.ndarray, cuts: np.ndarray
+) -> np.ndarray:
     """The cuts, and more wherever the label changes within a bucket by more than chance."""
     least = _SURE_NATS + np.log(len(counts))
     bounds = {0, *cuts.tolist(), len(counts)}
-    best_cut = functools.cache(lambda a, b: _best_cut(counts[a:b], positives[a:b]))
+    best_cut = functools.cache(lambda a, b: _best_cut(objective, counts[a:b], sums[a:b]))
     while len(bounds) < _MOST_BUCKETS:
         first, last = max(pairwise(sorted(bounds)), key=lambda bucket: best_cut(*bucket)[0])
         saved, places = best_cut(first, last)
@@ -97,29 +100,32 @@ def amount_edges(values: np.ndarray, label_counts: LabelCounts) -> tuple[float, 
     Where one value, such as 0, fills much of the column, the other rows share out the buckets, and
     a value that moves the label more than its neighbours explain gets its own.
     """
-    values, counts, positives = _by_value(values, label_counts.counts, label_counts.positives)
+    values, counts, sums = _by_value(values, label_counts.counts, label_counts.sums)
     if len(values) <= _FEW_VALUES or counts.max() < _SPIKE * counts.sum():
         return _edges(values, _even_cuts(counts))
     spike = int(counts.argmax())
     cuts = _even_cuts(np.delete(counts, spike))
     cuts = np.r_[cuts + (cuts >= spike), spike, spike + 1]
-    return _edges(values, _telling_cuts(counts, positives, cuts))
+    return _edges(values, _telling_cuts(label_counts.objective, counts, sums, cuts))
 
 
-def _excess(groups: np.ndarray, counts: np.ndarray, positives: np.ndarray) -> tuple[float, float]:
-    """How far the rate of positives differs between groups, and between the values within each.
+def _excess(
+    objective: Objective, groups: np.ndarray, counts: np.ndarray, sums: np.ndarray
+) -> tuple[float, float]:
+    """How far the mean label differs between groups, and between the values within each.
 
     Both are chi-square statistics in standard errors above what chance gives.
     """
     sizes = np.bincount(groups, counts)
-    hits = np.bincount(groups, positives)
-    overall = hits.sum() / sizes.sum()
-    rates = (hits + 0.5) / (sizes + 1)
-    between = np.sum((hits - sizes * overall) ** 2 / sizes) / max(overall * (1 - overall), 1e-9)
-    expected = counts * rates[groups]
-    spread = (rates * (1 - rates))[groups]
+    totals = np.bincount(groups, sums)
+    overall = totals.sum() / sizes.sum()
+    means = objective.smoothed_means(sizes, totals)[groups]
+    between = np.sum((totals - sizes * overall) ** 2 / sizes)
+    between /= max(objective.variance(overall), 1e-9)
+    expected = counts * means
+    spread = objective.variance(means)
     telling = (expected >= 1) & (counts >= 4)
-    within = np.sum(((positives - expected) ** 2 / (counts * spread))[telling])
+    within = np.sum(((sums - expected) ** 2 / (counts * spread))[telling])
     spare = telling.sum() - np.sum((counts / sizes[groups])[telling])
     return (
         (between - len(sizes) + 1) / np.sqrt(2 * len(sizes)),
@@ -137,22 +143,22 @@ def _rough(values: np.ndarray, counts: np.ndarray) -> bool:
     return bool(common.sum() >= 8 and jumps[common].mean() > 0.3)
 
 
-def _spiked_amount(values: np.ndarray, counts: np.ndarray, positives: np.ndarray) -> bool:
-    """Whether a column is often 0, and otherwise holds sums and not IDs.
+def _spiked_amount(values: np.ndarray, counts: np.ndarray, sums: np.ndarray) -> bool:
+    """Whether a column is often 0, and otherwise holds amounts and not IDs.
 
-    IDs in which 0 stands for none are numbered densely, or lie evenly over a range. Sums leave
-    gaps, and either thin out towards the top or move the label as they grow.
+    IDs in which 0 stands for none are numbered densely, or lie evenly over a range. Amounts
+    leave gaps, and either thin out towards the top or move the label as they grow.
     """
     others = values != 0
     if counts[~others].sum() < _SPIKE * counts.sum() / 2 or others.sum() < _FEW_VALUES // 2:
         return False
     values = values[others]
-    rates = (positives / counts)[others]
+    means = (sums / counts)[others]
     span = values[-1] - values[0]
     ranks = np.linspace(-1, 1, len(values))
     if values[0] > span:  # far from the zeros, as codes of a fixed length are
         return False
-    trend = abs(ranks @ rates) / max(np.linalg.norm(ranks) * rates.std(), 1e-9)
+    trend = abs(ranks @ means) / max(np.linalg.norm(ranks) * means.std(), 1e-9)
     unevenness = np.abs((values - values[0]) / span - (ranks + 1) / 2).max() * len(values) ** 0.5
     return bool(trend > _SURE or (len(values) < span / 30 and unevenness > _SURE / 2))
 
@@ -166,10 +172,10 @@ def is_quantity(name: str, values: np.ndarray, label_counts: LabelCounts) -> boo
     order = known[np.argsort(values[known])]
     values = values[order]
     counts = label_counts.counts[order]
-    positives = label_counts.positives[order]
+    sums = label_counts.sums[order]
     if len(values) < 3 or np.abs(values).max() >= 2**53:
         return False
-    if _AMOUNT_WORDS & set(words) or _spiked_amount(values, counts, positives):
+    if _AMOUNT_WORDS & set(words) or _spiked_amount(values, counts, sums):
         return True
     middle = values[np.searchsorted(np.cumsum(counts), counts.sum() / 2)]
     tapers = middle - values[0] < 0.2 * (values[-1] - values[0])
@@ -177,7 +183,7 @@ def is_quantity(name: str, values: np.ndarray, label_counts: LabelCounts) -> boo
         falls = bool(np.all(np.diff(counts[counts.argmax() :]) <= 3 * np.sqrt(counts[-1]) + 3))
         return bool(tapers and falls and values[0] in (0, 1) and values[2] == values[0] + 2)
     buckets = np.searchsorted(bucket_edges(values, counts), values, side="right")
-    trend, own_effects = _excess(buckets, counts, positives)
+    trend, own_effects = _excess(label_counts.objective, buckets, counts, sums)
     # Some of a steep trend shows within buckets too, and some own effects show between them.
     if own_effects > max(_SURE, trend / 20):
         return False

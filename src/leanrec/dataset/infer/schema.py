@@ -15,7 +15,7 @@ from leanrec.features import names
 from leanrec.features.cells import in_column
 from leanrec.features.schema import Column, Role, Schema
 from leanrec.io.sources import Source
-from leanrec.objectives import infer_objective
+from leanrec.objectives import Objective, infer_objective
 from leanrec.options import DataOptions
 
 _HISTORY_WORDS = {"history", "hist", "last", "prev", "previous", "past", "recent", "seq"}
@@ -55,12 +55,15 @@ def declared_roles(options: DataOptions, source: Source) -> dict[str, str]:
     return {name: "list" for name, kind in source.kinds.items() if kind.endswith("seq")} | declared
 
 
-def _label_counts(column: Scanned, classes: np.ndarray, training: np.ndarray) -> LabelCounts:
+def _label_counts(
+    objective: Objective, column: Scanned, labels: np.ndarray, training: np.ndarray
+) -> LabelCounts:
     size = len(column.keys)
     if column.offsets is not None:
-        return LabelCounts(np.bincount(column.codes, minlength=size), np.zeros(size))
-    both = np.bincount(2 * column.codes[training] + (classes[training] > 0), minlength=2 * size)
-    return LabelCounts(both[::2] + both[1::2], both[1::2])
+        return LabelCounts(np.bincount(column.codes, minlength=size), np.zeros(size), objective)
+    codes = column.codes[training].astype(np.intp)
+    sums = np.bincount(codes, labels[training], size)
+    return LabelCounts(np.bincount(codes, minlength=size), sums, objective)
 
 
 def _check_history(column: Scanned, target: str) -> None:
@@ -77,25 +80,26 @@ def _check_history(column: Scanned, target: str) -> None:
 
 
 def _features(
-    sample: Sample, source: Source, options: DataOptions, classes: np.ndarray
+    sample: Sample, source: Source, options: DataOptions, objective: Objective, labels: np.ndarray
 ) -> list[Column]:
     described = []
+    columns = sample.columns
+    training = ~sample.given
     declared = declared_roles(options, source)
     needed = {name for pair in options.cross for name in pair}
     vouched = {*options.categorical, *options.numeric, *options.list, options.time}
     for history, target in options.history:
         if history not in vouched:
             with in_column(history):
-                _check_history(sample.columns[history], target)
-                columns = sample.columns[history], sample.columns[target]
-                leaks.check_history(*columns, classes, ~sample.given)
-    for name, column in sample.columns.items():
+                _check_history(columns[history], target)
+                leaks.check_history(objective, columns[history], columns[target], labels, training)
+    for name, column in columns.items():
         given: Any = declared.get(name)
         if given in ("the label", "the weight", "ignored"):
             continue
         if name in needed and column.offsets is not None:
             raise OptionError(f"--cross needs two single values, and {name!r} is a list.")
-        label_counts = _label_counts(column, classes, ~sample.given)
+        label_counts = _label_counts(objective, column, labels, training)
         role: Role | None = given or (roles.of_time(column) if name == options.time else None)
         typed = roles.of_header(column, source.kinds.get(name))
         with in_column(name):
@@ -105,7 +109,7 @@ def _features(
                 _log.info("Left out %r: %s.", name, why)
                 continue
             if name not in vouched:
-                leaks.check(column, feature, label_counts, classes, ~sample.given)
+                leaks.check(column, feature, label_counts, labels, training)
         described.append(feature)
     if not described:
         raise DataError("No column is left to learn from. A log needs features beside its label.")
@@ -120,11 +124,11 @@ def infer_schema(sample: Sample, source: Source, options: DataOptions, continuou
     column = sample.columns[str(options.label)]
     with in_column(column.name):
         objective = infer_objective(column.name, column.cells, options.positive)
-        classes = objective.read(column.cells)[column.codes]
-    training = classes[~sample.given]
+        labels = objective.read(column.cells)[column.codes]
+    training = labels[~sample.given]
     objective.check_varied(len(training), training.sum(), "training", "Check --label and the data.")
     return Schema(
-        columns=tuple(_features(sample, source, options, classes)),
+        columns=tuple(_features(sample, source, options, objective, labels)),
         crosses=options.cross,
         histories=options.history,
         label=objective.label,

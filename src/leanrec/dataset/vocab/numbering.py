@@ -1,8 +1,9 @@
-"""From the chunks of a log to one dictionary, and to examples whose IDs are its codes."""
+"""From the chunks of a log to one vocabulary, and to examples whose IDs are its codes."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
@@ -14,43 +15,47 @@ from leanrec.dataset.vocab.vocabulary import RARE, Vocabulary
 from leanrec.distributed.group import ProcessGroup
 from leanrec.features.cells import in_column
 from leanrec.features.examples import Examples, Ragged
+from leanrec.features.fields import combined_keys
 from leanrec.features.schema import Field, Schema
 from leanrec.kernels.compiler.jit import in_parallel
 from leanrec.kernels.data.batches import count_ids, pick_codes
-from leanrec.kernels.ids.hashing import crossed
 from leanrec.storage.keyindex import KeyIndex
 
 _SLACK = 3  # IDs that are counted, for each that can be admitted
-_Cells = tuple[np.ndarray, np.ndarray, np.ndarray | None]
+
+
+class _Cells(NamedTuple):
+    """A field of a chunk: some keys, each cell as a place among them, and any list offsets."""
+
+    keys: np.ndarray
+    places: np.ndarray
+    offsets: np.ndarray | None
 
 
 def _cells(schema: Schema, chunk: Chunk, field: Field) -> _Cells:
-    """Some keys, each of the field's cells as a place among them, and list offsets."""
-
-    def keyed(name: str, part: int) -> _Cells:
+    columns = []
+    for name in field.columns:
         column = chunk[name]
-        feature = schema.by_name[name]
         with in_column(name):
-            keys = feature.keys(column.cells)[part]
-        return keys, column.codes, column.offsets
-
-    if len(field.columns) == 1:
-        return keyed(field.columns[0], field.part)
-    pair = (keys[codes] for keys, codes, _ in (keyed(name, 0) for name in field.columns))
-    return crossed(*pair), np.arange(chunk.rows, dtype=np.int32), None
+            keys = schema.by_name[name].keys(column.cells)[field.part]
+        columns.append(_Cells(keys, column.codes, column.offsets))
+    if len(columns) == 1:
+        return columns[0]
+    keys = combined_keys([cells.keys[cells.places] for cells in columns])
+    return _Cells(keys, np.arange(chunk.rows, dtype=np.int32), None)
 
 
 def _count(
-    schema: Schema, chunk: Chunk, held: np.ndarray, counted: tuple[list[Field], Counts]
+    schema: Schema, chunk: Chunk, held: np.ndarray, counts: list[Counts], vocab: int
 ) -> None:
     """Count a vocabulary's keys in all but the `held` rows."""
-    for field in counted[0]:
+    for field in schema.vocabularies[vocab]:
         keys, codes, offsets = _cells(schema, chunk, field)
         left_out = codes[held] if offsets is None else Ragged(codes, offsets).take(held).items
         found, spare = np.zeros((2, len(keys)))
         count_ids(codes, found)
         count_ids(left_out, spare)
-        counted[1].add(keys, found - spare)
+        counts[vocab].add(keys, found - spare)
 
 
 def hashed(schema: Schema, sample: Sample) -> list[bool]:
@@ -82,8 +87,8 @@ def admit(
     for own, (keys, earlier) in zip(counts, known, strict=False):
         own.add(keys, earlier / world.size)
     for chunk, training in chunks:
-        count = partial(_count, schema, chunk, np.flatnonzero(~training))
-        in_parallel(count, zip(schema.vocabularies, counts, strict=True))
+        count = partial(_count, schema, chunk, np.flatnonzero(~training), counts)
+        in_parallel(count, range(len(counts)))
         trim(counts, _SLACK * most, _SLACK * most // 2)
     if world.size > 1:
         trim(counts, _SLACK * most // world.size)
@@ -130,11 +135,11 @@ class Numbering:
     ) -> list[Examples]:
         """The chunk's rows `train` and `valid`, without labels. The former add to `counts`."""
         schema = self._schema
-        layout = self._schema.layout
+        layout = schema.layout
         coded: list[list[_Cells]] = [[] for _ in schema.vocabularies]
         for vocab, field in zip(layout.vocabs, schema.fields, strict=True):
-            keys, places, offsets = _cells(schema, chunk, field)
-            coded[vocab].append((self.codes(vocab, keys), places, offsets))
+            cells = _cells(schema, chunk, field)
+            coded[vocab].append(cells._replace(keys=self.codes(vocab, cells.keys)))
         columns = ((feature, chunk[feature.name]) for feature in schema.continuous_columns)
         numbers = [one.continuous(one.values(own.cells))[own.codes] for one, own in columns]
         found = []

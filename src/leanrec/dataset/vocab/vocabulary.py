@@ -10,7 +10,7 @@ import numpy as np
 from leanrec.storage.keyindex import KeyIndex
 
 RARE = 0x6A09E667F3BCC909
-"""The key of the code that stands for all the IDs that a vocabulary had no room for."""
+"""The key of the code that stands for all the IDs that a vocabulary did not admit."""
 
 
 @dataclass(frozen=True)

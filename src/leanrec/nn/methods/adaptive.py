@@ -104,14 +104,14 @@ def size_template(index: KeyIndex, groups: list[Group]) -> Tree:
 
 def arrange(tables: list[allocation.Table], shares: list[Share]) -> tuple[KeyIndex, list[Group]]:
     """The index of the kept keys, and the groups with their rows in its order."""
-    keys = [table.keys[share.kept[1:] - 1] for table, share in zip(tables, shares, strict=True)]
-    index = KeyIndex.build(keys, [table.lossy for table in tables])
-    bounds = np.cumsum([0, *map(len, keys)])
+    pairs = zip(tables, shares, strict=True)
+    keys = [np.r_[0, table.keys[share.kept[1:] - 1]] for table, share in pairs]
+    starts = np.cumsum([0, *map(len, keys)])
+    lossy = [table.lossy for table in tables]
+    index, sources = KeyIndex.remap(np.concatenate(keys), starts, True, lossy)
     groups = []
-    for share, rows in zip(
-        shares, np.split(index.find(np.concatenate(keys), bounds), bounds[1:-1]), strict=True
-    ):
-        order = np.r_[0, 1 + np.argsort(rows)]
+    for share, rows in zip(shares, np.split(sources, starts[1:-1]), strict=True):
+        order = rows - rows[0]
         group = share.group
         groups.append(
             replace(group, coordinates=group.coordinates[order], tiers=group.tiers[order])

@@ -81,12 +81,7 @@ class Pruning(Method):
         def keep(count: int) -> tuple[KeyIndex, np.ndarray, np.ndarray]:
             mask = scores > ranked[count] if count < len(ranked) else np.ones(scores.shape, bool)
             alive: np.ndarray = np.logical_or.reduce(mask, 1)
-            alive[old.starts[:-1]] = False
-            rows = np.flatnonzero(alive)
-            bounds = np.asarray(np.searchsorted(rows, old.starts))
-            index = KeyIndex.build(np.split(keys[rows], bounds[1:-1]), lossy)
-            sources = np.repeat(old.starts[:-1], np.diff(index.starts))
-            sources[index.find(keys[rows], bounds)] = rows
+            index, sources = KeyIndex.remap(keys, old.starts, alive, lossy)
             return index, sources, mask[sources]
 
         def fits(count: int) -> bool:

@@ -29,7 +29,7 @@ from leanrec.training.warm_start import Prior
 VERSION = 2
 _RUN = "run.npz"
 _LOCK = ".leanrec-lock"
-_FADE = 0.7  # of old counts and evidence, over a horizon, because the world drifts
+_FADE = 0.7  # of old counts and curvature, over a horizon, because the world drifts
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class WarmStart:
     options: TrainOptions
     """They leave nothing open."""
     schema: Schema
-    """Without counters, as is the dictionary."""
+    """Without counters, as is the vocabulary."""
     vocabulary: Vocabulary
     counts: list[np.ndarray]
     """Behind each counter."""
@@ -50,7 +50,7 @@ class WarmStart:
     prior: Prior
 
     def fade(self, rows: int) -> float:
-        """What is left of old counts and evidence after this many new rows, however they come."""
+        """What is left of old counts and curvature after this many new rows, however they come."""
         return _FADE ** min(rows / self.horizon, 1)
 
     def state(self) -> State:

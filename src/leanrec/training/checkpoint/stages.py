@@ -82,7 +82,8 @@ class StageCache:
 
     def load(self, key: str) -> State | None:
         state = read_state(self._path(key)) if self._folder else None
-        self.spared += state["notes"].get("seconds", 0) if state else 0
+        if state:
+            self.spared += state["notes"].get("seconds", 0)
         return state
 
     def save(self, key: str, state: State) -> None:

@@ -3,7 +3,7 @@
 Between kernels Python runs from a cold cache, so its calls cost as much as a small tower does.
 """
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -59,23 +59,28 @@ class FusedHeadStep:
     def step(self, summary: Summary, batch: Batch) -> GradParts:
         """Leave the head's weights with their gradients, and give what the matrix's is made of."""
         grads = self._times @ summary.terms + np.float32(self._bias.item())
-        loss = self._link, grads, batch.labels, _NONE if batch.weights is None else batch.weights
+        weights = _NONE if batch.weights is None else batch.weights
         if len(self._sizes):
-            parts = self._tower(summary, batch.size, loss)
+            parts = self._tower(summary, batch.labels, weights, grads)
         else:
-            parts = ()
-            loss_grads(*loss)
+            loss_grads(self._link, grads, batch.labels, weights)
+            parts = GradParts(self._dim, summary.sums, grads, self._times)
         self._bias.grad = torch.from_numpy(grads.sum(keepdims=True))
-        return GradParts(self._dim, summary.sums, grads, self._times, *parts)
+        return parts
 
-    def _tower(self, summary: Summary, size: int, loss: tuple[Any, ...]) -> tuple[np.ndarray, ...]:
-        matrix, index, vocabs, starts = summary[:4]
+    def _tower(
+        self, summary: Summary, labels: np.ndarray, weights: np.ndarray, raw: np.ndarray
+    ) -> GradParts:
+        """Add the tower to the `raw` outputs, and turn those into their gradients."""
+        matrix = summary.matrix
+        index = summary.rows
         workspace = self._workspace
         dim = self._dim
+        size = len(raw)
         inputs, units = self._sizes[:2].tolist()
         kind = np.int16 if self._half else np.float32
         shape = (units, len(index), dim)
-        runs, many = recurring.split(vocabs, starts, size, units, dim, self._half)
+        runs, many = recurring.split(summary.vocabs, summary.starts, size, units, dim, self._half)
         start = workspace("start", (size if len(runs) else 0, units), kind)
         gathered_grads = workspace("many", (len(many), size, dim), kind)
         recurring_grads = _NONE[:, None]
@@ -84,11 +89,13 @@ class FusedHeadStep:
             few = matrix, weight, runs, workspace("places", (size, len(runs)), np.int32)
             recurring.forward(*few, index, _NONE, start)
         layers = self._sizes, self._weights, start, self._scale
+        loss = self._link, raw, labels, weights
         tower.step(matrix, index, many, *layers, *loss, gathered_grads, self._found)
         if len(runs):
-            recurring_grads = recurring.backward(
-                few, start, self._found[: units * inputs].reshape(shape)
-            )
+            weight_grad = self._found[: units * inputs].reshape(shape)
+            recurring_grads = recurring.backward(few, start, weight_grad)
         for parameter, grad in self._grads:
             parameter.grad = grad
-        return many, gathered_grads, runs, recurring_grads
+        return GradParts(
+            dim, summary.sums, raw, self._times, many, gathered_grads, runs, recurring_grads
+        )

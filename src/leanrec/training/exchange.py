@@ -45,8 +45,8 @@ class Exchange:
         grads = [torch.zeros_like(w) if w.grad is None else w.grad for w in weights]
         flat = torch.cat([part.flatten() for part in (*grads, sizes)])
         torch.distributed.all_reduce(flat)
-        self.sent = self.sent + flat.nbytes
-        self.steps = self.steps + 1
+        self.sent += flat.nbytes
+        self.steps += 1
         *sums, counts = flat.split([part.numel() for part in (*grads, sizes)])
         for weight, total in zip(weights, sums, strict=True):
             weight.grad = total.view_as(weight)

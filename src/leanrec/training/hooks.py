@@ -1,0 +1,96 @@
+"""What a method may ask of a fit between two of its stages."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from leanrec.nn import Embedder, Ids
+from leanrec.progress import progress
+from leanrec.training.loader import Loader
+
+if TYPE_CHECKING:
+    from leanrec.training.fit import Fit
+
+_MEASURED_ROWS = 2_500_000  # as many as a fine-tuning can use
+
+
+class FitHooks:
+    """One fit's `TrainerHooks`. That protocol documents the methods."""
+
+    def __init__(self, fit: "Fit") -> None:
+        self._fit = fit
+        self._dataset = fit.dataset
+        self.world = fit.dataset.world
+
+    @property
+    def loss(self) -> float:
+        return self._fit.loss
+
+    @property
+    def total_loss(self) -> float:
+        return self._fit.loss * self._fit.known_rows
+
+    def counted(self, title: str, steps: int) -> Iterator[int]:
+        with progress(title, steps, "steps") as advance:
+            for step in range(steps):
+                yield step
+                advance(1)
+
+    def restart(self) -> None:
+        self._fit.network.head = copy.deepcopy(self._fit.initial_head)
+
+    def remember(self, weights: dict[str, Tensor]) -> None:
+        if self._fit.prior:
+            later = {name: value.detach().cpu().clone() for name, value in weights.items()}
+            self._fit.prior = replace(self._fit.prior, later=later)
+
+    def recall(self) -> dict[str, Tensor]:
+        earlier = self._fit.run.earlier
+        return earlier.later if earlier else {}
+
+    def _sample(self) -> Loader:
+        dataset = self._dataset.sample(_MEASURED_ROWS)
+        seed = [*self._fit.seed, 1]
+        return Loader(dataset, self._fit.network.eval(), seed, self._fit.random)
+
+    def use_soft_labels(self) -> None:
+        loader = self._sample()
+        parts = map(loader.to_score, loader.dataset.train)
+        predict = self._dataset.objective.predict
+        targets = [predict(self._fit.network.logits(part)).astype(np.float32) for part in parts]
+        self._fit.soft_labels = loader.dataset, targets
+
+    @property
+    def measured_share(self) -> float:
+        return self._dataset.sample(_MEASURED_ROWS).rows / self._dataset.rows
+
+    def own_counts(self) -> np.ndarray | None:
+        if self._fit.known_rows == self._dataset.rows:
+            return None
+        counts = np.zeros(len(self._dataset.vocabulary.keys))
+        for examples in self._dataset.train:
+            examples.count_ids(counts)
+        return self.world.all_reduce(counts)
+
+    def grads(self, embedder: Embedder) -> Iterator[tuple[Ids, Tensor]]:
+        loader = self._sample()
+        size = int(np.clip(loader.dataset.rows // 200, 16, 4096))
+        with progress("Measuring", len(loader.dataset.train)) as advance:
+            for batch in loader.batches(size, loader.steps_per_epoch(size)):
+                embedder.tap = []
+                raw = self._fit.network(batch)
+                ((ids, vectors),) = embedder.tap
+                embedder.tap = None
+                # With a random sign for each example, the cross terms of a row's gradient cancel.
+                signs = self._fit.random.choice(np.array([-1, 1], np.float32), batch.size)
+                if batch.weights is not None:
+                    signs *= np.sqrt(batch.weights)
+                spread = self._dataset.objective.hessian_torch(raw.detach()).sqrt()
+                push = spread * torch.from_numpy(signs).to(raw.device)
+                yield ids, torch.autograd.grad(raw, vectors, push)[0]
+                advance(batch.size)

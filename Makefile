@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test lint reference bench
 
 install: .venv/installed
 
@@ -24,6 +24,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: install
+	PYTHONUTF8=1 $(BIN)/python scripts/reference.py > docs/reference.md
 
 .venv-peers/installed: benchmarks/peers.txt pyproject.toml
 	$(PYTHON) -m venv .venv-peers

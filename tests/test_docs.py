@@ -1,6 +1,7 @@
 """The manual's examples run, and its test vectors are true."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pyarrow as pa
@@ -43,6 +44,13 @@ def test_examples_run_and_links_lead_somewhere(page, folder, monkeypatch):
         assert leanrec.train("clicks.csv", config="example.toml", model="fm", l2=0.01).nbytes
     links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_reference_is_current(capsys):
+    runpy.run_path(str(ROOT / "scripts" / "reference.py"), run_name="__main__")
+    page = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
+    assert page == capsys.readouterr().out, "run `make reference`"
+    assert [name for name in leanrec.__all__ if f"`leanrec.{name}`" not in page] == []
 
 
 def test_the_published_keys():

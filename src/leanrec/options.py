@@ -145,11 +145,10 @@ class DataOptions(FileOptions):
 
     def named(self) -> builtins.list[str]:
         """Every column that an option names."""
-        single = filter(
-            None, (self.label, self.user, self.item, self.weight, self.group, self.time)
-        )
+        single = (self.label, self.user, self.item, self.weight, self.group, self.time)
         paired = [name for pair in (*self.history, *self.cross) for name in pair]
-        return [*single, *self.categorical, *self.numeric, *self.list, *self.ignore, *paired]
+        listed = (*self.categorical, *self.numeric, *self.list, *self.ignore)
+        return [*filter(None, single), *listed, *paired]
 
 
 class TrainOptions(DataOptions):

@@ -14,10 +14,10 @@ _log = logging.getLogger(__name__)
 def notes(shown: bool) -> Iterator[None]:
     """Within the block, show leanrec's notes and progress on stderr."""
     logger = logging.getLogger("leanrec")
-    handler = logging.StreamHandler()
     if not shown or logger.handlers:
         yield
         return
+    handler = logging.StreamHandler()
     level = logger.level
     propagate = logger.propagate
     logger.addHandler(handler)
@@ -57,9 +57,8 @@ def progress(
             nonlocal done, spoke
             done += rows
             if time.monotonic() - spoke > _QUIET_SECONDS:
-                _log.info(
-                    "%s: %s %s", title, f"{done:,}" + (f" of {total:,}" if total else ""), unit
-                )
+                count = f"{done:,} of {total:,}" if total else f"{done:,}"
+                _log.info("%s: %s %s", title, count, unit)
                 spoke = time.monotonic()
 
         yield advance

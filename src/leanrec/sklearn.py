@@ -88,9 +88,10 @@ class LeanRecClassifier(ClassifierMixin, BaseEstimator):
     def _columns(self, X: Any, fitting: bool) -> dict[str, Any]:
         """A frame keeps each column's own type, so that no ID passes through a float."""
         if hasattr(X, "columns"):
-            columns = frames.columns_of(X)[1]
+            _, columns = frames.columns_of(X)
         else:
-            X = check_array(X, dtype=None, ensure_all_finite=False, ensure_min_samples=1 + fitting)
+            least = 2 if fitting else 1
+            X = check_array(X, dtype=None, ensure_all_finite=False, ensure_min_samples=least)
             columns = list(X.T)
         validate_data(self, X, reset=fitting, skip_check_array=True)
         names = getattr(self, "feature_names_in_", [f"x{at}" for at in range(len(columns))])
@@ -107,13 +108,14 @@ class LeanRecClassifier(ClassifierMixin, BaseEstimator):
         self.classes_, labels = np.unique(y, return_inverse=True)
         given = self.get_params(deep=False)
         seed = _seed(given.pop("random_state"))
-        options = {"quiet": True, "seed": seed} | (given.pop("options") or {})
-        options = given | options
+        others = given.pop("options") or {}
+        options = given | {"quiet": True, "seed": seed} | others
         if not hasattr(X, "columns"):
             named = {name for role in _ROLES for name in comma_separated(options.get(role) or ())}
-            for name in (name for name in columns if name not in named):
-                role = "numeric" if columns[name].dtype.kind == "f" else "categorical"
-                options[role] = [*comma_separated(options[role] or ()), name]
+            for name, values in columns.items():
+                if name not in named:
+                    role = "numeric" if values.dtype.kind == "f" else "categorical"
+                    options[role] = [*comma_separated(options[role] or ()), name]
         if sample_weight is not None:
             columns[_WEIGHT] = _check_sample_weight(sample_weight, y)
             options["weight"] = _WEIGHT

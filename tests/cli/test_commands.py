@@ -136,6 +136,22 @@ def test_help_imports_nothing_heavy():
     assert not {"torch", "numba", "numpy", "pyarrow"} & set(result.stderr.split())
 
 
+def test_the_commands_and_the_server_leave_training_unimported():
+    code = "import sys, leanrec.cli.commands, leanrec.serving.server; print(*sys.modules)"
+    result = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    )
+    imported = set(result.stdout.split())
+    assert "leanrec.cli.show" in imported
+    assert not {"torch", "rich", "leanrec.training", "leanrec.pipeline"} & imported
+
+
+def test_inspect_names_the_engine(cli, model, monkeypatch):
+    found = model.inspect() | {"engine": "kernel"}
+    monkeypatch.setattr(leanrec.Model, "inspect", lambda _: found)
+    assert ["Engine", "kernel"] in [line.split() for line in cli("inspect model").out.splitlines()]
+
+
 def test_a_first_run_gives_the_same_file_as_one_with_cached_kernels(monkeypatch, tmp_path):
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "kernels"))
     line = "train log.csv --label label --model deepfm --l2 1e-3 --epochs 2 --budget 9KB --out"

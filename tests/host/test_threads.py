@@ -8,7 +8,7 @@ from leanrec.ops import threads
 
 
 @pytest.mark.parametrize("waiting", [0, 1])
-def test_a_second_team_is_held_only_while_threads_wait_for_cores(monkeypatch, waiting):
+def test_a_second_pool_is_held_only_while_threads_wait_for_cores(monkeypatch, waiting):
     looks, held, enough = itertools.count(), [], threading.Event()
 
     def queued():
@@ -16,9 +16,9 @@ def test_a_second_team_is_held_only_while_threads_wait_for_cores(monkeypatch, wa
             enough.set()
         return look * waiting
 
-    monkeypatch.setattr(threads, "_LOOK", 0.001)
+    monkeypatch.setattr(threads, "_INTERVAL", 0.001)
     monkeypatch.setattr(threads, "_queued", queued)
-    monkeypatch.setattr(threads, "_hold_team", lambda _, seconds: held.append(seconds))
+    monkeypatch.setattr(threads, "_hold_pool", lambda _, seconds: held.append(seconds))
     before = torch.get_num_threads(), threading.active_count()
     with threads.threads(3):
         assert enough.wait(60) and torch.get_num_threads() == 3

@@ -2,12 +2,14 @@
 
 import sys
 
-from leanrec.cli.commands import app, reconfigure_stdout
+from leanrec.cli.process import reconfigure_stdout
 from leanrec.errors import LeanRecError
 
 
 def main() -> None:
     """Run the command line. A mistake of the user's is one message and exit status 2."""
+    from leanrec.cli.commands import app  # only once the process is tuned
+
     reconfigure_stdout(errors="backslashreplace")
     try:
         app(prog_name="leanrec")

@@ -1,19 +1,19 @@
 """The commands. Each imports what it needs when it runs, so that help is quick."""
 
-import io
-import json
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import leanrec
+from leanrec.cli import show
 from leanrec.cli.flags import with_flags
-from leanrec.cli.process import touching_memory
+from leanrec.cli.process import reconfigure_stdout
 from leanrec.errors import OptionError, extra
 from leanrec.host.threads import set_for_process
+from leanrec.keywords import CompareKeywords
 from leanrec.options import UPDATE_OPTIONS, FileOptions, TrainOptions, comma_separated
+from leanrec.progress import notes
 from leanrec.sizes import parse_size
 from leanrec.storage.outputs import check_no_model
 
@@ -38,17 +38,11 @@ def _column(purpose: str) -> Any:
     return typer.Option(metavar="COL", help=purpose)
 
 
-def _whole(path: Path, device: str | None = "cpu") -> "leanrec.Model":
+def _load_model_file(path: Path, device: str | None = "cpu") -> "leanrec.Model":
     model = leanrec.load(path, device)
     if not isinstance(model, leanrec.Model):
         raise OptionError(f"{path} is an export, which only scores. Use the model file.")
     return model
-
-
-def reconfigure_stdout(**settings: Any) -> None:
-    """Change how text is encoded on stdout, unless a caller has put another stream there."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(**settings)
 
 
 def _version(wanted: bool) -> None:
@@ -93,13 +87,10 @@ def train(
     options = TrainOptions.parse(config, **given)  # mistakes are told before the long import
     if options.out is None:
         raise OptionError("Name the model file to write with --out.")
-    with touching_memory(data if options.memory is None else ()):
-        from leanrec.pipeline.api import train as train_model
-    _report(train_model(data, config=config, **given, distributed=True), options.out)
+    _report(leanrec.train(data, config=config, **given, distributed=True), options.out)
 
 
 def _report(model: "leanrec.Model", out: Path) -> None:
-    from leanrec.cli import show
     from leanrec.distributed.group import launched
 
     if not launched().rank:
@@ -123,10 +114,7 @@ def update(
 
 
 @app.command()
-@with_flags(
-    TrainOptions.model_fields.keys()
-    - {"out", "budget", "embedding", "checkpoint", "user", "item", "items", "negatives"}
-)
+@with_flags({"label", *CompareKeywords.__annotations__} - {"config"})
 def compare(
     data: Data,
     budgets: Annotated[str, typer.Option(metavar="SIZES", help="Such as 20KB,40KB.")],
@@ -146,12 +134,14 @@ def compare(
     **given: Any,
 ) -> None:
     """Train several methods at several budgets, and report on them."""
-    from leanrec.cli import show
 
     result = leanrec.compare(
         data, budgets=budgets, embeddings=embeddings, test=test, out=out, **given
     )
-    print(json.dumps(result, indent=2)) if as_json else show.comparison(result, out)
+    if as_json:
+        show.as_json(result)
+    else:
+        show.comparison(result, out)
 
 
 @app.command()
@@ -174,7 +164,6 @@ def predict(
     set_for_process(threads)
     from leanrec.io.scores import write_scores
     from leanrec.io.sources import check_output
-    from leanrec.progress import notes
 
     loaded = leanrec.load(model, device)
     kept = comma_separated(",".join(keep or ()))
@@ -204,18 +193,18 @@ def evaluate(
 ) -> None:
     """Measure a model on labelled rows, or on held-out events."""
     set_for_process(threads)
-    from leanrec.cli import show
-    from leanrec.progress import notes
 
     with notes(True):
-        loaded = (
-            leanrec.load(model, device) if exclude is None and k == 10 else _whole(model, device)
-        )
-        events: dict[str, Any] = (
-            {"exclude": exclude, "k": k} if hasattr(loaded, "recommend") else {}
-        )
-        result = loaded.evaluate(data, group, label=label, weight=weight, **events, **given)
-    print(json.dumps(result, indent=2)) if as_json else show.evaluation(result)
+        if exclude is None and k == 10:
+            loaded = leanrec.load(model, device)
+        else:
+            loaded = _load_model_file(model, device)
+            given |= {"exclude": exclude, "k": k}
+        result = loaded.evaluate(data, group, label=label, weight=weight, **given)
+    if as_json:
+        show.as_json(result)
+    else:
+        show.evaluation(result)
 
 
 @app.command()
@@ -238,20 +227,24 @@ def recommend(
 ) -> None:
     """The best items for users, from a model trained on events."""
     set_for_process(threads)
-    from leanrec.cli import show
 
-    lists = {"candidates": comma_separated(candidates), "history": comma_separated(history)}
-    result = _whole(model, device).recommend(user, k, exclude=exclude, **lists, **given)
-    print(json.dumps(result, indent=2)) if as_json else show.recommendations(result)
+    given |= {"candidates": comma_separated(candidates), "history": comma_separated(history)}
+    result = _load_model_file(model, device).recommend(user, k, exclude=exclude, **given)
+    if as_json:
+        show.as_json(result)
+    else:
+        show.recommendations(result)
 
 
 @app.command()
 def inspect(model: ModelPath, as_json: AsJson = False) -> None:
     """Show what a model is and where its bytes went."""
-    from leanrec.cli import show
 
-    result = _whole(model).inspect()
-    print(json.dumps(result, indent=2)) if as_json else show.inspection(result)
+    result = _load_model_file(model).inspect()
+    if as_json:
+        show.as_json(result)
+    else:
+        show.inspection(result)
 
 
 @app.command()
@@ -262,7 +255,7 @@ def export(
     """Write a model as ONNX, with its key look-up and packed weights inside the graph."""
     from leanrec.io.sources import check_output
 
-    loaded = _whole(model)
+    loaded = _load_model_file(model)
     check_output(onnx, model)
     loaded.export(onnx)
     print(f"Saved {onnx}.")
@@ -279,7 +272,7 @@ def serve(
     ] = None,
     token: Annotated[
         str | None,
-        typer.Option(envvar="LEANREC_TOKEN", help="The bearer token that requests must carry."),
+        typer.Option(envvar="LEANREC_TOKEN", help="The bearer token that requests must send."),
     ] = None,
     no_token: Annotated[
         bool, typer.Option("--no-token", help="Serve other machines without a token.")
@@ -292,5 +285,5 @@ def serve(
     with extra("serve"):
         from leanrec.serving.server import Settings, run_server
 
-    limits = {"max_rows": max_rows, "max_body": parse_size(max_body)}
-    run_server(Settings(model=model, token=token, **limits), host, port, workers, no_token)
+    settings = Settings(model=model, token=token, max_rows=max_rows, max_body=parse_size(max_body))
+    run_server(settings, host, port, workers, no_token)

@@ -9,7 +9,7 @@ import typer
 
 from leanrec.options import TrainOptions
 
-_NOT_FLAGS = ("columns", "drop", "optimism", "distributed")
+NOT_FLAGS = ("columns", "drop", "optimism", "distributed")
 _REPEATED = ("categorical", "numeric", "list", "ignore", "history", "cross", "counter")
 _METAVARS = {
     "COL": "label weight group time user item",
@@ -37,36 +37,38 @@ def _among(groups: dict[str, str], name: str, otherwise: str) -> str:
     return next((key for key, names in groups.items() if name in names.split()), otherwise)
 
 
+def _flag(name: str) -> inspect.Parameter:
+    field = TrainOptions.model_fields[name]
+    kind: Any = list[str] if name in _REPEATED else str
+    metavar: str | None = _among(_METAVARS, name, "TEXT")
+    if field.annotation is bool:
+        kind = bool
+        metavar = None
+    option = typer.Option(
+        f"--{name.replace('_', '-')}",
+        help=" ".join(str(field.description).split()),
+        metavar=metavar,
+        rich_help_panel=_among(_PANELS, name, "Data"),
+        show_default=False,
+    )
+    return inspect.Parameter(
+        name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=None,
+        annotation=Annotated[kind | None, option],
+    )
+
+
 def with_flags(names: Iterable[str]) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Give a command a flag for each of these options. Those that are used reach `**given`.
 
     Values stay text: the options class converts and checks them.
     """
+    order = [*" ".join(_PANELS.values()).split(), *TrainOptions.model_fields]
+    flags = [_flag(name) for name in sorted(names, key=order.index) if name not in NOT_FLAGS]
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        own = list(inspect.signature(command).parameters.values())[:-1]
-        flags = []
-        order = " ".join(_PANELS.values()).split()
-        for name in sorted(names, key=[*order, *TrainOptions.model_fields].index):
-            field = TrainOptions.model_fields[name]
-            if field.description is None or name in _NOT_FLAGS:
-                continue
-            flag = typer.Option(
-                f"--{name.replace('_', '-')}",
-                help=" ".join(field.description.split()),
-                metavar=None if field.annotation is bool else _among(_METAVARS, name, "TEXT"),
-                rich_help_panel=_among(_PANELS, name, "Data"),
-                show_default=False,
-            )
-            kind: Any = (
-                bool if field.annotation is bool else list[str] if name in _REPEATED else str
-            )
-            annotation = Annotated[kind | None, flag]
-            flags.append(
-                inspect.Parameter(
-                    name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
-                )
-            )
+        *own, _given = inspect.signature(command).parameters.values()
 
         @wraps(command)
         def run(**values: Any) -> None:

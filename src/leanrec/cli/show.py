@@ -1,12 +1,9 @@
-"""Results as text for people."""
+"""Results as text for people, or as JSON."""
 
-from collections.abc import Iterable, Sequence
+import json
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 from leanrec.sizes import format_size
 
@@ -16,6 +13,8 @@ _METRICS = {
     "log_loss": "Log loss",
     "normalised_entropy": "Normalised entropy",
     "calibration": "Calibration",
+    "recall": "Recall",
+    "ndcg": "NDCG",
 }
 
 
@@ -26,6 +25,10 @@ def _safe(text: object) -> str:
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]], words: int = 1) -> None:
     """Print a table whose first `words` columns are text, and whose others are figures."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
     grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for at, heading in enumerate(headings):
         grid.add_column(heading, justify="left" if at < words else "right", overflow="fold")
@@ -34,11 +37,16 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]], words: int 
     Console(markup=False, emoji=False, highlight=False).print(grid)
 
 
+def as_json(result: object) -> None:
+    """Print a result for a program to read."""
+    print(json.dumps(result, indent=2))
+
+
 def _line(title: str, text: object) -> None:
     print(f"{title:<20}{_safe(text)}")
 
 
-def _summary(model: dict[str, Any]) -> None:
+def _summary(model: Mapping[str, Any]) -> None:
     recipe = model["recipe"]
     quality = model["validation"]
     recipe = recipe | {"hidden": ",".join(map(str, recipe["hidden"])), "columns": None}
@@ -56,7 +64,7 @@ def _summary(model: dict[str, Any]) -> None:
     _line("Size", f"{size:,} bytes; the plain float32 model is {format_size(plain)}{ratio}")
 
 
-def trained(model: dict[str, Any], path: Path) -> None:
+def trained(model: Mapping[str, Any], path: Path) -> None:
     """What `train` ends with."""
     roles: dict[str, list[str]] = {}
     for name, column in model["columns"].items():
@@ -68,18 +76,15 @@ def trained(model: dict[str, Any], path: Path) -> None:
     _line("Saved", path)
 
 
-def evaluation(result: dict[str, Any]) -> None:
+def evaluation(result: Mapping[str, Any]) -> None:
     """What `evaluate` found."""
     _line("Rows", f"{result['rows']:,}")
     for key, value in result.items():
-        if key in _METRICS or "@" in key:
-            if value is not None:
-                _line(
-                    _METRICS.get(key, key.replace("ndcg", "NDCG").replace("r", "R", 1)),
-                    f"{value:.4f}",
-                )
-            elif key == "auc":
-                _line("AUC", "undefined: the rows have one class")
+        metric, at, k = key.partition("@")
+        if metric in _METRICS and value is not None:
+            _line(_METRICS[metric] + at + k, f"{value:.4f}")
+        elif metric == "auc":
+            _line("AUC", "undefined: the rows have one class")
     if "users" in result:
         _line("Users", f"{result['users']:,}, of whom {result['unknown_users']:,} are unknown")
         return
@@ -88,24 +93,26 @@ def evaluation(result: dict[str, Any]) -> None:
         table(["Column", "IDs with no row"], ((name, f"{share:.1%}") for name, share in shares))
 
 
-def recommendations(rows: list[dict[str, Any]]) -> None:
+def recommendations(rows: Sequence[Mapping[str, Any]]) -> None:
     """What `recommend` found."""
     cells = ((row["user"], row["item"], row["rank"], f"{row['score']:.4f}") for row in rows)
     table(["User", "Item", "Rank", "Score"], cells, words=2)
 
 
-def inspection(model: dict[str, Any]) -> None:
+def inspection(model: Mapping[str, Any]) -> None:
     """What `inspect` found."""
     _summary(model)
+    if engine := model.get("engine"):
+        _line("Engine", engine)
     size = model["bytes"]
-    columns = model["columns"].items()
+    columns = sorted(model["columns"].items(), key=lambda item: -item[1]["bytes"])
     print()
     table(
         ["Part", "Bytes", "Share"],
         (
-            (k.replace("_", " "), f"{v:,}", f"{v / size:.1%}")
-            for k, v in model["parts"].items()
-            if v
+            (part.replace("_", " "), f"{spent:,}", f"{spent / size:.1%}")
+            for part, spent in model["parts"].items()
+            if spent
         ),
     )
     print()
@@ -114,19 +121,19 @@ def inspection(model: dict[str, Any]) -> None:
         (
             (
                 name,
-                c["role"],
-                f"{c['ids']:,}",
-                f"{c['keys']:,}",
-                f"{c['rows']:,}",
-                f"{c['bytes'] / size:.1%}",
+                column["role"],
+                f"{column['ids']:,}",
+                f"{column['keys']:,}",
+                f"{column['rows']:,}",
+                f"{column['bytes'] / size:.1%}",
             )
-            for name, c in sorted(columns, key=lambda item: -item[1]["bytes"])
+            for name, column in columns
         ),
         words=2,
     )
 
 
-def comparison(result: dict[str, Any], page: Path) -> None:
+def comparison(result: Mapping[str, Any], page: Path) -> None:
     """What `compare` found."""
     table(
         ["Method", "Budget", "Bytes", "AUC", "95% interval", "Seconds"],

@@ -2,7 +2,8 @@
 
 GNU OpenMP's threads spin while they wait. That is fastest on idle cores, and several times slower
 where another process takes one of them. It stops spinning when it has more threads than there are
-cores. So while the cores are crowded, a second team is kept asleep. No result depends on this.
+cores. So while the cores are crowded, a second pool of threads is kept asleep.
+No result depends on this.
 """
 
 import threading
@@ -14,9 +15,9 @@ import torch
 
 from leanrec.host.threads import asked, usable_threads
 
-_LOOK = 0.1  # seconds
+_INTERVAL = 0.1  # seconds
 _LONGEST_HOLD = 4
-_CROWDED = 0.3  # of a look, spent waiting for a core
+_CROWDED = 0.3  # of an interval, spent waiting for a core
 
 
 def _queued() -> float:
@@ -28,8 +29,8 @@ def _queued() -> float:
     return nanoseconds / 1e9
 
 
-def _hold_team(stop: threading.Event, seconds: float) -> None:
-    """A thread's team lasts as long as the thread does."""
+def _hold_pool(stop: threading.Event, seconds: float) -> None:
+    """A parallel operation starts an OpenMP pool, which lasts as long as this thread does."""
     torch.zeros(2**17).add_(1)
     stop.wait(seconds)
 
@@ -37,12 +38,12 @@ def _hold_team(stop: threading.Event, seconds: float) -> None:
 def _watch(stop: threading.Event) -> None:
     """The first holds are short, because the process's own threads can crowd it for a moment."""
     before = _queued()
-    hold = _LOOK
-    while not stop.wait(_LOOK):
-        crowded = _queued() - before >= _CROWDED * _LOOK
-        hold = min(2 * hold, _LONGEST_HOLD) if crowded else _LOOK
+    hold = _INTERVAL
+    while not stop.wait(_INTERVAL):
+        crowded = _queued() - before >= _CROWDED * _INTERVAL
+        hold = min(2 * hold, _LONGEST_HOLD) if crowded else _INTERVAL
         if crowded:
-            holder = threading.Thread(target=_hold_team, args=(stop, hold))
+            holder = threading.Thread(target=_hold_pool, args=(stop, hold))
             holder.start()
             holder.join()
         before = _queued()

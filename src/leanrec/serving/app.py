@@ -4,8 +4,9 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import pydantic_core
@@ -17,11 +18,12 @@ from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 
-import leanrec
 from leanrec.errors import LeanRecError
-from leanrec.runtime.scorer import Scorer
 from leanrec.serving import messages, meters
 from leanrec.serving.watch import Watch
+
+if TYPE_CHECKING:
+    from leanrec.model import Model
 
 Message = TypeVar("Message", bound=BaseModel)
 _INLINE_BYTES = 100_000  # a shorter request is scored sooner than it is handed to a thread
@@ -83,14 +85,15 @@ class _Service:
         try:
             async for part in request.stream():
                 parts.append(part)
-                if (size := size + len(part)) > most:
+                size += len(part)
+                if size > most:
                     raise too_long
         except ClientDisconnect:
             raise HTTPException(400, "body: it was cut short.") from None
         return b"".join(parts)
 
     def route(
-        self, name: str, answer: Callable[[Scorer, bytes], Any], inline: int
+        self, name: str, answer: Callable[["Model", bytes], Any], inline: int
     ) -> Callable[[Request], Awaitable[Response]]:
         """An endpoint that checks, answers and counts a request."""
         latency = meters.LATENCY.labels(name)
@@ -118,7 +121,7 @@ class _Service:
 
         return endpoint
 
-    def predict(self, model: Scorer, body: bytes) -> Any:
+    def predict(self, model: "Model", body: bytes) -> Any:
         rows = _rows(body)
         most = self._settings.max_rows
         if len(rows) > most:
@@ -129,13 +132,20 @@ class _Service:
         meters.count_ids(model.fields, unseen)
         return {"scores": scores}
 
-    def recommend(self, model: Scorer, body: bytes) -> Any:
-        given = dict(_parse(messages.RecommendRequest, body))
-        if not (recommend := getattr(model, "recommend", None)):
+    def recommend(self, model: "Model", body: bytes) -> Any:
+        asked = _parse(messages.RecommendRequest, body)
+        if not hasattr(model, "recommend"):
             raise HTTPException(422, "The model is an export, which only scores.")
-        given["exclude"] = set(given["exclude"] or ())  # a list could name files here
-        best = recommend([given.pop("user")], **given)
-        return {"items": [{name: row[name] for name in ("item", "rank", "score")} for row in best]}
+        exclude = set(asked.exclude or ())  # a list could name files here
+        best = model.recommend(
+            [asked.user],
+            asked.k,
+            candidates=asked.candidates,
+            history=asked.history,
+            exclude=exclude,
+        )
+        items = [{"item": row["item"], "rank": row["rank"], "score": row["score"]} for row in best]
+        return {"items": items}
 
 
 def create_app(settings: Settings) -> FastAPI:
@@ -148,7 +158,7 @@ def create_app(settings: Settings) -> FastAPI:
         yield
         service.watch.stop()
 
-    app = FastAPI(title="leanrec", version=leanrec.__version__, lifespan=watching, redoc_url=None)
+    app = FastAPI(title="leanrec", version=version("leanrec"), lifespan=watching, redoc_url=None)
     for name, answer, inline, asked, given in (
         ("predict", service.predict, _INLINE_BYTES, messages.PredictRequest, messages.Scores),
         ("recommend", service.recommend, 0, messages.RecommendRequest, messages.Recommendations),

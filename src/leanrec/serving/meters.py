@@ -35,18 +35,20 @@ def _of_column(name: str) -> tuple[Counter, Counter]:
 def count_ids(fields: list[str], counts: np.ndarray) -> None:
     """Take in the `unseen` counts of `predict`."""
     for name, unseen, ids in zip(fields, *counts.tolist(), strict=True):
-        for counter, count in zip(_of_column(name), (unseen, ids), strict=True) if ids else ():
-            if count:
-                counter.inc(count)
+        if not ids:
+            continue
+        unseen_counter, id_counter = _of_column(name)
+        id_counter.inc(ids)
+        if unseen:
+            unseen_counter.inc(unseen)
 
 
 class _WithShares:
     def collect(self) -> Iterator[Metric]:
         source = multiprocess.MultiProcessCollector(None) if FOLDER in os.environ else _OWN
-        totals: dict[str, dict[str, float]] = {
-            "leanrec_ids_total": {},
-            "leanrec_unseen_ids_total": {},
-        }
+        ids: dict[str, float] = {}
+        unseen: dict[str, float] = {}
+        totals = {"leanrec_ids_total": ids, "leanrec_unseen_ids_total": unseen}
         for metric in source.collect():
             yield metric
             for sample in metric.samples:
@@ -54,7 +56,6 @@ class _WithShares:
                     totals[sample.name][sample.labels["column"]] = sample.value
         purpose = "The share of the IDs scored so far that have no row of their own."
         shares = GaugeMetricFamily("leanrec_unseen_share", purpose, labels=["column"])
-        ids, unseen = totals.values()
         for name, count in ids.items():
             shares.add_metric([name], unseen.get(name, 0) / max(count, 1))
         yield shares

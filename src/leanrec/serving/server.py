@@ -9,8 +9,8 @@ from contextlib import ExitStack, suppress
 import uvicorn
 from fastapi import FastAPI
 
-import leanrec
 from leanrec.errors import OptionError
+from leanrec.loading import load
 from leanrec.serving import meters
 from leanrec.serving.app import Settings, create_app
 
@@ -64,7 +64,7 @@ def run_server(settings: Settings, host: str, port: int, workers: int, open_to_a
         if workers == 1:
             app = _create(settings)
         else:
-            leanrec.load(settings.model, "cpu")  # a bad file is one error, not one for each worker
+            load(settings.model, "cpu")  # a bad file is one error, not one for each worker
             os.environ[_SETTINGS] = settings.model_dump_json()
             _share_metrics(stack)
         try:

@@ -4,28 +4,31 @@ import logging
 import threading
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import leanrec
 from leanrec.errors import LeanRecError
-from leanrec.runtime.scorer import Scorer
+from leanrec.loading import load
 from leanrec.serving import meters
+
+if TYPE_CHECKING:
+    from leanrec.model import Model
 
 _SECONDS = 0.25  # between two looks at the file
 
 _log = logging.getLogger(__name__)
 
 
-def _warm(path: Path) -> Scorer:
+def _warm(path: Path) -> "Model":
     """The model, after every kernel that a request can reach has run once."""
-    model = leanrec.load(path, "cpu")
+    model = load(path, "cpu")
     for cell in (None, "1"):
         row = {name: cell if role != "time" else None for name, role in model.roles.items()}
         model.predict([row])
         model.predict([row] * 600)
         model.predict([row], sep=",")  # an option takes the general path
-    if recommend := getattr(model, "recommend", None):
+    if hasattr(model, "recommend"):
         with suppress(LeanRecError):
-            recommend("", 1, history=["1"])
+            model.recommend("", 1, history=["1"])
     return model
 
 
@@ -54,7 +57,7 @@ class Watch:
             self._seen = stamp
             try:
                 self.model = _warm(self._path)
-                self.loads = self.loads + 1
+                self.loads += 1
             except Exception as error:  # whatever it is, the old model must go on serving
                 meters.RELOADS.labels("failed").inc()
                 _log.warning("The old model is still serving. %s", error)

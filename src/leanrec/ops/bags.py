@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leanrec.kernels.forward import bags as kernels
+from leanrec.kernels.forward.bags import dot_into, pool_grads, pool_into
 from leanrec.ops.tensors import array, empty, use_kernels
 
 _NONE = np.empty(0, np.float32)
@@ -17,22 +17,22 @@ class _Pool(torch.autograd.Function):
     def forward(
         ctx: Any, matrix: Tensor, index: Tensor, offsets: Tensor, weights: Tensor | None
     ) -> Tensor:
-        given = _NONE if weights is None else array(weights)
-        ctx.inputs = array(matrix), array(index), array(offsets), given
+        ctx.matrix = array(matrix)
+        ctx.lists = array(index), array(offsets)
+        ctx.weights = _NONE if weights is None else array(weights)
         out = empty(len(offsets) - 1, matrix.shape[1])
-        kernels.pool_into(*ctx.inputs, out.numpy())
+        pool_into(ctx.matrix, *ctx.lists, ctx.weights, out.numpy())
         return out
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        matrix, *bags, weights = ctx.inputs
         gradient = array(gradients[0])
-        matrix_grad = empty(*matrix.shape)
+        matrix_grad = empty(*ctx.matrix.shape)
         weights_grad = None
-        kernels.spread(*bags, weights, gradient, matrix_grad.numpy())
+        pool_grads(*ctx.lists, ctx.weights, gradient, matrix_grad.numpy())
         if ctx.needs_input_grad[3]:
-            weights_grad = empty(len(weights)).zero_()
-            kernels.dots(matrix, *bags, gradient, weights_grad.numpy())
+            weights_grad = empty(len(ctx.weights)).zero_()
+            dot_into(ctx.matrix, *ctx.lists, gradient, weights_grad.numpy())
         return matrix_grad, None, None, weights_grad
 
 
@@ -76,20 +76,20 @@ class _Dots(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, matrix: Tensor, index: Tensor, queries: Tensor) -> Tensor:
-        offsets = np.arange(len(index) + 1) * index.shape[1]
-        out = empty(*index.shape)
-        ctx.bags = (array(matrix), array(index).ravel(), offsets)
+        ctx.matrix = array(matrix)
+        ctx.lists = array(index).ravel(), np.arange(len(index) + 1) * index.shape[1]
         ctx.queries = array(queries)
-        kernels.dots(*ctx.bags, ctx.queries, out.numpy().ravel())
+        out = empty(*index.shape)
+        dot_into(ctx.matrix, *ctx.lists, ctx.queries, out.numpy().ravel())
         return out
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         weights = array(gradients[0]).ravel()
-        matrix_grad = empty(*ctx.bags[0].shape)
+        matrix_grad = empty(*ctx.matrix.shape)
         queries_grad = empty(*ctx.queries.shape)
-        kernels.pool_into(*ctx.bags, weights, queries_grad.numpy())
-        kernels.spread(*ctx.bags[1:], weights, ctx.queries, matrix_grad.numpy())
+        pool_into(ctx.matrix, *ctx.lists, weights, queries_grad.numpy())
+        pool_grads(*ctx.lists, weights, ctx.queries, matrix_grad.numpy())
         return matrix_grad, None, queries_grad
 
 

@@ -4,9 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leanrec.kernels.forward import codes as kernels
-from leanrec.kernels.ids.hashing import mixed
+from leanrec.kernels.forward.codes import CODE_BITS, CODE_STEP, hash_buckets, hash_levels
+from leanrec.kernels.ids.hashing import PRIMES, mixed
 from leanrec.ops.tensors import array, empty, use_kernels
+
+_P2, _P3 = (int(prime.view(np.int64)) for prime in PRIMES[1:3])  # int64 products wrap, as they must
 
 
 def family(count: int, seed: int) -> Tensor:
@@ -16,16 +18,16 @@ def family(count: int, seed: int) -> Tensor:
     return torch.from_numpy(np.array([numbers[::2] | 1, numbers[1::2]]))
 
 
-def top(values: Tensor, bits: int) -> Tensor:
+def _top(values: Tensor, bits: int) -> Tensor:
     """The highest `bits` of each int64, as a number of 0 or more."""
     return (values >> (64 - bits)) & (2**bits - 1)
 
 
 def mix_torch(keys: Tensor) -> Tensor:
     """`hashing.mix` in PyTorch alone."""
-    keys = (keys ^ top(keys, 31)) * kernels.P2
-    keys = (keys ^ top(keys, 35)) * kernels.P3
-    return keys ^ top(keys, 32)
+    keys = (keys ^ _top(keys, 31)) * _P2
+    keys = (keys ^ _top(keys, 35)) * _P3
+    return keys ^ _top(keys, 32)
 
 
 def _hashes_torch(keys: Tensor, hashes: Tensor) -> Tensor:
@@ -34,7 +36,7 @@ def _hashes_torch(keys: Tensor, hashes: Tensor) -> Tensor:
 
 def buckets_torch(keys: Tensor, hashes: Tensor, size: int) -> Tensor:
     """`buckets` in PyTorch alone."""
-    return (top(_hashes_torch(keys, hashes), 32) * size) >> 32
+    return (_top(_hashes_torch(keys, hashes), 32) * size) >> 32
 
 
 def buckets(keys: Tensor, hashes: Tensor, size: int) -> Tensor:
@@ -42,15 +44,13 @@ def buckets(keys: Tensor, hashes: Tensor, size: int) -> Tensor:
     if not use_kernels(keys):
         return buckets_torch(keys, hashes, size)
     out = empty(len(keys), hashes.shape[1], dtype=torch.int64)
-    kernels.buckets(array(keys), array(hashes), size, out.numpy())
+    hash_buckets(array(keys), array(hashes), size, out.numpy())
     return out
 
 
 def uniform_torch(keys: Tensor, hashes: Tensor) -> Tensor:
     """`uniform` in PyTorch alone."""
-    return (
-        top(_hashes_torch(keys, hashes), kernels.CODE_BITS).float() + 0.5
-    ) * kernels.CODE_STEP - 1
+    return (_top(_hashes_torch(keys, hashes), CODE_BITS).float() + 0.5) * CODE_STEP - 1
 
 
 def uniform(keys: Tensor, hashes: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -58,5 +58,5 @@ def uniform(keys: Tensor, hashes: Tensor, dtype: torch.dtype = torch.float32) ->
     if not use_kernels(keys):
         return uniform_torch(keys, hashes).to(dtype)
     out = empty(len(keys), hashes.shape[1], dtype=dtype)
-    kernels.uniform(array(keys), array(hashes), array(out))
+    hash_levels(array(keys), array(hashes), array(out))
     return out

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from leanrec.kernels.compiler.workspace import Workspace
 from leanrec.kernels.data.batches import translate
-from leanrec.kernels.ids import distinct as kernels
+from leanrec.kernels.ids.distinct import distinct_arrays
 from leanrec.ops.tensors import array, use_kernels
 
 
@@ -16,7 +16,7 @@ def distinct_torch(ids: Tensor, bounds: np.ndarray) -> tuple[Tensor, np.ndarray,
     """`distinct` in PyTorch alone."""
     parts = [ids[start:stop].unique(return_inverse=True) for start, stop in pairwise(bounds)]
     starts = np.cumsum([0, *(len(values) for values, _ in parts)])
-    inverse = torch.cat([part[1] + start for part, start in zip(parts, starts, strict=False)])
+    inverse = torch.cat([own + start for (_, own), start in zip(parts, starts, strict=False)])
     return torch.cat([values for values, _ in parts]).long(), starts, inverse.int()
 
 
@@ -28,7 +28,7 @@ def distinct(ids: Tensor, bounds: np.ndarray) -> tuple[Tensor, np.ndarray, Tenso
     """
     if not use_kernels(ids):
         return distinct_torch(ids, bounds)
-    values, starts, inverse = kernels.distinct_arrays(array(ids), bounds, Workspace())
+    values, starts, inverse = distinct_arrays(array(ids), bounds, Workspace())
     return torch.from_numpy(values), starts, torch.from_numpy(inverse)
 
 

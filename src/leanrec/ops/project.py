@@ -1,7 +1,7 @@
 """The first dense layer, fused with the gather so that it does less arithmetic.
 
-`recurring` takes the fields with few distinct IDs in the batch, and the others take the plain
-product. `matrix`, `index`, `vocabs` and `starts` are as in `sums`.
+`recurring` takes the fields with few distinct IDs in the batch, and the others take an ordinary
+product. `matrix`, `index`, `vocabs` and `starts` are as in `kernels.forward.sums`.
 """
 
 from typing import Any
@@ -34,22 +34,22 @@ class _Project(torch.autograd.Function):
         wide = index.index_select(0, many)
         rest = blocks.index_select(1, many).flatten(1).to(dtype)
         flat = gather_fields(matrix, wide, blocks.shape[2], dtype).flatten(1)
-        ctx.plain = many, wide, vocabs[others], flat, rest
-        ctx.few = (array(matrix), array(blocks), runs, places)
+        ctx.many = many, wide, vocabs[others], flat, rest
+        ctx.few = recurring.Operands(array(matrix), array(blocks), runs, places)
         out = flat.new_empty(len(flat), len(bias))
-        recurring.forward(*ctx.few, array(index), array(bias), array(out))
+        recurring.forward(ctx.few, array(index), array(bias), array(out))
         return out.addmm_(flat, rest.T)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         gradient = gradients[0].contiguous()
-        many, wide, vocabs, flat, rest = ctx.plain
-        matrix_grad = empty(*ctx.few[0].shape).zero_()
-        blocks_grad = empty(*ctx.few[1].shape)
+        many, wide, vocabs, flat, rest = ctx.many
+        matrix_grad = empty(*ctx.few.matrix.shape).zero_()
+        blocks_grad = empty(*ctx.few.weight.shape)
         recurring_grads = recurring.backward(ctx.few, array(gradient), blocks_grad.numpy())
         units, _, dim = blocks_grad.shape
         vectors = matrix_grad.numpy()
-        for _, first, source, rows in ctx.few[2].tolist():
+        for _, first, source, rows in ctx.few.runs.tolist():
             vectors[first : first + rows, :dim] += recurring_grads[source : source + rows, :dim]
         blocks_grad.index_copy_(1, many, (flat.T @ gradient).float().T.view(units, len(many), dim))
         scatter_fields((gradient @ rest).view(len(flat), len(many), dim), wide, vocabs, matrix_grad)

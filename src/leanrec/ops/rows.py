@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from leanrec.kernels.train import rows as kernels
+from leanrec.kernels.train.rows import blend_records, decay_records, gather_into, update_records
 from leanrec.ops.tensors import array, empty, use_kernels
 
 
@@ -16,7 +16,7 @@ def gather(records: Tensor, rows: Tensor, clock: float) -> Tensor:
     if not use_kernels(records):
         return _decayed(records[rows], clock)
     out = empty(len(rows), records.shape[1] - 2)
-    kernels.gather(records.numpy(), array(rows), clock, out.numpy())
+    gather_into(records.numpy(), array(rows), clock, out.numpy())
     return out
 
 
@@ -25,7 +25,7 @@ def update(
 ) -> None:
     """Step distinct `rows` from the `values` gathered at `clock`, against their summed gradient."""
     if use_kernels(records):
-        kernels.update(records.numpy(), array(rows), clock, array(values), array(gradient), rate)
+        update_records(records.numpy(), array(rows), clock, array(values), array(gradient), rate)
         return
     summed = records[rows, -2:-1] + gradient.square().mean(1, keepdim=True)
     moved = values.detach() - rate * summed.rsqrt() * gradient
@@ -35,7 +35,7 @@ def update(
 def apply_decay(records: Tensor, clock: float) -> None:
     """Bring every row up to `clock`, and count from zero again."""
     if use_kernels(records):
-        kernels.apply_decay(records.numpy(), clock)
+        decay_records(records.numpy(), clock)
         return
     records[:, :-2] = _decayed(records, clock)
     records[:, -1] = 0
@@ -44,6 +44,6 @@ def apply_decay(records: Tensor, clock: float) -> None:
 def blend(records: Tensor, clock: float, mean: Tensor, weight: float) -> None:
     """Move `mean` by `weight` of the way to the rows as they stand at `clock`."""
     if use_kernels(records) and mean.is_contiguous():
-        kernels.blend(records.numpy(), clock, mean.numpy(), weight)
+        blend_records(records.numpy(), clock, mean.numpy(), weight)
     else:
         mean.lerp_(_decayed(records, clock), weight)

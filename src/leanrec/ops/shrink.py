@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanrec.kernels.train import shrink as kernels
+from leanrec.kernels.train.shrink import shrink_into
 from leanrec.ops.tensors import array, empty, use_kernels
 
 
@@ -14,7 +14,7 @@ class _Shrink(torch.autograd.Function):
     def forward(ctx: Any, values: Tensor, s: Tensor, offset: float) -> Tensor:
         out = empty(*values.shape)
         ctx.grads = empty(*values.shape)
-        kernels.forward(array(values), array(s), offset, out.numpy(), ctx.grads.numpy())
+        shrink_into(array(values), array(s), offset, out.numpy(), ctx.grads.numpy())
         return out
 
     @staticmethod

@@ -6,20 +6,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leanrec.kernels.forward import stack as kernels
+from leanrec.kernels.forward.stack import stack_grads, stack_rows
 from leanrec.ops.tensors import array, compute_dtype, empty, use_kernels
 
 
 def gather_fields(matrix: Tensor, index: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    """The forward kernel: `[batch, fields, dim]` in float32 or bfloat16."""
+    """`[batch, fields, dim]` in float32 or bfloat16."""
     out = empty(index.shape[1], len(index), dim, dtype=dtype)
-    kernels.forward(array(matrix), array(index), array(out))
+    stack_rows(array(matrix), array(index), array(out))
     return out
 
 
 def scatter_fields(gradient: Tensor, index: Tensor, vocabs: np.ndarray, out: Tensor) -> None:
-    """The backward kernel: add `[batch, fields, dim]` into the rows of `out`."""
-    kernels.backward(array(gradient), array(index), vocabs, array(out))
+    """Add `[batch, fields, dim]` into the rows of `out`."""
+    stack_grads(array(gradient), array(index), vocabs, array(out))
 
 
 class _Stack(torch.autograd.Function):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from leanrec.kernels.compiler.workspace import Workspace
-from leanrec.kernels.forward import sums as kernels
+from leanrec.kernels.forward.sums import FieldRows, Summary, add_up, sum_buffers
 from leanrec.kernels.train.grads import GradParts, matrix_grads
 from leanrec.ops.tensors import array, empty, use_kernels
 
@@ -21,18 +21,18 @@ def summarise(
     dim: int,
     pairwise: bool,
     workspace: Workspace,
-) -> kernels.Summary:
+) -> Summary:
     """The kernel's work, without autograd. The second term is zero unless it is `pairwise`."""
-    fields = array(matrix), array(index), vocabs
-    sums, terms = kernels.sum_buffers(workspace, len(starts) - 1, index.shape[1], dim * pairwise)
-    kernels.add_up(*fields, dim, sums, terms)
-    return kernels.Summary(*fields, starts, sums[0], terms[0])
+    fields = FieldRows(array(matrix), array(index), vocabs, starts)
+    sums, terms = sum_buffers(workspace, len(starts) - 1, index.shape[1], dim if pairwise else 0)
+    add_up(fields, dim, sums, terms)
+    return Summary(fields, sums[0], terms[0])
 
 
-def summary_grad(summary: kernels.Summary, grad_parts: GradParts) -> Tensor:
+def summary_grad(summary: Summary, grad_parts: GradParts) -> Tensor:
     """The gradient of the matrix."""
-    out = empty(*summary.matrix.shape)
-    matrix_grads(*summary[:4], grad_parts, 0, out.numpy())
+    out = empty(*summary.fields.matrix.shape)
+    matrix_grads(summary.fields, grad_parts, 0, out.numpy())
     return out
 
 
@@ -49,14 +49,14 @@ class _Sums(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         summary = ctx.summary
-        times = np.eye(2, dtype=np.float32)
-        parts = [
-            summary_grad(summary, GradParts(ctx.dim, sums, array(grads), own))
-            for sums, grads, own in zip(
-                (summary.sums[:0], summary.sums), gradients, times, strict=True
-            )
-            if grads is not None
-        ]
+        linear, pairwise = gradients
+        only_linear, only_pairwise = np.eye(2, dtype=np.float32)
+        terms = []
+        if linear is not None:
+            terms.append(GradParts(ctx.dim, summary.sums[:0], array(linear), only_linear))
+        if pairwise is not None:
+            terms.append(GradParts(ctx.dim, summary.sums, array(pairwise), only_pairwise))
+        parts = (summary_grad(summary, term) for term in terms)
         return functools.reduce(Tensor.add_, parts), None, None, None, None
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 def use_kernels(tensor: Tensor) -> bool:
-    """Whether `tensor` goes to a Numba kernel, and not to the plain PyTorch form."""
+    """Whether `tensor` goes to a Numba kernel, and not to the PyTorch form."""
     return tensor.is_cpu and not torch.compiler.is_compiling()
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from leanrec.kernels.ids import bits
-from leanrec.kernels.ids.find import SET, SMALL, find
+from leanrec.kernels.ids.find import SET, SMALL, IndexTables, find
 from leanrec.kernels.ids.hashing import MISSING, mixed
 from leanrec.storage.section import Tree, array_size, expect
 
@@ -113,9 +113,9 @@ class KeyIndex:
         return int(self.starts[-1])
 
     @property
-    def tables(self) -> tuple[np.ndarray, ...]:
+    def tables(self) -> IndexTables:
         """What the kernels search."""
-        return self._least, self._print_bits, self._sets, self._directory, self._words
+        return IndexTables(self._least, self._print_bits, self._sets, self._directory, self._words)
 
     def find(self, keys: np.ndarray, bounds: np.ndarray) -> np.ndarray:
         """The row of each key. Vocabulary `v` is asked for `keys[bounds[v]:bounds[v + 1]]`."""

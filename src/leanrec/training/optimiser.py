@@ -1,7 +1,7 @@
 """Row-wise Adagrad for the tables, and AdamW for the rest."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,8 +11,8 @@ from leanrec.host.torch_internals import fused_adamw
 from leanrec.kernels.compiler.jit import thread_count
 from leanrec.kernels.train import shared
 from leanrec.nn.rows import Rows
-from leanrec.ops import rows as kernels
 from leanrec.ops.distinct import distinct
+from leanrec.ops.rows import apply_decay, blend, gather, update
 from leanrec.ops.tensors import array, empty, large_empty
 
 FIRST_SQUARES = 0.1
@@ -28,20 +28,24 @@ class _SummedRows(torch.autograd.Function):
     ) -> Tensor:
         given = np.empty(0, np.float32) if weights is None else array(weights.float()).ravel()
         ctx.optimiser = optimiser
-        ctx.read = (*optimiser.records, array(picks), given)
+        ctx.picked = shared.Picked(*optimiser.records, array(picks), given)
         out = empty(len(picks), table.shape[1])
-        shared.read(*ctx.read, out.numpy())
+        shared.read(ctx.picked, out.numpy())
         return out
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         learned = ctx.needs_input_grad[2]
-        parts = np.zeros((thread_count(), len(ctx.read[3]) * learned), np.float32)
-        shared.write(*ctx.read, array(gradients[0]), ctx.optimiser.rate, parts)
-        weights_grad = (
-            torch.from_numpy(parts.sum(0).reshape(ctx.read[2].shape)) if learned else None
-        )
-        return None, None, weights_grad, None
+        parts = np.zeros((thread_count(), len(ctx.picked.weights) if learned else 0), np.float32)
+        shared.write(ctx.picked, array(gradients[0]), ctx.optimiser.rate, parts)
+        if not learned:
+            return None, None, None, None
+        return None, None, torch.from_numpy(parts.sum(0).reshape(ctx.picked.picks.shape)), None
+
+
+class _Gathered(NamedTuple):
+    rows: Tensor
+    values: Tensor
 
 
 class RowAdagrad:
@@ -69,7 +73,7 @@ class RowAdagrad:
         self._time = np.zeros(())
         self.lr_scale = 1.0
         self._asked = False
-        self._read: tuple[Tensor, Tensor] | None = None
+        self._read: _Gathered | None = None
 
     @property
     def _clock(self) -> float:
@@ -97,24 +101,26 @@ class RowAdagrad:
         inverse = None
         if not self._distinct:
             rows, _, inverse = distinct(rows, np.array([0, len(rows)]))
-        values = kernels.gather(self._records, rows, self._clock).requires_grad_()
-        self._read = rows, values
+        values = gather(self._records, rows, self._clock).requires_grad_()
+        self._read = _Gathered(rows, values)
         return values, inverse
 
     def touched(self) -> tuple[Tensor, Tensor]:
         """The distinct rows last read, and their gradient."""
-        if self._read is None or (grad := self._read[1].grad) is None:
+        if self._read is None or (grad := self._read.values.grad) is None:
             return self._records[:0, 0].long(), self._records[:0, 2:]
-        return self._read[0], grad
+        return self._read.rows, grad
 
     def step(self, touched: tuple[Tensor, Tensor] | None = None) -> None:
         """Apply the gradient of the rows last read, or else `touched`."""
-        if touched and len(touched[0]):
-            values = kernels.gather(self._records, touched[0], self._clock)
-            kernels.update(self._records, touched[0], self._clock, values, touched[1], self.rate)
-        elif not touched and self._read and (grad := self._read[1].grad) is not None:
+        if touched:
+            rows, grad = touched
+            if len(rows):
+                values = gather(self._records, rows, self._clock)
+                update(self._records, rows, self._clock, values, grad, self.rate)
+        elif self._read and self._read.values.grad is not None:
             rows, values = self._read
-            kernels.update(self._records, rows, self._clock, values, grad, self.rate)
+            update(self._records, rows, self._clock, values, self._read.values.grad, self.rate)
         self.tick()
 
     @property
@@ -141,12 +147,12 @@ class RowAdagrad:
     def apply_decay(self) -> None:
         """Bring every row's decay up to date, so that the table's weight can be read directly."""
         if self._clock and self._table.weight.data_ptr() == self._records.data_ptr():
-            kernels.apply_decay(self._records, self._clock)
+            apply_decay(self._records, self._clock)
             self._time.fill(0)
 
     def blend(self, mean: Tensor, weight: float) -> None:
-        """Move `mean` by `weight` of the way to the table, which need not be settled."""
-        kernels.blend(self._records, self._clock, mean, weight)
+        """Move `mean` by `weight` of the way to the table, whose decay need not be up to date."""
+        blend(self._records, self._clock, mean, weight)
 
     def release(self) -> None:
         """Leave the table as an ordinary parameter again."""

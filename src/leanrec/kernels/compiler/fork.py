@@ -45,9 +45,10 @@ def _borrowed(context: Any, builder: Any, kind: Any, value: Any) -> Any:
     """`value` with arrays that count no references, over which the threads would contend."""
     if isinstance(kind, types.Array):
         return without_owner(context, builder, kind, value)
-    for at, part in enumerate(kind if isinstance(kind, types.BaseTuple) else ()):
-        own = _borrowed(context, builder, part, builder.extract_value(value, at))
-        value = builder.insert_value(value, own, at)
+    if isinstance(kind, types.BaseTuple):
+        for at, part in enumerate(kind):
+            own = _borrowed(context, builder, part, builder.extract_value(value, at))
+            value = builder.insert_value(value, own, at)
     return value
 
 
@@ -82,11 +83,12 @@ def fork(_: Any, kernel: Any, tasks: Any, arguments: Any) -> Any:
         shared = builder.module.globals.get("leanrec_pool")
         address = builder.load(shared or ir.GlobalVariable(builder.module, _WORD, "leanrec_pool"))
         many = builder.icmp_signed(">", args[1], _WORD(1))
-        with builder.if_else(builder.and_(many, cgutils.is_true(builder, address))) as branches:
-            with branches[0]:
+        parallel = builder.and_(many, cgutils.is_true(builder, address))
+        with builder.if_else(parallel) as (on_threads, in_turn):
+            with on_threads:
                 spread = builder.inttoptr(address, _LOOP.as_pointer())
                 builder.call(spread, [args[1], work_at, job_at])
-            with branches[1], cgutils.for_range(builder, args[1]) as task:
+            with in_turn, cgutils.for_range(builder, args[1]) as task:
                 builder.call(work, [task.index, job_at])
         failed = builder.load(cgutils.gep_inbounds(builder, job, 0, 0))
         with cgutils.if_unlikely(builder, cgutils.is_true(builder, failed)):

@@ -1,4 +1,9 @@
-"""How kernels are compiled and launched."""
+"""How kernels are compiled and launched.
+
+A decorator says where a function runs: `inline` inside its caller, `serial` on the calling thread,
+and `threaded` once on each thread, which takes its `share` of the work. A `phased` kernel forks
+several times, for work in which every thread must finish one part before any starts the next.
+"""
 
 import functools
 import sys

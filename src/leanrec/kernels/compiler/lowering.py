@@ -1,4 +1,8 @@
-"""What the vector intrinsics share: the processor's features, and pieces of LLVM code."""
+"""What the vector intrinsics share: the processor's features, and pieces of LLVM code.
+
+An intrinsic is a function that Numba does not compile from Python: it writes LLVM instructions
+through a `builder`. That is how a kernel gets a type that Numba lacks, such as a vector register.
+"""
 
 from typing import Any
 

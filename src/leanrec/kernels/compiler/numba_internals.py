@@ -51,7 +51,8 @@ def without_owner(context: Any, builder: Any, kind: Any, value: Any) -> Any:
 def call_and_catch(context: Any, builder: Any, compiled: Any, arguments: list[Any]) -> Any:
     """Emit a call of a compile result. Gives an LLVM flag that says whether it raised."""
     called = compiled.fndesc, compiled.signature, arguments
-    return context.call_internal_no_propagate(builder, *called)[0].is_error
+    status, _ = context.call_internal_no_propagate(builder, *called)
+    return status.is_error
 
 
 def cache_folders(function: Callable[..., Any]) -> list[Path]:
@@ -90,7 +91,9 @@ class _Caches(caching.NullCache):
         folders: Callable[[], Sequence[Path]],
         on_write: Callable[[Path], None],
     ) -> None:
-        self._function, self._folders, self._on_write = function, folders, on_write
+        self._function = function
+        self._folders = folders
+        self._on_write = on_write
 
     @cached_property
     def _caches(self) -> list[_FolderCache]:

@@ -72,10 +72,10 @@ def load(_: Any, array: Any, at: Any, count: Any) -> Any:
         slot = cgutils.alloca_once(builder, kind)
         # With AVX-512 a masked load is as quick as a whole one.
         whole = builder.icmp_signed(">=", args[2], args[2].type(LANES))
-        with builder.if_else(cgutils.false_bit if AVX512 else whole) as branches:
-            with branches[0]:
+        with builder.if_else(cgutils.false_bit if AVX512 else whole) as (then, otherwise):
+            with then:
                 builder.store(builder.load(place, align=align, typ=kind), slot)
-            with branches[1]:
+            with otherwise:
                 masked = (place, I32(align), _mask(builder, args[2]), kind(None))
                 builder.store(call(builder, f"llvm.masked.load.{name}.p0", kind, *masked), slot)
         value = builder.load(slot)
@@ -104,13 +104,13 @@ def store(_: Any, array: Any, at: Any, count: Any, value: Any) -> Any:
                 return
             size = sizes[0]
             test = builder.icmp_signed(">=" if size == LANES else "==", args[2], args[2].type(size))
-            with builder.if_else(test) as branches:
-                with branches[0]:
+            with builder.if_else(test) as (then, otherwise):
+                with then:
                     first = ir.VectorType(I32, size)(list(range(size)))
                     part = builder.shuffle_vector(lanes, lanes, first)
                     place = address(context, builder, signature, args, part.type)
                     builder.store(part, place, align=align)
-                with branches[1]:
+                with otherwise:
                     write(sizes[1:])
 
         write((LANES, 8, 4, 1))
@@ -190,11 +190,7 @@ def ones(_: Any, word: Any) -> Any:
 @intrinsic
 def splat(_: Any, value: Any) -> Any:
     """`value` in every lane."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return broadcast(builder, args[0])
-
-    return vector(types.float32), emit
+    return vector(types.float32), lambda context, builder, _, args: broadcast(builder, args[0])
 
 
 @intrinsic
@@ -231,11 +227,7 @@ def _held(builder: Any, value: Any, low: Any, high: Any) -> Any:
 @intrinsic
 def clamp(_: Any, value: Any, low: Any, high: Any) -> Any:
     """Each lane held between those of `low` and `high`."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _held(builder, *args)
-
-    return value(value, value, value), emit
+    return value(value, value, value), lambda context, builder, _, args: _held(builder, *args)
 
 
 @intrinsic

@@ -1,4 +1,8 @@
-"""Scratch arrays for kernels."""
+"""Scratch arrays for kernels.
+
+Every training step needs arrays of about the same sizes. New ones would start outside the cache,
+so a workspace hands out the same memory again by name, and grows it when a batch needs more.
+"""
 
 import math
 
@@ -6,7 +10,7 @@ import numpy as np
 
 
 class Workspace:
-    """Arrays that keep their place from step to step, and so stay in the cache of the same core."""
+    """Arrays that keep their place from step to step."""
 
     def __init__(self) -> None:
         self._held: dict[str, np.ndarray] = {}

@@ -1,4 +1,8 @@
-"""Picking a batch's examples out of a data set."""
+"""Picking a batch's examples out of a data set.
+
+The shuffled order is computed place by place, and never stored. The picked rows lie all over
+memory, so the time goes in cache misses, and each kernel fetches rows well before it copies them.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -9,7 +13,9 @@ from leanrec.kernels.compiler.jit import in_parallel, serial, share, threaded
 from leanrec.kernels.compiler.simd import claim, prefetch
 from leanrec.kernels.ids.hashing import mix
 
-_BLOCK, _AHEAD, _ROWS = 16, 32, 10_000
+_BLOCK = 16  # rows that are copied together
+_AHEAD = 32  # rows
+_ROWS = 10_000  # that a thread takes at a time
 
 
 @serial
@@ -34,8 +40,11 @@ def shuffled(count: int, keys: np.ndarray, first: int, last: int) -> np.ndarray:
         done = waiting
         waiting = 0
         for at in range(done):
-            number, place = numbers[at], places[at]
-            out[place], numbers[waiting], places[waiting] = number, number, place
+            # Every number is written, with no branch. Only one that is too large stays waiting.
+            number = numbers[at]
+            place = places[at]
+            out[place] = numbers[waiting] = number
+            places[waiting] = place
             waiting += number >= uint64(count)
     return out
 
@@ -75,8 +84,9 @@ def take_columns(
                 claim(out, to + uint64(block + _AHEAD))
                 for at in range(uint64(block), uint64(stop)):
                     out[to + at] = flat[uint64(picks[at] * columns + column)]
-            for at in range(uint64(block), uint64(stop if labelled else block)):
-                picked[at] = labels[uint64(picks[at])]
+            if labelled:
+                for at in range(uint64(block), uint64(stop)):
+                    picked[at] = labels[uint64(picks[at])]
 
 
 @serial
@@ -93,7 +103,8 @@ def take_lists(
     out = np.empty(ends[-1], items.dtype)
     for at in range(len(picks)):
         prefetch(items, firsts[min(at + _BLOCK, len(picks) - 1)])
-        source, to = uint64(firsts[at]), uint64(ends[at])
+        source = uint64(firsts[at])
+        to = uint64(ends[at])
         for item in range(uint64(ends[at + 1]) - to):
             out[to + item] = items[source + item]
     return out, ends
@@ -128,7 +139,8 @@ def decode(
 
     A code that is not in `starts[v]:starts[v + 1]` gets a key of its own, and the row 0.
     """
-    found, places = out[0], out[1]
+    found = out[0]
+    places = out[1]
     for vocab in range(task, len(bounds) - 1, tasks):
         for at in range(uint64(bounds[vocab]), uint64(bounds[vocab + 1])):
             code = codes[at]
@@ -148,13 +160,15 @@ def pick_codes(
     table: np.ndarray, places: np.ndarray, picks: np.ndarray, counts: np.ndarray
 ) -> np.ndarray:
     """`table[places[picks]]`, each of which adds one to `counts` unless that is empty."""
-    out, found = np.empty(len(picks), table.dtype), np.zeros(len(table), np.int32)
+    out = np.empty(len(picks), table.dtype)
+    found = np.zeros(len(table), np.int32)
     for at in range(len(picks)):
         place = uint64(places[uint64(picks[at])])
         out[at] = table[place]
         found[place] += 1
-    for place in range(len(table) if len(counts) else 0):
-        counts[uint64(table[place])] += found[place]
+    if len(counts):
+        for place in range(len(table)):
+            counts[uint64(table[place])] += found[place]
     return out
 
 
@@ -171,7 +185,7 @@ def take_rows(values: np.ndarray, picks: np.ndarray) -> np.ndarray:
 
 
 @serial
-def _turn(columns: np.ndarray, out: np.ndarray) -> None:
+def _transpose(columns: np.ndarray, out: np.ndarray) -> None:
     for block in range(0, len(out), 4 * _BLOCK):
         for column in range(len(columns)):
             for row in range(uint64(block), uint64(min(block + 4 * _BLOCK, len(out)))):
@@ -181,7 +195,9 @@ def _turn(columns: np.ndarray, out: np.ndarray) -> None:
 def side_by_side(columns: Sequence[np.ndarray]) -> np.ndarray:
     """`np.stack(columns, 1)`, without a cache miss for each element."""
     out = np.empty((len(columns[0]), len(columns)), np.result_type(*columns))
-    return _in_blocks(out, lambda rows: _turn(np.array([one[rows] for one in columns]), out[rows]))
+    return _in_blocks(
+        out, lambda rows: _transpose(np.array([one[rows] for one in columns]), out[rows])
+    )
 
 
 @serial

@@ -1,4 +1,7 @@
-"""Moving some columns of a matrix of integers to a narrower type, and back."""
+"""Moving some columns of a matrix of integers to a narrower type, and back.
+
+Most columns span few values. Less their least value they fit a byte or two, which shrinks a spill.
+"""
 
 import numpy as np
 from numba import uint64
@@ -9,7 +12,8 @@ from leanrec.kernels.compiler.jit import serial
 @serial
 def column_ranges(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The least and the most of each column. There must be a row."""
-    least, most = values[0].copy(), values[0].copy()
+    least = values[0].copy()
+    most = values[0].copy()
     for row in range(len(values)):
         for column in range(len(least)):
             least[column] = min(least[column], values[row, column])

@@ -1,4 +1,8 @@
-"""Making some of a batch's IDs look new. Field `f` has `ids[starts[f]:starts[f + 1]]`."""
+"""Making some of a batch's IDs look new, so that training prepares a model for unseen ones.
+
+`hide` sends IDs to the unseen row. IDs whose keys were not kept share one code, and `scatter` has
+them hash anywhere, as their keys would. Field `f` has `ids[starts[f]:starts[f + 1]]`.
+"""
 
 import numpy as np
 from numba import int64, uint64
@@ -17,7 +21,9 @@ def scatter(
         found = 0
         for at in range(len(own)):
             found += own[at] == rare[field]
-        for at in range(len(own) if found else 0):
+        if not found:
+            continue
+        for at in range(len(own)):
             new = -1 - int64(mix(uint64(seed + starts[field] + at)) >> uint64(34))
             own[at] = new if own[at] == rare[field] else own[at]
 

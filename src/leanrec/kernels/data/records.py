@@ -1,6 +1,8 @@
 """Splitting delimited text into columns, with the checks that no fast parser makes in full.
 
-`text` must go on for WINDOW line feeds past the `size` bytes that count.
+One pass finds where the cells end, from a bit mask of WINDOW bytes at a time. A second copies the
+wanted columns out, in Arrow's layout. `text` must go on for WINDOW line feeds past the `size` bytes
+that count.
 """
 
 import numpy as np
@@ -26,7 +28,7 @@ _ROWS = 64  # that are copied together, so that their text stays in cache
 @inline
 def _past_quotes(text: np.ndarray, at: int, size: int) -> tuple[int, int]:
     """Where the quoted value that opens at `at` ends, and how many line feeds it holds."""
-    at = at + 1
+    at += 1
     lines = 0
     while at < size and (text[at] != _QUOTE or text[at + 1] == _QUOTE):
         lines += text[at] == _LF
@@ -56,18 +58,19 @@ def find_cells(
                 break
             window = at
             ends = cell_ends(text, at, separator)
-            inner_lines = inner_lines + inner
+            inner_lines += inner
             if not ends & uint64(1):
                 return rows, done, lines, BAD_QUOTE
         while not ends:
             window += WINDOW
             ends = cell_ends(text, window, separator)
-        below = ends - uint64(1)
+        below = ends - uint64(1)  # the lowest bit of `ends` is the next end: find it, and clear it
         at = window + int64(ones(below & ~ends))
-        ends = ends & below
+        ends &= below
         if at >= size:
             break
-        found, at = found + 1, at + 1
+        found += 1
+        at += 1
         if text[uint64(at - 1)] == separator:
             continue
         if text[at - 1] == _CR and at == size:  # its line feed may be in the next block
@@ -78,9 +81,10 @@ def find_cells(
         elif text[done:at].max() > _SPACE:  # a blank line is no record of several fields
             return rows, done, lines, found
         if text[at - 1] == _CR and text[at] == _LF:
-            window, at, ends = at + 1, at + 1, cell_ends(text, at + 1, separator)
+            window = at = at + 1
+            ends = cell_ends(text, at, separator)
         done = at
-        lines = lines + inner_lines + 1
+        lines += inner_lines + 1
         inner_lines = 0
         found = 0
     return rows, done, lines, WELL_FORMED
@@ -90,15 +94,16 @@ def find_cells(
 def _unquote(text: np.ndarray, at: int, stop: int, out: np.ndarray, to: int) -> int:
     while at < stop:
         out[to] = text[at]
-        at = at + 1 + (text[at] == _QUOTE)
-        to = to + 1
+        at += 1 + (text[at] == _QUOTE)
+        to += 1
     return to
 
 
 @inline
 def _fetch(text: np.ndarray, bounds: np.ndarray, first: int, part: int, parts: int) -> None:
     """One of `parts` of the block from row `first`. The processor cannot foresee these reads."""
-    first, last = min(first, len(bounds) - 1), min(first + _ROWS, len(bounds) - 1)
+    last = min(first + _ROWS, len(bounds) - 1)
+    first = min(first, len(bounds) - 1)
     start, stop = share(part, parts, bounds[last, 0] - bounds[first, 0])
     for line in range(start, stop, WINDOW):
         prefetch(text, bounds[first, 0] + line)

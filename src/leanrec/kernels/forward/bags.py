@@ -1,4 +1,9 @@
-"""Pooling lists of rows. List `b` holds the rows `index[offsets[b]:offsets[b + 1]]`."""
+"""Pooling lists of rows into their means or weighted sums, and the gradients of that.
+
+List `b` holds the rows `index[offsets[b]:offsets[b + 1]]`. Its sum stays in a register while later
+rows are fetched. Going back, lists share rows, so each thread adds into its own copy of the
+gradient. A row's last float, its linear weight, is `lone` if it would need a vector to itself.
+"""
 
 import numpy as np
 from numba import float32, uint64
@@ -53,8 +58,8 @@ def pool_rows(
                 at = index[uint64(item)] * width
                 weight = _weight(weights, item, last - first)
                 summed = summed + splat(weight) * load(floats, at + column, whole - column)
-                lone = lone + weight * floats[uint64(at + width - 1)]
-                item = item + 1
+                lone += weight * floats[uint64(at + width - 1)]
+                item += 1
             target[uint64((bag + 1) * width - 1)] = lone
             store(target, bag * width + column, whole - column, summed)
             column += LANES
@@ -76,25 +81,25 @@ def pool_into(
 
 
 @serial
-def _spread_some(
+def _add_to_copy(
     group: int,
     groups: int,
     index: np.ndarray,
     offsets: np.ndarray,
     weights: np.ndarray,
     gradient: np.ndarray,
-    copies: tuple[np.ndarray, np.ndarray],
+    sums: np.ndarray,
+    lones: np.ndarray,
 ) -> None:
-    """`sums` is `[parts, rows, LANES]`: adding into a vector that straddles cache lines is slow."""
+    """`sums` is `[groups, parts, rows, LANES]`, so that no vector straddles cache lines."""
     batch, width = gradient.shape
     grads = gradient.ravel()
     start, stop = share(group, groups, batch)
-    sums = copies[0][group]
-    lones = copies[1][group]
-    sums.fill(0)
-    lones.fill(0)
-    for part in range(len(sums)):
-        own = sums[part]
+    own_lones = lones[group]
+    own_lones.fill(0)
+    sums[group].fill(0)
+    for part in range(sums.shape[1]):
+        own = sums[group, part]
         left = in_vectors(width) - part * LANES
         for bag in range(start, stop):
             item = offsets[uint64(bag)]
@@ -108,12 +113,12 @@ def _spread_some(
                 weight = _weight(weights, item, length)
                 add(own, row * LANES, LANES, splat(weight) * grad)
                 if part == 0:
-                    lones[uint64(row)] += weight * lone
+                    own_lones[uint64(row)] += weight * lone
                 item += 1
 
 
 @serial
-def _add_copies(
+def _join_copies(
     task: int, tasks: int, sums: np.ndarray, lones: np.ndarray, out: np.ndarray
 ) -> None:
     groups, parts, rows, _ = sums.shape
@@ -128,8 +133,8 @@ def _add_copies(
             copy = 0
             while copy < groups:
                 summed = summed + load(sums, ((copy * parts + part) * rows + row) * LANES, LANES)
-                lone = lone + lones[copy, uint64(row)]
-                copy = copy + 1
+                lone += lones[copy, uint64(row)]
+                copy += 1
             if whole:
                 store(floats, row * width + part * LANES, whole - part * LANES, summed)
             if whole < width:
@@ -137,7 +142,7 @@ def _add_copies(
 
 
 @phased
-def spread(
+def pool_grads(
     tasks: int,
     index: np.ndarray,
     offsets: np.ndarray,
@@ -152,8 +157,8 @@ def spread(
     groups = max(min(tasks, len(index) // max(rows, 1)), 1)
     sums = aligned(groups * parts * rows * LANES).reshape(groups, parts, rows, LANES)
     lones = np.empty((groups, rows), np.float32)
-    fork(_spread_some, groups, (index, offsets, weights, gradient, (sums, lones)))
-    fork(_add_copies, tasks, (sums, lones, out))
+    fork(_add_to_copy, groups, (index, offsets, weights, gradient, sums, lones))
+    fork(_join_copies, tasks, (sums, lones, out))
 
 
 @serial
@@ -174,11 +179,11 @@ def dot_rows(
                 summed = summed + query * load(matrix, at + column, width - column)
                 column += LANES
             out[uint64(item)] = total(summed)
-            item = item + 1
+            item += 1
 
 
 @threaded
-def dots(
+def dot_into(
     task: int,
     tasks: int,
     matrix: np.ndarray,
@@ -187,5 +192,6 @@ def dots(
     queries: np.ndarray,
     out: np.ndarray,
 ) -> None:
+    """`dot_rows` on all threads."""
     first, last = share(task, tasks, len(queries))
     dot_rows(matrix, index, offsets[first:], queries[first:last], out)

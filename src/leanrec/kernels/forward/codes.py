@@ -1,6 +1,7 @@
-"""Universal hashes of keys: `(a * mix(key) + b) mod 2^64`, of which the top bits are used.
+"""Many independent hashes of each key, for the methods that store no vocabulary.
 
-The multipliers follow from a seed, so nothing is stored. int64 arithmetic wraps, as it must.
+Each is `(a * mix(key) + b) mod 2^64`, of which the top bits are used. `hashes` is `[2, count]`:
+every `a`, then every `b`. They follow from a seed, so nothing is stored.
 """
 
 import numpy as np
@@ -8,17 +9,17 @@ from numba import float32, int32, uint64
 
 from leanrec.kernels.compiler.jit import share, threaded
 from leanrec.kernels.compiler.simd import LANES, load, store
-from leanrec.kernels.ids.hashing import PRIMES, mix
+from leanrec.kernels.ids.hashing import mix
 
-P2, P3 = (int(prime.view(np.int64)) for prime in PRIMES[1:3])
 CODE_BITS = 20
 CODE_STEP = 2.0 ** (1 - CODE_BITS)
 
 
 @threaded
-def buckets(
+def hash_buckets(
     task: int, tasks: int, keys: np.ndarray, hashes: np.ndarray, size: int, out: np.ndarray
 ) -> None:
+    """Each hash as a bucket below `size`."""
     first, last = share(task, tasks, len(keys))
     for at in range(first, last):
         key = mix(uint64(keys[at]))
@@ -28,8 +29,12 @@ def buckets(
 
 
 @threaded
-def uniform(task: int, tasks: int, keys: np.ndarray, hashes: np.ndarray, out: np.ndarray) -> None:
-    multipliers, addends = hashes[0], hashes[1]
+def hash_levels(
+    task: int, tasks: int, keys: np.ndarray, hashes: np.ndarray, out: np.ndarray
+) -> None:
+    """Each hash as one of `2^CODE_BITS` evenly spaced levels inside (-1, 1)."""
+    multipliers = hashes[0]
+    addends = hashes[1]
     first, last = share(task, tasks, len(keys))
     width = out.shape[1]
     line = np.empty(out.shape[1], np.float32)

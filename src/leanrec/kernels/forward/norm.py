@@ -1,24 +1,14 @@
 """Batch normalisation and Mish in one, for rows that each stand for several examples.
 
 `shares` is each row's part of the batch, and sums to 1. With it, the result and its gradients are
-those of the batch in which every row is repeated.
+those of the batch in which every row is repeated. Each way takes two passes, because the second
+needs sums over all rows. A thread writes its part of those to its own `sums[task]`.
 """
-
-from collections.abc import Callable
 
 import numpy as np
 
-from leanrec.kernels.compiler.jit import inline, share, thread_count, threaded
+from leanrec.kernels.compiler.jit import inline, share, threaded
 from leanrec.kernels.compiler.simd import LANES, add, exp, load, splat, store
-
-EPSILON = 1e-5
-
-
-def totals(kernel: Callable[..., None], values: np.ndarray, *others: np.ndarray) -> np.ndarray:
-    """`[2, width]`: the total of the sums that a kernel's threads write."""
-    sums = np.zeros((thread_count(), 2, values.shape[1]), np.float32)
-    kernel(values, *others, sums)
-    return sums.sum(0)
 
 
 @inline
@@ -29,7 +19,7 @@ def _keep(mine: np.ndarray, out: np.ndarray) -> None:
 
 
 @threaded
-def moments(
+def sum_moments(
     task: int, tasks: int, values: np.ndarray, shares: np.ndarray, sums: np.ndarray
 ) -> None:
     """Each thread's weighted sums of `x - x[0]` and of its square. The shift keeps precision."""
@@ -47,7 +37,7 @@ def moments(
 
 
 @threaded
-def activate(
+def affine_mish(
     task: int, tasks: int, values: np.ndarray, affine: np.ndarray, out: np.ndarray
 ) -> None:
     """`mish(x * affine[0] + affine[1])`, where `tanh(softplus(z)) = n / (n + 2)`."""
@@ -66,7 +56,7 @@ def activate(
 
 
 @threaded
-def grads(
+def mish_grads(
     task: int,
     tasks: int,
     values: np.ndarray,
@@ -79,7 +69,9 @@ def grads(
     rows, width = values.shape
     first, last = share(task, tasks, rows)
     mine = np.zeros((2, width + LANES), np.float32)
-    one, two, four = splat(1.0), splat(2.0), splat(4.0)
+    one = splat(1.0)
+    two = splat(2.0)
+    four = splat(4.0)
     for row in range(first, last):
         for column in range(0, width, LANES):
             at = row * width + column
@@ -92,17 +84,13 @@ def grads(
             grad = (n + four * z * (e * (e + one) * inverse)) * inverse * load(gradient, at, left)
             store(out, at, left, grad)
             add(mine, column, LANES, grad)
-            add(
-                mine,
-                width + LANES + column,
-                LANES,
-                grad * (x - load(affine, 2 * width + column, left)),
-            )
+            centred = x - load(affine, 2 * width + column, left)
+            add(mine, width + LANES + column, LANES, grad * centred)
     _keep(mine, sums[task])
 
 
 @threaded
-def recentre(
+def norm_grads(
     task: int,
     tasks: int,
     values: np.ndarray,
@@ -110,7 +98,7 @@ def recentre(
     terms: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """`out = out * terms[0] - share * (terms[1] + x * terms[2])`."""
+    """From Mish's gradient to that of `x`: `out * terms[0] - share * (terms[1] + x * terms[2])`."""
     rows, width = values.shape
     first, last = share(task, tasks, rows)
     for row in range(first, last):

@@ -13,7 +13,7 @@ from leanrec.kernels.forward.bags import pool_rows
 from leanrec.kernels.forward.head import Head, score_some
 from leanrec.kernels.ids.buckets import bucket_key
 from leanrec.kernels.ids.distinct import number_distinct
-from leanrec.kernels.ids.find import row_of
+from leanrec.kernels.ids.find import IndexTables, row_of
 from leanrec.kernels.ids.hashing import MISSING, cross
 
 FIELD = np.dtype([(name, np.int64) for name in ("vocab", "counter", "first_source", "end_source")])
@@ -58,8 +58,8 @@ def table_rows(
     numbers: np.ndarray,
     size: int,
     plan: FieldPlan,
-    index: tuple,
-    counters: tuple,
+    index: IndexTables,
+    counters: IndexTables,
     unseen_rows: np.ndarray,
     unseen: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

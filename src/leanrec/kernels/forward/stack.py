@@ -1,18 +1,22 @@
 """Laying the fields' vectors side by side, in the type that the dense layers multiply.
 
-`matrix`, `index` and `vocabs` are as in `sums`.
+Forward, threads share the examples. Backward, examples add into the same rows, so threads share
+the vocabularies instead, and need no lock. `matrix`, `index` and `vocabs` are as in `sums`.
 """
 
 import numpy as np
 
 from leanrec.kernels.compiler.jit import share, threaded
-from leanrec.kernels.compiler.simd import LANES, load, store
+from leanrec.kernels.compiler.simd import LANES, add, load, store
 
 _BLOCK = 32
 
 
 @threaded
-def forward(task: int, tasks: int, matrix: np.ndarray, index: np.ndarray, out: np.ndarray) -> None:
+def stack_rows(
+    task: int, tasks: int, matrix: np.ndarray, index: np.ndarray, out: np.ndarray
+) -> None:
+    """Fill `out`, which is `[batch, fields, dim]`."""
     batch, fields, dim = out.shape
     width = matrix.shape[1]
     first, last = share(task, tasks, batch)
@@ -25,7 +29,7 @@ def forward(task: int, tasks: int, matrix: np.ndarray, index: np.ndarray, out: n
 
 
 @threaded
-def backward(
+def stack_grads(
     task: int,
     tasks: int,
     gradient: np.ndarray,
@@ -33,6 +37,7 @@ def backward(
     vocabs: np.ndarray,
     out: np.ndarray,
 ) -> None:
+    """Add the `gradient` of the stacked vectors into `out`, the matrix's."""
     batch, fields, dim = gradient.shape
     width = out.shape[1]
     for block in range(0, batch, _BLOCK):
@@ -44,4 +49,4 @@ def backward(
                 for example in range(block, min(block + _BLOCK, batch)):
                     at = index[field, example] * width + column
                     grad = load(gradient, (example * fields + field) * dim + column, left)
-                    store(out, at, left, load(out, at, left) + grad)
+                    add(out, at, left, grad)

@@ -1,8 +1,11 @@
 """The linear and pairwise terms of a factorisation machine, straight from distinct rows.
 
+The dot products of all pairs of vectors add up to half of `|sum|^2 - sum of |vector|^2`, so one
+pass over the fields gives both terms, and no `[batch, fields, dim]` array is built.
+
 `matrix` is `[rows, width]`: `dim` floats of embedding, then the linear weight if `width > dim`.
-`index` is int32 `[fields, batch]`. Field `f` reads only the rows of its vocabulary `o = vocabs[f]`,
-which are `starts[o]:starts[o + 1]`.
+`index` is int32 `[fields, batch]`. Field `f` reads only the rows of its vocabulary `v = vocabs[f]`,
+which are `starts[v]:starts[v + 1]`.
 """
 
 from typing import NamedTuple
@@ -16,14 +19,19 @@ from leanrec.kernels.compiler.simd import LANES, add, load, splat, total
 from leanrec.kernels.compiler.workspace import Workspace
 
 
-class Summary(NamedTuple):
-    """A batch's fields, and what they add up to."""
+class FieldRows(NamedTuple):
+    """A batch's fields as rows of a matrix. `rows` is their `index`."""
 
     matrix: np.ndarray
     rows: np.ndarray
-    """The fields' `index`."""
     vocabs: np.ndarray
     starts: np.ndarray
+
+
+class Summary(NamedTuple):
+    """A batch's fields, and what they add up to."""
+
+    fields: FieldRows
     sums: np.ndarray
     """`[parts, batch, LANES]`: each example's summed vector, in whole parts."""
     terms: np.ndarray
@@ -60,15 +68,21 @@ def add_fields(
     for at in range(0, len(fields), 4):
         p = _start(index, fields, at, first)
         q = _start(index, fields, at + 1, first)
-        r, s = _start(index, fields, at + 2, first), _start(index, fields, at + 3, first)
-        second, third, fourth = at + 1 < len(fields), at + 2 < len(fields), at + 3 < len(fields)
+        r = _start(index, fields, at + 2, first)
+        s = _start(index, fields, at + 3, first)
+        # A field past the end is multiplied by its flag, which keeps branches out of the loop.
+        second = at + 1 < len(fields)
+        third = at + 2 < len(fields)
+        fourth = at + 3 < len(fields)
         for part in range(max(len(sums), 1)):
             column = part * LANES
             left = dim - part * LANES
             weighted = width > dim and part == 0
             for one in range(count):
-                i, j = rows[uint64(p + one)] * width, rows[uint64(q + one)] * width
-                k, m = rows[uint64(r + one)] * width, rows[uint64(s + one)] * width
+                i = rows[uint64(p + one)] * width
+                j = rows[uint64(q + one)] * width
+                k = rows[uint64(r + one)] * width
+                m = rows[uint64(s + one)] * width
                 if len(sums):
                     a = load(floats, i + column, left)
                     b = load(floats, j + column, left * second)
@@ -95,14 +109,7 @@ def finish(sums: np.ndarray, first: int, last: int, terms: np.ndarray) -> None:
 
 @serial
 def add_vocabs(
-    group: int,
-    groups: int,
-    matrix: np.ndarray,
-    index: np.ndarray,
-    vocabs: np.ndarray,
-    dim: int,
-    sums: np.ndarray,
-    terms: np.ndarray,
+    group: int, groups: int, fields: FieldRows, dim: int, sums: np.ndarray, terms: np.ndarray
 ) -> None:
     """One group's part of `sums` and `terms`. Vocabularies are dealt to the groups in turn.
 
@@ -110,12 +117,13 @@ def add_vocabs(
     """
     sums[group].fill(0)
     terms[group].fill(0)
-    fields = np.empty(len(vocabs), np.int64)
+    own = np.empty(len(fields.vocabs), np.int64)
     count = 0
-    for field in range(len(vocabs)):
-        fields[count] = field
-        count += vocabs[field] % groups == group
-    add_fields(matrix, index, fields[:count], 0, dim, sums[group], terms[group])
+    for field, vocab in enumerate(fields.vocabs):
+        if vocab % groups == group:
+            own[count] = field
+            count += 1
+    add_fields(fields.matrix, fields.rows, own[:count], 0, dim, sums[group], terms[group])
 
 
 @serial
@@ -135,17 +143,9 @@ def join_groups(task: int, tasks: int, sums: np.ndarray, terms: np.ndarray) -> N
 
 
 @phased
-def add_up(
-    tasks: int,
-    matrix: np.ndarray,
-    index: np.ndarray,
-    vocabs: np.ndarray,
-    dim: int,
-    sums: np.ndarray,
-    terms: np.ndarray,
-) -> None:
+def add_up(tasks: int, fields: FieldRows, dim: int, sums: np.ndarray, terms: np.ndarray) -> None:
     """The forward kernel, into the first group of `sum_buffers`'s arrays."""
-    fork(add_vocabs, len(terms), (matrix, index, vocabs, dim, sums, terms))
+    fork(add_vocabs, len(terms), (fields, dim, sums, terms))
     fork(join_groups, tasks, (sums, terms))
 
 
@@ -154,6 +154,5 @@ def sum_buffers(
 ) -> tuple[np.ndarray, np.ndarray]:
     """`sums` and `terms` for each group: one for each thread that has a vocabulary."""
     groups = min(thread_count(), vocabs)
-    return workspace("sums", (groups, -(-dim // LANES), batch, LANES)), workspace(
-        "terms", (groups, 2, batch)
-    )
+    sums = workspace("sums", (groups, -(-dim // LANES), batch, LANES))
+    return sums, workspace("terms", (groups, 2, batch))

@@ -1,4 +1,8 @@
-"""Unsigned integers of any width up to 64 bits, packed end to end, least significant bit first."""
+"""Unsigned integers of any width up to 64 bits, packed end to end, least significant bit first.
+
+A value lies in at most two 64-bit words, so both are always touched, with no branch. The second
+is shifted in two steps, because a shift by 64 is undefined.
+"""
 
 import numpy as np
 from numba import uint64

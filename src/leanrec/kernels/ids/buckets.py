@@ -1,4 +1,8 @@
-"""The keys of a number or a time."""
+"""The keys of a number or a time.
+
+A model embeds a number as it does an ID: the key is the bucket that the value falls in. A time has
+two more keys, its hour of the day and its day of the week, counted from Monday.
+"""
 
 import numpy as np
 

@@ -1,4 +1,9 @@
-"""A batch's distinct IDs, so that each is looked up and updated once."""
+"""A batch's distinct IDs, so that each is looked up and updated once.
+
+Nothing is sorted. IDs that lie close together are marked in a table as long as their range, those
+further apart in a bitmap, and the rest in a hash table. Each thread numbers whole segments, one
+for each vocabulary, and a second phase joins those into one numbering.
+"""
 
 import numpy as np
 from numba import int64, uint64
@@ -30,19 +35,20 @@ def _by_marks(ids: np.ndarray, low: int, span: int, found: np.ndarray, inverse: 
 
 @serial
 def _by_bits(ids: np.ndarray, low: int, span: int, found: np.ndarray, inverse: np.ndarray) -> int:
-    one, six, last = uint64(1), uint64(6), uint64(63)
+    one = uint64(1)
     words = np.zeros(span // 64 + 1, np.uint64)
     count = uint64(0)
     before = np.empty(len(words), np.uint32)
     for at in range(len(ids)):
         place = uint64(ids[at] - low)
-        words[place >> six] |= one << (place & last)
+        words[place >> uint64(6)] |= one << (place & uint64(63))
     for word in range(len(words)):
         before[word] = count
         count += ones(words[word])
     for at in range(len(ids)):
         place = uint64(ids[at] - low)
-        number = before[place >> six] + ones(words[place >> six] & ((one << (place & last)) - one))
+        home = place >> uint64(6)
+        number = before[home] + ones(words[home] & ((one << (place & uint64(63))) - one))
         inverse[at] = number
         found[number] = ids[at]
     return int64(count)
@@ -66,7 +72,10 @@ def _by_hash(ids: np.ndarray, empty: int, found: np.ndarray, inverse: np.ndarray
         # Whether an ID is new is a coin toss, so no branch depends on it.
         new = uint64(held[slot] == empty)
         number = count * new + uint64(numbers[slot]) * (uint64(1) - new)
-        held[slot], numbers[slot], inverse[at], found[count] = key, number, number, key
+        held[slot] = key
+        numbers[slot] = number
+        inverse[at] = number
+        found[count] = key
         count += new
     return int64(count)
 
@@ -78,7 +87,8 @@ def number_distinct(ids: np.ndarray, empty: int, found: np.ndarray, inverse: np.
         return 0
     low = high = ids[0]
     for at in range(len(ids)):
-        low, high = min(low, ids[at]), max(high, ids[at])
+        low = min(low, ids[at])
+        high = max(high, ids[at])
     reach = uint64(int64(high)) - uint64(int64(low))
     if reach < uint64(_MARKS * len(ids)):
         return _by_marks(ids, low, int64(reach) + 1, found, inverse)
@@ -92,7 +102,8 @@ def _first_place(task: int, tasks: int, bounds: np.ndarray) -> int:
     """Where a thread's part of `found` starts. It packs it, so that few pages are touched."""
     first = 0
     for segment in range(len(bounds) - 1):
-        first += (bounds[segment + 1] - bounds[segment]) * (segment % tasks < task)
+        if segment % tasks < task:
+            first += bounds[segment + 1] - bounds[segment]
     return first
 
 
@@ -160,11 +171,9 @@ def _distinct(
 def distinct_arrays(
     ids: np.ndarray, bounds: np.ndarray, workspace: Workspace
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """`distinct` for arrays."""
-    values, inverse = (
-        workspace("values", ids.shape, np.int64),
-        workspace("inverse", ids.shape, np.int32),
-    )
+    """The distinct values of each segment, where each segment's start, and each ID's place."""
+    values = workspace("values", ids.shape, np.int64)
+    inverse = workspace("inverse", ids.shape, np.int32)
     starts = np.empty(len(bounds), np.int64)
     found = workspace("found", ids.shape, ids.dtype.type)
     _distinct(ids, bounds, -(1 << 8 * ids.itemsize - 1), found, values, starts, inverse)

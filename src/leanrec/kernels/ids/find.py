@@ -1,4 +1,11 @@
-"""Finding keys in sorted sets that are stored as a bucket directory and packed low bits."""
+"""Finding the row of a key, in sorted sets that stay packed in memory.
+
+A value's high bits pick a bucket in a directory, and a binary search of that bucket's packed low
+bits gives its place, and so its row. Each vocabulary has two sets: the keys that it stores
+exactly, and fingerprints of the others. A key in neither gets the row before them, the unseen row.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 from numba import int64, uint64
@@ -27,19 +34,29 @@ SET = np.dtype(
 )
 
 
+class IndexTables(NamedTuple):
+    """A key index. Vocabulary `v` has the exact set `2 * v`, and the fingerprints `2 * v + 1`."""
+
+    least: np.ndarray  # each vocabulary's least exact key
+    print_bits: np.ndarray  # the length of its fingerprints, or 0
+    sets: np.ndarray  # of SET
+    directory: np.ndarray  # where each bucket starts in its set
+    words: np.ndarray  # the low bits
+
+
 @inline
-def _row(entry: np.void, directory: np.ndarray, words: np.ndarray, value: np.uint64) -> int:
+def _row(tables: IndexTables, entry: np.void, value: np.uint64) -> int:
     width = entry["low_bits"]
     bucket = value >> uint64(width)
     if bucket >= uint64(entry["buckets"]):
         return -1
     wanted = value - (bucket << uint64(width))
     at = entry["directory_at"] + int64(bucket)
-    low = int64(directory[at])
-    high = int64(directory[at + 1])
+    low = int64(tables.directory[at])
+    high = int64(tables.directory[at + 1])
     while low < high:
         middle = (low + high) >> 1
-        found = read(words, entry["bits_at"] + middle * width, width)
+        found = read(tables.words, entry["bits_at"] + middle * width, width)
         if found == wanted:
             return entry["first_row"] + middle
         if found < wanted:
@@ -50,9 +67,10 @@ def _row(entry: np.void, directory: np.ndarray, words: np.ndarray, value: np.uin
 
 
 @inline
-def _asked(tables: tuple, vocab: int, key: int) -> tuple[int, np.uint64]:
+def _asked(tables: IndexTables, vocab: int, key: int) -> tuple[int, np.uint64]:
     """The set in which a key would be, and its value there. The set is -1 if it can be in none."""
-    least, print_bits = tables[0][vocab], tables[1][vocab]
+    least = tables.least[vocab]
+    print_bits = tables.print_bits[vocab]
     if key == MISSING:
         return 2 * vocab, uint64(0)
     if print_bits and not -SMALL < key < SMALL:
@@ -61,34 +79,38 @@ def _asked(tables: tuple, vocab: int, key: int) -> tuple[int, np.uint64]:
 
 
 @inline
-def row_of(tables: tuple, vocab: int, key: int) -> int:
-    """The row of a key in one vocabulary, which has two of the sets in `KeyIndex.tables`."""
-    sets, directory, words = tables[2:]
+def row_of(tables: IndexTables, vocab: int, key: int) -> int:
+    """The row of a key in one vocabulary."""
     place, value = _asked(tables, vocab, key)
-    row = _row(sets[place], directory, words, value) if place >= 0 else -1
-    return row if row >= 0 else sets[2 * vocab]["first_row"] - 1
+    row = _row(tables, tables.sets[place], value) if place >= 0 else -1
+    return row if row >= 0 else tables.sets[2 * vocab]["first_row"] - 1
 
 
 @inline
-def _fetch(tables: tuple, vocab: int, key: int, bucket_too: bool) -> None:
+def _fetch(tables: IndexTables, vocab: int, key: int, bucket_too: bool) -> None:
     """Start fetching a key's place in the directory or, once that is here, its bucket."""
-    sets, directory, words = tables[2:]
     place, value = _asked(tables, vocab, key)
-    entry = sets[max(place, 0)]
+    entry = tables.sets[max(place, 0)]
     bucket = min(value >> uint64(entry["low_bits"]), uint64(entry["buckets"]))
     at = entry["directory_at"] + int64(bucket)
     if bucket_too:
-        prefetch(words, (entry["bits_at"] + directory[at] * entry["low_bits"]) // 64)
-        prefetch(words, (entry["bits_at"] + (directory[at] + 8) * entry["low_bits"]) // 64)
+        first_bit = entry["bits_at"] + tables.directory[at] * entry["low_bits"]
+        prefetch(tables.words, first_bit // 64)
+        prefetch(tables.words, (first_bit + 8 * entry["low_bits"]) // 64)
     else:
-        prefetch(directory, at)
+        prefetch(tables.directory, at)
 
 
 @serial
 def _find_some(
-    keys: np.ndarray, bounds: np.ndarray, tables: tuple, first: int, last: int, rows: np.ndarray
+    keys: np.ndarray,
+    bounds: np.ndarray,
+    tables: IndexTables,
+    first: int,
+    last: int,
+    rows: np.ndarray,
 ) -> None:
-    sets = tables[2]
+    sets = tables.sets
     for vocab in range(len(bounds) - 1):
         stop = min(bounds[vocab + 1], last)
         large = sets[2 * vocab]["buckets"] + sets[2 * vocab + 1]["buckets"] > _CACHED
@@ -101,7 +123,12 @@ def _find_some(
 
 @threaded
 def find(
-    task: int, tasks: int, keys: np.ndarray, bounds: np.ndarray, tables: tuple, rows: np.ndarray
+    task: int,
+    tasks: int,
+    keys: np.ndarray,
+    bounds: np.ndarray,
+    tables: IndexTables,
+    rows: np.ndarray,
 ) -> None:
     """Fill `rows`. Vocabulary `v` has the keys `bounds[v]:bounds[v + 1]`."""
     # Threads take turns, because a large vocabulary's keys miss the cache more.

@@ -1,4 +1,9 @@
-"""From an ID's text to its int64 key, and from keys to well-mixed bits."""
+"""From an ID's text to its int64 key, and from keys to well-mixed bits.
+
+Text that spells an integer is its own key, so a typed column and a CSV agree, and close IDs stay
+cheap to store. Any other text is hashed with XXH64. The two least keys are reserved, for padding
+and for an empty cell. Saved models depend on every one of these rules.
+"""
 
 import numpy as np
 from numba import int64, uint64
@@ -13,7 +18,7 @@ AS_WRITTEN, BY_VALUE, AS_BOOLEAN = range(3)
 """Rules for keys. BY_VALUE reads `7.0` as `7` and `true` as `1`. AS_BOOLEAN reads `1` as `true`."""
 KIND = np.dtype([("rule", "i1"), ("is_list", "?"), ("numbers", "?"), ("whole", "?")])
 """What `joined_keys` needs to know of a column."""
-_COMMA, _SPACE, _PLUS, _POINT, _ZERO = b", +.0"
+_COMMA, _SPACE, _PLUS, _MINUS, _POINT, _ZERO = b", +-.0"
 _AHEAD = 128  # cells
 
 PRIMES = _P1, _P2, _P3, _P4, _P5 = tuple(
@@ -64,7 +69,8 @@ def mix(value: np.uint64) -> np.uint64:
 
 @inline
 def _xxh64(text: np.ndarray, start: int, stop: int) -> np.uint64:
-    at, state = start, _P5
+    at = start
+    state = _P5
     if stop - start >= 32:
         a = _P1 + _P2
         b = _P2
@@ -73,7 +79,8 @@ def _xxh64(text: np.ndarray, start: int, stop: int) -> np.uint64:
         while stop - at >= 32:
             a = _round(a, _word(text, at, 8))
             b = _round(b, _word(text, at + 8, 8))
-            c, d = _round(c, _word(text, at + 16, 8)), _round(d, _word(text, at + 24, 8))
+            c = _round(c, _word(text, at + 16, 8))
+            d = _round(d, _word(text, at + 24, 8))
             at += 32
         state = _rotate(a, 1) + _rotate(b, 7) + _rotate(c, 12) + _rotate(d, 18)
         for lane in (a, b, c, d):
@@ -91,14 +98,15 @@ def _xxh64(text: np.ndarray, start: int, stop: int) -> np.uint64:
 
 
 @inline
-def _short_count(text: np.ndarray, start: int, size: int) -> int:
+def _short_integer(text: np.ndarray, start: int, size: int) -> int:
     """`_integer` for 1 to 8 bytes without a sign, with no branch on their number. It reads 8."""
     word = _word(text, start, 8)
     spare = uint64(64 - 8 * size)
     digits = (word ^ _DIGIT_HALVES) << spare
-    leading_zero = (word & uint64(255) == uint64(48)) & (size > 1)
+    leading_zero = (word & uint64(255) == uint64(_ZERO)) & (size > 1)
     if leading_zero | ((digits | digits + _SIXES) & _HIGH_HALVES != 0):
         return PADDING
+    # Each product joins neighbours: digits into pairs, pairs into fours, and fours into one.
     digits = digits * uint64(10 * 2**8 + 1) >> uint64(8) & uint64(0x00FF00FF00FF00FF)
     digits = digits * uint64(100 * 2**16 + 1) >> uint64(16) & uint64(0x0000FFFF0000FFFF)
     return int64(digits * uint64(10_000 * 2**32 + 1) >> uint64(32))
@@ -107,16 +115,16 @@ def _short_count(text: np.ndarray, start: int, size: int) -> int:
 @inline
 def _integer(text: np.ndarray, start: int, stop: int) -> int:
     """The value of `0|-?[1-9][0-9]*` if it is an int64 that is not reserved, else PADDING."""
-    negative = text[uint64(start)] == 45
+    negative = text[uint64(start)] == _MINUS
     first = start + negative
     # Eight bytes at once rule out nearly all hexadecimal IDs, without a branch for each byte.
     if stop - first >= 8 and _word(text, first, 8) & _HIGH_HALVES != _DIGIT_HALVES:
         return PADDING
-    if not 0 < stop - first <= 19 or (text[uint64(first)] == 48 and stop - start > 1):
+    if not 0 < stop - first <= 19 or (text[uint64(first)] == _ZERO and stop - start > 1):
         return PADDING
     value = uint64(0)
     for at in range(first, stop):
-        digit = _word(text, at, 1) - uint64(48)
+        digit = _word(text, at, 1) - uint64(_ZERO)
         if digit > uint64(9):
             return PADDING
         value = value * uint64(10) + digit
@@ -139,9 +147,9 @@ def _spells(text: np.ndarray, start: int, stop: int, word: np.ndarray) -> bool:
 def _whole_part(text: np.ndarray, start: int, stop: int) -> int:
     """The 7 of `7.0` or `7.00` while a float holds it exactly, else PADDING."""
     point = stop - 1
-    while point > start and text[point] == 48:
+    while point > start and text[point] == _ZERO:
         point -= 1
-    if point in (start, stop - 1) or text[point] != 46:
+    if point in (start, stop - 1) or text[point] != _POINT:
         return PADDING
     value = _integer(text, start, point)
     return value if -(2**53) < value < 2**53 else PADDING
@@ -158,7 +166,7 @@ def _written_key(text: np.ndarray, start: int, stop: int, whole: bool) -> int:
     if start == stop:
         return MISSING
     short = stop - start <= 8 and start + 8 <= len(text)
-    key = _short_count(text, start, stop - start) if short else PADDING
+    key = _short_integer(text, start, stop - start) if short else PADDING
     if key == PADDING:
         key = _integer(text, start, stop)
     if key == PADDING and whole:
@@ -230,7 +238,7 @@ def joined_keys(text: np.ndarray, cells: int, kinds: np.ndarray) -> tuple[np.nda
             count += 1
         start = at + 1
         if byte == CELL_END:
-            cell = cell + 1
+            cell += 1
             column = column + 1 if column + 1 < len(kinds) else 0
             ends[cell] = count
     return keys[:count], ends

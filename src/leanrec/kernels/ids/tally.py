@@ -1,4 +1,8 @@
-"""Numbering the distinct keys of a stream, with an open-addressing hash table."""
+"""Numbering the distinct keys of a stream, as they first appear.
+
+An open-addressing hash table holds each key beside its code, so a look-up is one cache miss, and
+that is fetched several keys ahead. The kernel stops at a full table, which `Tally` then grows.
+"""
 
 import numpy as np
 from numba import int64, uint64
@@ -82,14 +86,15 @@ class Tally:
     def add(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The int32 code of each key, and where in `keys` each new code first appears."""
         keys = np.require(keys, np.int64, ["C", "W"])
-        codes, firsts = np.empty(len(keys), np.int32), np.empty(len(keys), np.int64)
+        codes = np.empty(len(keys), np.int32)
+        firsts = np.empty(len(keys), np.int64)
         done = found = 0
         while True:
             count, new = _number(self._slots, self._size, keys[done:], codes[done:], firsts[found:])
             firsts[found : found + new] += done
-            done = done + count
-            found = found + new
-            self._size = self._size + new
+            done += count
+            found += new
+            self._size += new
             if done == len(keys):
                 return codes, firsts[:found]
             self._grow()

@@ -1,13 +1,14 @@
 """The gradient of a batch's matrix, one vocabulary's rows at a time.
 
-`matrix`, `index`, `vocabs`, `starts` and `sums` are as in `sums`. It comes from three sources:
+A row's gradient is summed over all its uses before the row is written, by the one thread that has
+its vocabulary. `fields` and `sums` are as in `forward.sums`. The gradient has three parts:
 
 - The linear and pairwise terms, whose gradients are `grads` times `times[0]` and `times[1]`.
 - `gathered_grads`, which is `[many, batch, dim]`, for the fields `many`, which are in order.
 - `recurring_grads`, for the `runs` of `recurring`.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numba import float32, uint64
@@ -15,6 +16,8 @@ from numba import float32, uint64
 from leanrec.kernels.compiler.jit import aligned, inline, serial, threaded
 from leanrec.kernels.compiler.lowering import BFLOAT16
 from leanrec.kernels.compiler.simd import LANES, add, load, prefetch, splat, store
+from leanrec.kernels.forward.sums import FieldRows
+from leanrec.kernels.train.recurring import RUN
 
 
 class GradParts(NamedTuple):
@@ -25,16 +28,15 @@ class GradParts(NamedTuple):
     grads: np.ndarray
     times: np.ndarray
     many: np.ndarray = np.empty(0, np.int64)
-    gathered_grads: np.ndarray = np.empty(
-        (0, 0, 0), np.int16 if BFLOAT16 else np.float32
-    )  # one compile for both
-    runs: np.ndarray = np.empty((0, 4), np.int64)
+    # Of the type that a tower gives, so that one compiled kernel serves with and without one.
+    gathered_grads: np.ndarray = np.empty((0, 0, 0), np.int16 if BFLOAT16 else np.float32)
+    runs: np.ndarray = np.empty(0, RUN)
     recurring_grads: np.ndarray = np.empty((0, 0), np.float32)
 
 
 @inline
-def _pull(
-    rows: np.ndarray, first: int, part: int, given: Any, place: int | None, out: tuple
+def _add_uses(
+    rows: np.ndarray, first: int, part: int, given: GradParts, place: int | None, out: tuple
 ) -> None:
     """Add each example's gradient, and that times a part of its summed vector, to its row's.
 
@@ -43,81 +45,73 @@ def _pull(
     batch = len(rows)
     sums = given.sums
     grads = given.grads
+    gathered_grads = given.gathered_grads
     times = splat(given.times[1])
-    totals, pulls = out
+    raw_grads, vector_grads = out
     dim = given.dim
     column = part * LANES
     for one in range(batch):
         row = rows[one] - first
-        pull = splat(0.0)
+        grad = splat(0.0)
         if part == 0:
-            totals[uint64(row)] += grads[one]
+            raw_grads[uint64(row)] += grads[one]
         if len(sums):
-            pull = splat(grads[one]) * times * load(sums, (part * batch + one) * LANES, LANES)
+            grad = splat(grads[one]) * times * load(sums, (part * batch + one) * LANES, LANES)
         if place is not None:
             at = (place * batch + one) * dim + column
-            prefetch(given.gathered_grads, at + 4 * LANES * dim)
-            add(pulls, row * LANES, LANES, pull + load(given.gathered_grads, at, dim - column))
+            prefetch(gathered_grads, at + 4 * LANES * dim)
+            add(vector_grads, row * LANES, LANES, grad + load(gathered_grads, at, dim - column))
         elif len(sums):
-            add(pulls, row * LANES, LANES, pull)
+            add(vector_grads, row * LANES, LANES, grad)
 
 
 @serial
-def vocab_grads(
-    values: np.ndarray,
-    index: np.ndarray,
-    vocabs: np.ndarray,
-    vocab: int,
-    first: int,
-    given: GradParts,
-    out: np.ndarray,
-) -> None:
-    """For `values`, the vocabulary's rows, which start at the matrix's row `first`.
+def vocab_grads(fields: FieldRows, vocab: int, given: GradParts, out: np.ndarray) -> None:
+    """Write the gradients of one vocabulary's rows.
 
-    A vector's pairwise gradient is `sum(d * sums) - sum(d) * vector` over its examples.
+    A vector's pairwise gradient is `sum(grad * sums) - sum(grad) * vector` over its examples.
     """
+    vocabs = fields.vocabs
+    first = fields.starts[vocab]
+    values = fields.matrix[first : fields.starts[vocab + 1]]
     count, width = values.shape
     dim = given.dim
     floats = out.ravel()
-    pulls = aligned(count * LANES * (dim > 0))
-    totals = np.zeros(count, np.float32)
+    vector_grads = aligned(count * LANES if dim else 0)
+    raw_grads = np.zeros(count, np.float32)
     summed = given.times[0] != 0 or given.times[1] != 0
     for part in range(max(-(-dim // LANES), 1)):
-        pulls.fill(0)
+        vector_grads.fill(0)
         place = 0
         for field in range(len(vocabs)):
             many = place < len(given.many) and given.many[place] == field
             if vocabs[field] == vocab and many:
-                _pull(index[field], first, part, given, place, (totals, pulls))
+                _add_uses(fields.rows[field], first, part, given, place, (raw_grads, vector_grads))
             elif vocabs[field] == vocab and summed:
-                _pull(index[field], first, part, given, None, (totals, pulls))
+                _add_uses(fields.rows[field], first, part, given, None, (raw_grads, vector_grads))
             place += many
         for run in given.runs:
-            for row in range(count if vocabs[run[0]] == vocab else 0):
-                at = (run[2] + row) * given.recurring_grads.shape[1] + part * LANES
-                add(pulls, row * LANES, LANES, load(given.recurring_grads, at, LANES))
-        for row in range(count if dim else 0):
-            at = row * width + part * LANES
-            left = dim - part * LANES
-            itself = splat(totals[row] * given.times[1]) * load(values, at, left)
-            store(out, at, left, load(pulls, row * LANES, LANES) - itself)
-    for row in range(count if width > dim else 0):
-        floats[uint64(row * width + dim)] = totals[row] * float32(given.times[0])
+            if vocabs[run["field"]] == vocab:
+                for row in range(count):
+                    at = (run["first_product"] + row) * given.recurring_grads.shape[1]
+                    grad = load(given.recurring_grads, at + part * LANES, LANES)
+                    add(vector_grads, row * LANES, LANES, grad)
+        if dim:
+            for row in range(count):
+                at = row * width + part * LANES
+                left = dim - part * LANES
+                itself = splat(raw_grads[row] * given.times[1]) * load(values, at, left)
+                store(out, at, left, load(vector_grads, row * LANES, LANES) - itself)
+    if width > dim:
+        for row in range(count):
+            floats[uint64(row * width + dim)] = raw_grads[row] * float32(given.times[0])
 
 
 @threaded
 def matrix_grads(
-    task: int,
-    tasks: int,
-    matrix: np.ndarray,
-    index: np.ndarray,
-    vocabs: np.ndarray,
-    starts: np.ndarray,
-    given: GradParts,
-    first: int,
-    out: np.ndarray,
+    task: int, tasks: int, fields: FieldRows, given: GradParts, first: int, out: np.ndarray
 ) -> None:
     """`vocab_grads` for the vocabularies from `first` on."""
+    starts = fields.starts
     for vocab in range(first + task, len(starts) - 1, tasks):
-        own = slice(starts[vocab], starts[vocab + 1])
-        vocab_grads(matrix[own], index, vocabs, vocab, starts[vocab], given, out[own])
+        vocab_grads(fields, vocab, given, out[starts[vocab] : starts[vocab + 1]])

@@ -45,7 +45,8 @@ def _tile(vectors: int) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         def first(side: int, *offsets: Any) -> Any:
-            array, at = builder.extract_value(args[side], 0), builder.extract_value(args[side], 1)
+            array = builder.extract_value(args[side], 0)
+            at = builder.extract_value(args[side], 1)
             data = context.make_array(signature.args[side][0])(context, builder, array).data
             return at_word(builder.bitcast(data, FLOAT.as_pointer()), at, *offsets)
 
@@ -102,12 +103,15 @@ def multiply(left: Any, right: Any, out: Any, shape: tuple[int, int, int], adds:
     Each is a flat array, where it starts there, and the step between its rows. `left` also has the
     step between its columns. `out` is float32, and the columns are rounded up to whole vectors.
     """
-    (rows, inner, columns), (factors, start, down, across) = shape, left
+    rows, inner, columns = shape
+    factors, start, down, across = left
+    others, others_start, others_down = right
+    target, target_start, target_down = out
     for column in range(0, columns, _VECTORS * LANES):
-        lines = right[0], right[1] + column, right[2]
+        lines = others, others_start + column, others_down
         for row in range(0, rows, _ROWS):
             some = factors, start + row * down, down, across
-            sums = out[0], out[1] + row * out[2] + column, out[2]
+            sums = target, target_start + row * target_down + column, target_down
             if columns - column > LANES:
                 _broad(some, lines, sums, rows - row, inner, adds)
             else:

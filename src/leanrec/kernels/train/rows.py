@@ -39,7 +39,7 @@ def fetch(records: np.ndarray, rows: np.ndarray, first: int, last: int) -> None:
 
 @serial
 def gather_rows(records: np.ndarray, rows: np.ndarray, clock: float, out: np.ndarray) -> None:
-    """`gather` on one thread. Rows of `out` may have room to spare."""
+    """The weights of `rows` as they stand at `clock`. `out` may be wider than they are."""
     _, size = records.shape
     stride = out.shape[1]
     source = records.ravel()
@@ -62,9 +62,10 @@ def gather_rows(records: np.ndarray, rows: np.ndarray, clock: float, out: np.nda
                 row = load(source, rows[uint64(block + lane)] * size + column, whole - column)
                 to = (block + lane) * stride + column
                 store(target, to, whole - column, row * splat(state[0, lane]))
-        for lane in range(count if whole < width else 0):
-            weight = source[uint64(rows[uint64(block + lane)] * size + whole)]
-            target[uint64((block + lane) * stride + whole)] = weight * state[0, lane]
+        if whole < width:
+            for lane in range(count):
+                weight = source[uint64(rows[uint64(block + lane)] * size + whole)]
+                target[uint64((block + lane) * stride + whole)] = weight * state[0, lane]
 
 
 @serial
@@ -76,7 +77,7 @@ def update_rows(
     gradient: np.ndarray,
     rate: float,
 ) -> None:
-    """`update` on one thread."""
+    """Step distinct `rows` from the `values` gathered at `clock`, against their `gradient`."""
     _, size = records.shape
     target = records.ravel()
     old = values.ravel()
@@ -107,22 +108,24 @@ def update_rows(
                 left = whole - column
                 moved = load(old, at, left) - splat(steps[lane]) * load(grads, at, left)
                 store(target, rows[uint64(block + lane)] * size + column, left, moved)
-        for lane in range(count if whole < width else 0):
-            at = uint64((block + lane) * width + whole)
-            to = rows[uint64(block + lane)] * size
-            target[uint64(to + whole)] = old[at] - steps[lane] * grads[at]
+        if whole < width:
+            for lane in range(count):
+                at = uint64((block + lane) * width + whole)
+                to = rows[uint64(block + lane)] * size
+                target[uint64(to + whole)] = old[at] - steps[lane] * grads[at]
 
 
 @threaded
-def gather(
+def gather_into(
     task: int, tasks: int, records: np.ndarray, rows: np.ndarray, clock: float, out: np.ndarray
 ) -> None:
+    """`gather_rows` on all threads."""
     for first in range(task * _TURN, len(rows), tasks * _TURN):
         gather_rows(records, rows[first : first + _TURN], clock, out[first : first + _TURN])
 
 
 @threaded
-def update(
+def update_records(
     task: int,
     tasks: int,
     records: np.ndarray,
@@ -132,13 +135,15 @@ def update(
     gradient: np.ndarray,
     rate: float,
 ) -> None:
+    """`update_rows` on all threads."""
     for first in range(task * _TURN, len(rows), tasks * _TURN):
         own = slice(first, first + _TURN)
         update_rows(records, rows[own], clock, values[own], gradient[own], rate)
 
 
 @threaded
-def apply_decay(task: int, tasks: int, records: np.ndarray, clock: float) -> None:
+def decay_records(task: int, tasks: int, records: np.ndarray, clock: float) -> None:
+    """Bring every row up to `clock`, and count from zero again."""
     start, stop = share(task, tasks, len(records))
     rows = np.arange(_TURN)
     for first in range(start, stop, _TURN):
@@ -148,9 +153,10 @@ def apply_decay(task: int, tasks: int, records: np.ndarray, clock: float) -> Non
 
 
 @threaded
-def blend(
+def blend_records(
     task: int, tasks: int, records: np.ndarray, clock: float, mean: np.ndarray, weight: float
 ) -> None:
+    """Move `mean` by `weight` of the way to the rows as they stand at `clock`."""
     width = mean.shape[1]
     start, stop = share(task, tasks, len(records))
     rows = np.arange(_TURN)

@@ -1,8 +1,11 @@
 """Training a table whose rows many IDs share, with no copy of the batch's rows.
 
-Line `n` of the result is the sum of the rows `picks[n]`, times `weights[n]`. `weights` may be
-empty. `records` and `clock` are as in `rows`.
+Line `n` of the result is the sum of the rows `picks[n]`, times `weights[n]`. Going back, the picks
+are regrouped by row, so each row pools the gradients of its lines and takes one step. A hash deals
+the rows to the threads, so a row's gradient is summed in one order, and needs no lock.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 from numba import float32, int32, int64, uint32, uint64
@@ -16,6 +19,16 @@ from leanrec.kernels.train.rows import fetch, gather_rows, update_rows
 _BLOCK = 256  # rows, whose weights and gradients stay in the nearest cache
 _TURN = 1024  # lines
 _NEIGHBOURS = 4  # bits. Threads that wrote neighbouring rows would share their cache lines.
+
+
+class Picked(NamedTuple):
+    """A table's `records` and `clock`, as in `rows`, and what is read of it."""
+
+    records: np.ndarray
+    clock: float
+    picks: np.ndarray
+    weights: np.ndarray
+    """Flat, or empty if all are 1."""
 
 
 @inline
@@ -34,7 +47,7 @@ def _add_lines(rows: np.ndarray, each: int, weights: np.ndarray, out: np.ndarray
             while at < (line + 1) * each:
                 row = load(rows, at * width + column, left)
                 summed = summed + splat(_weight(weights, at)) * row
-                at = at + 1
+                at += 1
             store(out, line * width + column, left, summed)
 
 
@@ -58,16 +71,9 @@ def _read_some(
 
 
 @threaded
-def read(
-    task: int,
-    tasks: int,
-    records: np.ndarray,
-    clock: float,
-    picks: np.ndarray,
-    weights: np.ndarray,
-    out: np.ndarray,
-) -> None:
-    """The forward kernel."""
+def read(task: int, tasks: int, given: Picked, out: np.ndarray) -> None:
+    """Fill `out` with the lines."""
+    records, clock, picks, weights = given
     each = picks.shape[1]
     flat = picks.reshape(-1)
     for first in range(task * _TURN, len(out), tasks * _TURN):
@@ -83,9 +89,10 @@ def _by_row(
 
     A place whose weight is 0 is left out.
     """
-    own, uses = np.empty(len(picks) + 1, np.int32), np.empty(len(picks) + 1, np.uint32)
+    own = np.empty(len(picks) + 1, np.int32)
+    uses = np.empty(len(picks) + 1, np.uint32)
     count = uint64(0)
-    for at in range(len(picks)):
+    for at in range(len(picks)):  # with no branch: a pick that is not counted is overwritten
         own[count] = picks[at]
         uses[count] = at
         thread = uint64(uint32((picks[at] >> _NEIGHBOURS) * 0x9E3779B1)) * uint64(tasks)
@@ -109,20 +116,13 @@ def _by_row(
 
 @threaded
 def write(
-    task: int,
-    tasks: int,
-    records: np.ndarray,
-    clock: float,
-    picks: np.ndarray,
-    weights: np.ndarray,
-    grads: np.ndarray,
-    rate: float,
-    parts: np.ndarray,
+    task: int, tasks: int, given: Picked, grads: np.ndarray, rate: float, parts: np.ndarray
 ) -> None:
     """Step each row once against the result's `grads`. Each row belongs to one thread.
 
     If `weights` are learned, each thread's part of their gradient goes to its line of `parts`.
     """
+    records, clock, picks, weights = given
     weights_grad = parts[task]
     skipping = weights[:0] if len(weights_grad) else weights
     rows, places, offsets = _by_row(picks.ravel(), skipping, task, tasks)
@@ -130,17 +130,20 @@ def write(
     own, dots = np.ones((2, len(places)), np.float32)
     for use in range(len(places)):  # dividing as floats vectorises
         lines[use] = int32((places[use] + 0.5) * (1 / picks.shape[1]))
-    for use in range(len(places) if len(weights) else 0):
-        own[use] = weights[uint64(places[use])]
-    capacity = np.empty((2, _BLOCK, grads.shape[1]), np.float32)
+    if len(weights):
+        for use in range(len(places)):
+            own[use] = weights[uint64(places[use])]
+    scratch = np.empty((2, _BLOCK, grads.shape[1]), np.float32)
     for first in range(0, len(rows), _BLOCK):
         some = rows[first : first + _BLOCK]
-        values, summed = capacity[0, : len(some)], capacity[1, : len(some)]
+        values = scratch[0, : len(some)]
+        summed = scratch[1, : len(some)]
         fetch(records, some, 0, 2 * LANES)
         pool_rows(grads, lines, offsets[first:], own, summed)
         gather_rows(records, some, clock, values)
         if len(weights_grad):
             dot_rows(grads, lines, offsets[first:], values, dots)
         update_rows(records, some, clock, values, summed, rate)
-    for use in range(len(places) if len(weights_grad) else 0):
-        weights_grad[uint64(places[use])] = dots[use]
+    if len(weights_grad):
+        for use in range(len(places)):
+            weights_grad[uint64(places[use])] = dots[use]

@@ -1,6 +1,7 @@
-"""Soft thresholding, `sign(v) * relu(|v| - sigmoid(s + offset))`.
+"""Soft thresholding, `sign(v) * relu(|v| - sigmoid(s + offset))`, by which PEP prunes.
 
-The gradient passes straight through to `v`, whether or not the weight is pruned.
+A weight within its learned threshold becomes exactly zero. The gradient passes straight through to
+`v`, whether or not the weight is pruned. That by `s` is written on the way in, beside the result.
 """
 
 import numpy as np
@@ -10,11 +11,12 @@ from leanrec.kernels.compiler.simd import LANES, clamp, exp, load, splat, store
 
 
 @serial
-def shrink_some(
+def shrink_rows(
     values: np.ndarray, s: np.ndarray, offset: float, out: np.ndarray, grads: np.ndarray
 ) -> None:
-    """The kernel, on one thread. `grads` are those of `out` by `s`."""
-    zero, one = splat(0.0), splat(1.0)
+    """Fill `out`, and `grads` with its derivative by `s`."""
+    zero = splat(0.0)
+    one = splat(1.0)
     for at in range(0, values.size, LANES):
         left = values.size - at
         value = load(values, at, left)
@@ -27,7 +29,7 @@ def shrink_some(
 
 
 @threaded
-def forward(
+def shrink_into(
     task: int,
     tasks: int,
     values: np.ndarray,
@@ -36,5 +38,6 @@ def forward(
     out: np.ndarray,
     grads: np.ndarray,
 ) -> None:
+    """`shrink_rows` on all threads."""
     first, last = share(task, tasks, len(values))
-    shrink_some(values[first:last], s[first:last], offset, out[first:last], grads[first:last])
+    shrink_rows(values[first:last], s[first:last], offset, out[first:last], grads[first:last])

@@ -11,16 +11,16 @@ import numpy as np
 from leanrec.kernels.compiler.fork import fork
 from leanrec.kernels.compiler.jit import inline, phased, serial, threaded
 from leanrec.kernels.compiler.simd import LANES, add, load, prefetch, splat, store
-from leanrec.kernels.forward.sums import Summary, add_vocabs, join_groups
+from leanrec.kernels.forward.sums import FieldRows, add_vocabs, join_groups
 from leanrec.kernels.train.grads import GradParts, vocab_grads
 from leanrec.kernels.train.rows import fetch, gather_rows, update_rows
-from leanrec.kernels.train.shrink import shrink_some
+from leanrec.kernels.train.shrink import shrink_rows
 
 _AHEAD = 16
 
 
 class Table(NamedTuple):
-    """A table's records and clock, as in `rows`, and room for the weights of the batch's rows."""
+    """A table's records and clock, as in `rows`, and an array for the batch's weights."""
 
     records: np.ndarray
     clock: float
@@ -40,6 +40,16 @@ class Lookup(NamedTuple):
     shrink_grads: np.ndarray
     mask: np.ndarray
     gains: np.ndarray
+
+
+class TableRead(NamedTuple):
+    """What a batch reads. Vocabulary `v` has the distinct `rows[starts[v]:starts[v + 1]]`."""
+
+    table: Table
+    s: Table
+    how: Lookup
+    rows: np.ndarray
+    starts: np.ndarray
 
 
 @inline
@@ -90,9 +100,11 @@ def _sum_products(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
 
 
 @serial
-def _look_up(
-    table: Table, s: Table, how: Lookup, vocab: int, own: slice, rows: np.ndarray, out: np.ndarray
-) -> None:
+def _look_up(read: TableRead, vocab: int, matrix: np.ndarray) -> None:
+    table, s, how, _, starts = read
+    own = slice(starts[vocab], starts[vocab + 1])
+    rows = read.rows[own]
+    out = matrix[own]
     values = table.weights[own]
     gather_rows(table.records, rows, table.clock, values)
     if len(how.old):
@@ -100,7 +112,7 @@ def _look_up(
         values = out
     if len(how.shrink_grads):
         gather_rows(s.records, rows, s.clock, s.weights[own])
-        shrink_some(values, s.weights[own], how.offset, out, how.shrink_grads[own])
+        shrink_rows(values, s.weights[own], how.offset, out, how.shrink_grads[own])
         values = out
     if len(how.mask):
         _mask(values, rows, how.mask, out)
@@ -110,17 +122,11 @@ def _look_up(
 
 
 @serial
-def _learn(
-    table: Table,
-    s: Table,
-    how: Lookup,
-    vocab: int,
-    own: slice,
-    rows: np.ndarray,
-    grads: np.ndarray,
-    rates: tuple[float, float],
-) -> None:
+def _learn(read: TableRead, vocab: int, grads: np.ndarray, rate: float, s_rate: float) -> None:
     """`_look_up` backwards, from the vectors' `grads`."""
+    table, s, how, _, starts = read
+    own = slice(starts[vocab], starts[vocab + 1])
+    rows = read.rows[own]
     if len(how.gains):
         _gain(grads, how.gains[vocab], grads)
     if len(how.mask):
@@ -130,66 +136,75 @@ def _learn(
         for at in range(0, found.size, LANES):
             left = found.size - at
             store(found, at, left, load(found, at, left) * load(grads, at, left))
-        update_rows(s.records, rows, s.clock, s.weights[own], found, rates[1])
-    for at in range(len(rows) if len(how.old) else 0):
-        for column in range(grads.shape[1] - 1):
-            grads[at, column] *= how.scale[rows[at], 0]
-        grads[at, -1] *= how.scale[rows[at], 1]
-    update_rows(table.records, rows, table.clock, table.weights[own], grads, rates[0])
+        update_rows(s.records, rows, s.clock, s.weights[own], found, s_rate)
+    if len(how.old):
+        for at in range(len(rows)):
+            for column in range(grads.shape[1] - 1):
+                grads[at, column] *= how.scale[rows[at], 0]
+            grads[at, -1] *= how.scale[rows[at], 1]
+    update_rows(table.records, rows, table.clock, table.weights[own], grads, rate)
 
 
 @serial
-def _read_some(group: int, groups: int, looked_up: tuple, batch: Summary, dim: int) -> None:
-    (table, s, how, rows, starts), (matrix, index, vocabs, _, sums, terms) = looked_up, batch
-    for vocab in range(group, len(starts) - 1, groups):
-        own = slice(starts[vocab], starts[vocab + 1])
-        _look_up(table, s, how, vocab, own, rows[own], matrix[own])
+def _read_group(
+    group: int,
+    groups: int,
+    read: TableRead,
+    fields: FieldRows,
+    dim: int,
+    sums: np.ndarray,
+    terms: np.ndarray,
+) -> None:
+    for vocab in range(group, len(read.starts) - 1, groups):
+        _look_up(read, vocab, fields.matrix)
     if len(terms):
-        add_vocabs(group, groups, matrix, index, vocabs, dim, sums, terms)
+        add_vocabs(group, groups, fields, dim, sums, terms)
 
 
 @phased
-def read(tasks: int, looked_up: tuple, batch: Summary, dim: int) -> None:
-    """Fill in the batch's matrix, which may be the table's `weights`, and then add it up.
+def read_table(
+    tasks: int, read: TableRead, fields: FieldRows, dim: int, sums: np.ndarray, terms: np.ndarray
+) -> None:
+    """Fill in the fields' matrix, which may be the table's `weights`, and then add it up.
 
-    `looked_up` is the table, its thresholds, the `Lookup`, the rows, and each vocabulary's first.
     The `sums` and `terms` are all of `sum_buffers`'s, or are empty if lists are still to be pooled.
     """
-    fork(_read_some, len(batch.terms) or tasks, (looked_up, batch, dim))
-    fork(join_groups, tasks if len(batch.terms) else 0, (batch.sums, batch.terms))
+    fork(_read_group, len(terms) or tasks, (read, fields, dim, sums, terms))
+    if len(terms):
+        fork(join_groups, tasks, (sums, terms))
 
 
 @threaded
-def write(
+def update_table(
     task: int,
     tasks: int,
-    looked_up: tuple,
-    batch: Summary,
+    read: TableRead,
+    fields: FieldRows,
     given: GradParts,
     items_grad: np.ndarray,
-    rates: tuple[float, float],
+    rate: float,
+    s_rate: float,
     gains_grad: np.ndarray,
 ) -> None:
     """Step the rows that were read, and write the gradient of the gains' logarithms.
 
     `items_grad` is their gradient as the items of lists, and may be empty.
     """
-    table, s, how, rows, starts = looked_up
-    matrix, index, vocabs = batch[:3]
-    width = matrix.shape[1]
+    starts = read.starts
+    width = fields.matrix.shape[1]
     longest = 0
     for vocab in range(len(starts) - 1):
         longest = max(longest, starts[vocab + 1] - starts[vocab])
-    capacity = np.empty((longest, width), np.float32)
+    scratch = np.empty((longest, width), np.float32)
     for vocab in range(task, len(starts) - 1, tasks):
         first = starts[vocab]
         last = starts[vocab + 1]
-        own = slice(first, last)
-        grads = capacity[: last - first]
-        vocab_grads(matrix[own], index, vocabs, vocab, first, given, grads)
-        for at in range(0, grads.size if len(items_grad) else 0, LANES):
-            left = grads.size - at
-            add(grads, at, left, load(items_grad, first * width + at, left))
+        grads = scratch[: last - first]
+        vocab_grads(fields, vocab, given, grads)
+        if len(items_grad):
+            for at in range(0, grads.size, LANES):
+                left = grads.size - at
+                add(grads, at, left, load(items_grad, first * width + at, left))
         if len(gains_grad):
-            _sum_products(grads, matrix[own], gains_grad[vocab])
-        _learn(table, s, how, vocab, own, rows[own], grads, rates)
+            _sum_products(grads, fields.matrix[first:last], gains_grad[vocab])
+        _learn(read, vocab, grads, rate, s_rate)

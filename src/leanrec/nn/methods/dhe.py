@@ -15,7 +15,6 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from leanrec.kernels.forward.norm import EPSILON
 from leanrec.nn.curvature import measure
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.layer import Ids
@@ -24,7 +23,7 @@ from leanrec.nn.methods.distillation import distil
 from leanrec.nn.methods.hybrid import HeadAndTail
 from leanrec.nn.methods.table import TableEmbedding
 from leanrec.ops.codes import family, uniform
-from leanrec.ops.norm import mish, norm_mish
+from leanrec.ops.norm import EPSILON, mish, norm_mish
 from leanrec.ops.tensors import compute_dtype, padded
 
 Code = Literal["uniform", "gaussian"]

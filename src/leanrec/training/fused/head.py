@@ -72,22 +72,22 @@ class FusedHeadStep:
         self, summary: Summary, labels: np.ndarray, weights: np.ndarray, raw: np.ndarray
     ) -> GradParts:
         """Add the tower to the `raw` outputs, and turn those into their gradients."""
-        matrix = summary.matrix
-        index = summary.rows
+        matrix, index, vocabs, starts = summary.fields
         workspace = self._workspace
         dim = self._dim
         size = len(raw)
         inputs, units = self._sizes[:2].tolist()
         kind = np.int16 if self._half else np.float32
         shape = (units, len(index), dim)
-        runs, many = recurring.split(summary.vocabs, summary.starts, size, units, dim, self._half)
+        runs, many = recurring.split(vocabs, starts, size, units, dim, self._half)
         start = workspace("start", (size if len(runs) else 0, units), kind)
         gathered_grads = workspace("many", (len(many), size, dim), kind)
         recurring_grads = _NONE[:, None]
         if len(runs):
             weight = self._weights[: units * inputs].reshape(shape)
-            few = matrix, weight, runs, workspace("places", (size, len(runs)), np.int32)
-            recurring.forward(*few, index, _NONE, start)
+            places = workspace("places", (size, len(runs)), np.int32)
+            few = recurring.Operands(matrix, weight, runs, places)
+            recurring.forward(few, index, _NONE, start)
         layers = self._sizes, self._weights, start, self._scale
         loss = self._link, raw, labels, weights
         tower.step(matrix, index, many, *layers, *loss, gathered_grads, self._found)

@@ -11,11 +11,11 @@ from leanrec.backbones import Network
 from leanrec.backbones.fields import arrange
 from leanrec.features.examples import Batch, Layout
 from leanrec.kernels.compiler.workspace import Workspace
-from leanrec.kernels.forward import bags
-from leanrec.kernels.forward.sums import Summary, add_up, sum_buffers
+from leanrec.kernels.forward.bags import pool_grads, pool_into
+from leanrec.kernels.forward.sums import FieldRows, Summary, add_up, sum_buffers
 from leanrec.kernels.ids.distinct import distinct_arrays
-from leanrec.kernels.train import table as kernels
 from leanrec.kernels.train.grads import GradParts, matrix_grads
+from leanrec.kernels.train.table import Lookup, Table, TableRead, read_table, update_table
 from leanrec.nn import Embedder, Rows
 from leanrec.nn.layer import FusedLookup
 from leanrec.ops.tensors import array
@@ -40,7 +40,8 @@ class FusedTableStep:
         self._old = array(anchor[0]) if anchor else _NONE
         self._scale = array(anchor[1]) if anchor else _NONE
         self._mask = _NONE.astype(bool) if fused_lookup.mask is None else array(fused_lookup.mask)
-        self._plain = not anchor and all(part is None for part in fused_lookup[1:])
+        changes = fused_lookup.log_gains, fused_lookup.mask, fused_lookup.s
+        self._as_stored = not anchor and all(change is None for change in changes)
 
     @classmethod
     def of(cls, network: Network, tables: Mapping[Rows, RowAdagrad]) -> Self | None:
@@ -51,62 +52,64 @@ class FusedTableStep:
         fused_lookup = embedder.layer.fused_lookup()
         return cls(network.layout, fused_lookup, tables) if fused_lookup else None
 
-    def _lookup(self, count: int) -> tuple[kernels.Table, kernels.Table, kernels.Lookup]:
-        """The table, its thresholds and the rest of the look-up, with room for `count` rows."""
+    def _plan(self, rows: np.ndarray, starts: np.ndarray, count: int) -> TableRead:
+        """The look-up of `rows`, into a matrix of `count` rows."""
         workspace = self._workspace
         fused_lookup = self._fused_lookup
         records, clock = self._table.records
         shape = count, records.shape[1] - 2
-        table = s = kernels.Table(records, clock, workspace("weights", shape))
-        shrink = 0.0, _NONE
+        table = s = Table(records, clock, workspace("weights", shape))
+        offset = 0.0
+        shrink_grads = _NONE
         if self._s and fused_lookup.offset is not None:
-            s = kernels.Table(*self._s.records, workspace("s", shape))
-            shrink = fused_lookup.offset.item(), workspace("shrink", shape)
+            s = Table(*self._s.records, workspace("s", shape))
+            offset = fused_lookup.offset.item()
+            shrink_grads = workspace("shrink", shape)
         gains = _NONE if fused_lookup.log_gains is None else np.exp(array(fused_lookup.log_gains))
-        return table, s, kernels.Lookup(self._old, self._scale, *shrink, self._mask, gains)
+        how = Lookup(self._old, self._scale, offset, shrink_grads, self._mask, gains)
+        return TableRead(table, s, how, rows, starts)
 
     def read(self, batch: Batch, dim: int, pairwise: bool) -> Summary:
-        """`kernels.sums.summarise` of the batch's vectors."""
+        """`ops.sums.summarise` of the batch's vectors."""
         workspace = self._workspace
-        layout = self._layout
-        rows, own, inverse = distinct_arrays(
-            batch.ids, batch.starts[layout.first_fields], workspace
-        )
-        index, vocabs, starts, lists = arrange(layout, batch, own, torch.from_numpy(inverse))
-        self._lists = [(items.numpy(), ends.numpy(), _EVEN) for items, ends in lists.values()]
-        self._read = *self._lookup(starts[-1]), rows, own
-        weights = self._read[0].weights
-        matrix = weights if self._plain else workspace("matrix", weights.shape)
-        fields = matrix, index.numpy(), vocabs
-        sums, terms = sum_buffers(workspace, len(starts) - 1, batch.size, dim * pairwise)
-        groups = slice(0 if lists else None)
-        kernels.read(self._read, Summary(*fields, starts, sums[groups], terms[groups]), dim)
+        bounds = batch.starts[self._layout.first_fields]
+        rows, own, inverse = distinct_arrays(batch.ids, bounds, workspace)
+        index, vocabs, starts, lists = arrange(self._layout, batch, own, torch.from_numpy(inverse))
+        self._lists = [(items.numpy(), ends.numpy()) for items, ends in lists.values()]
+        self._read = self._plan(rows, own, starts[-1])
+        weights = self._read.table.weights
+        matrix = weights if self._as_stored else workspace("matrix", weights.shape)
+        fields = self._fields = FieldRows(matrix, index.numpy(), vocabs, starts)
+        sums, terms = sum_buffers(workspace, len(starts) - 1, batch.size, dim if pairwise else 0)
         if lists:
+            read_table(self._read, fields, dim, sums[:0], terms[:0])
             for items, means in zip(self._lists, self._means(matrix, batch.size), strict=True):
-                bags.pool_into(matrix, *items, means)
-            add_up(*fields, dim, sums, terms)
-        self._summary = Summary(*fields, starts, sums[0], terms[0])
-        return self._summary
+                pool_into(matrix, *items, _EVEN, means)
+            add_up(fields, dim, sums, terms)
+        else:
+            read_table(self._read, fields, dim, sums, terms)
+        return Summary(fields, sums[0], terms[0])
 
     def _means(self, matrix: np.ndarray, size: int) -> np.ndarray:
         """`[lists, size, width]`: the end of the matrix, or of its gradient."""
         return matrix[len(matrix) - len(self._lists) * size :].reshape(len(self._lists), size, -1)
 
     def _item_grads(self, grad_parts: GradParts) -> np.ndarray:
-        matrix_grad = self._workspace("matrix_grad", self._summary.matrix.shape)
-        matrix_grads(*self._summary[:4], grad_parts, self._layout.vocabularies, matrix_grad)
+        matrix_grad = self._workspace("matrix_grad", self._fields.matrix.shape)
+        matrix_grads(self._fields, grad_parts, self._layout.vocabularies, matrix_grad)
         means_grad = self._means(matrix_grad, len(grad_parts.grads))
         shape = len(matrix_grad) - len(means_grad) * len(grad_parts.grads), matrix_grad.shape[1]
         parts = self._workspace("items", (len(means_grad), *shape))
         for own, grads, part in zip(self._lists, means_grad, parts, strict=True):
-            bags.spread(*own, grads, part)
+            pool_grads(*own, _EVEN, grads, part)
         return functools.reduce(np.add, parts)
 
     def write(self, grad_parts: GradParts) -> None:
         """Step the table, and leave the gains with their gradient."""
         items_grad = self._item_grads(grad_parts) if self._lists else _NONE
-        rates = self._table.tick(), self._s.tick() if self._s else 0.0
-        gains_grad = np.empty_like(self._read[2].gains)
-        kernels.write(self._read, self._summary, grad_parts, items_grad, rates, gains_grad)
+        rate = self._table.tick()
+        s_rate = self._s.tick() if self._s else 0.0
+        gains_grad = np.empty_like(self._read.how.gains)
+        update_table(self._read, self._fields, grad_parts, items_grad, rate, s_rate, gains_grad)
         if self._fused_lookup.log_gains is not None:
             self._fused_lookup.log_gains.grad = torch.from_numpy(gains_grad)

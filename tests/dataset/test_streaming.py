@@ -11,7 +11,7 @@ import leanrec
 from leanrec.budget import search
 from leanrec.dataset import memory
 from leanrec.dataset.vocab.counts import Counts, trim
-from leanrec.io import sources
+from leanrec.io import parts
 from leanrec.io.spill import SpillFile
 from leanrec.options import TrainOptions
 from leanrec.pipeline.build import read
@@ -23,7 +23,7 @@ def cramped(monkeypatch):
     def cramp(ids=10**6):
         allowance = memory.Allowance(100_000, ids * memory.bytes_per_id(17))
         monkeypatch.setattr(memory.Allowance, "of", lambda size: allowance)
-        monkeypatch.setattr(sources, "BATCH_ROWS", 300)
+        monkeypatch.setattr(parts, "BATCH_ROWS", 300)
 
     return cramp
 

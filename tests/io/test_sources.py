@@ -160,11 +160,12 @@ def test_a_broken_file_is_named(tmp_path, name, content, message):
 
 def test_files_given_for_validation_are_left_out_by_any_path(tmp_path):
     (folder := tmp_path / "log").mkdir()
-    for name in ("train.csv", "valid.csv"):
-        (folder / name).write_text("a,b\n1,2\n")
+    for name in ("train", "valid"):
+        (folder / f"{name}.csv").write_text(f"a,b\n{name},2\n")
     (link := tmp_path / "link.csv").symlink_to(folder / "valid.csv")
-    assert Source(folder, ["a"], FileOptions(), without=[link]).paths == [folder / "train.csv"]
-    assert Source([{"a": 1}], ["a"], FileOptions(), without=[link]).paths == []
+    for data in (folder, [{"a": "train"}]):
+        source = Source(data, ["a"], FileOptions(), without=[link])
+        assert [cells["a"].to_pylist() for cells in source.batches(["a"])] == [["train"]]
     with pytest.raises(DataError, match="No file is left"):
         Source(folder / "valid.csv", ["a"], FileOptions(), without=[link])
 

@@ -18,7 +18,7 @@ def run(dim):
     return seen, records
 
 
-def test_kernels_agree_with_the_plain_forms(monkeypatch):
+def test_kernels_agree_with_the_torch_forms(monkeypatch):
     fast = [run(dim) for dim in range(1, 129)]
     monkeypatch.setattr(rows, "use_kernels", lambda tensor: False)
     assert_close(fast, [run(dim) for dim in range(1, 129)])

@@ -1,4 +1,4 @@
-"""Each kernel against its plain PyTorch form, values and gradients."""
+"""Each kernel against its PyTorch form, values and gradients."""
 
 import numpy as np
 import pytest

@@ -162,8 +162,8 @@ def predict(
 ) -> None:
     """Score rows: a column `score`, in the input's order."""
     set_for_process(threads)
+    from leanrec.io.paths import check_output
     from leanrec.io.scores import write_scores
-    from leanrec.io.sources import check_output
 
     loaded = leanrec.load(model, device)
     kept = comma_separated(",".join(keep or ()))
@@ -253,7 +253,7 @@ def export(
     onnx: Annotated[Path, typer.Option(metavar="FILE", help="The ONNX file to write.")],
 ) -> None:
     """Write a model as ONNX, with its key look-up and packed weights inside the graph."""
-    from leanrec.io.sources import check_output
+    from leanrec.io.paths import check_output
 
     loaded = _load_model_file(model)
     check_output(onnx, model)

@@ -112,7 +112,7 @@ class PackedTable(CustomState):
 
     @staticmethod
     def size(size_template: section.Tree, exact: dict[int, np.ndarray]) -> int:
-        """The most bytes that `encode` gives for a state of this outline."""
+        """The most bytes that `encode` gives for a state of this size template."""
         tree = {"table": size_template, "rows": list(exact), "vectors": list(exact.values())}
         return section.size(tree) + len(container.seal(b""))
 

@@ -73,7 +73,8 @@ def _groups(net: nn.Module, exclude: Collection[str]) -> list[dict[str, Table]]:
         raise OptionError(
             "A table cannot be replaced in place. Wrap it, as in nn.Sequential(table)."
         )
-    for name in set(exclude) - set(modules):
+    if unknown := set(exclude) - set(modules):
+        name = min(unknown)
         raise OptionError(f"The model has no module {name!r}. {choices(name, modules)}")
     groups: dict[int, dict[str, Table]] = {}
     for name, module in modules.items():
@@ -91,11 +92,8 @@ def _groups(net: nn.Module, exclude: Collection[str]) -> list[dict[str, Table]]:
             )
     for name, table in (item for group in groups.values() for item in group.items()):
         own = type(table).forward not in (nn.Embedding.forward, nn.EmbeddingBag.forward)
-        if (
-            own
-            or set(dict(table.named_parameters())) != {"weight"}
-            or not table.weight.detach().isfinite().all()
-        ):
+        only_weight = set(dict(table.named_parameters())) == {"weight"}
+        if own or not only_weight or not table.weight.detach().isfinite().all():
             raise OptionError(
                 f"{name} is no plain table of finite weights. Leave it out with exclude=[{name!r}]."
             )
@@ -139,9 +137,10 @@ class _Probe:
     def __init__(self, group: dict[str, Table]) -> None:
         table = next(iter(group.values()))
         values = table.weight.detach().float()
-        self.values = (
-            values.renorm(table.norm_type, 0, table.max_norm) if table.max_norm else values
-        )
+        if table.max_norm:
+            values = values.renorm(table.norm_type, 0, table.max_norm)
+        self.values = values
+        self.nbytes = table.weight.nbytes
         self.read: list[tuple[Tensor, Tensor]] = []
         self._squares, self._counts = np.zeros((2, len(values)))
         self._products = np.zeros((values.shape[1],) * 2)
@@ -149,8 +148,9 @@ class _Probe:
         self.exact = {row: self.values[row].cpu().numpy() for row in padding if row is not None}
 
     def __call__(self, rows: Tensor) -> Tensor:
-        self.read.append((rows, self.values[rows].requires_grad_()))
-        return self.read[-1][1]
+        vectors = self.values[rows].requires_grad_()
+        self.read.append((rows, vectors))
+        return vectors
 
     def add(self, rows: Tensor, grads: Tensor) -> None:
         places = rows.cpu().numpy()
@@ -206,7 +206,8 @@ def _measure(net: nn.Module, probes: list[_Probe], batches: Iterable[Any], loss:
             value = _scalar(loss(net, batch))
         read = [(probe, *one) for probe in probes for one in probe.read]
         if read and value.requires_grad:
-            grads = torch.autograd.grad(value, [one[2] for one in read], allow_unused=True)
+            inputs = [vectors for _, _, vectors in read]
+            grads = torch.autograd.grad(value, inputs, allow_unused=True)
             for (probe, rows, _), grad in zip(read, grads, strict=True):
                 if grad is not None:
                     probe.add(rows, grad.nan_to_num(0, 0, 0))
@@ -286,19 +287,13 @@ def compress(
     with _trying(net, packed := _stand_ins(groups, sources)):
         after = _mean_loss(net, first, loss)
     _swap(net, packed)
-    tables = tuple(
-        TableReport(
-            tuple(group),
-            len(weight),
-            source.embedder.index.rows - 1,
-            weight.shape[1],
-            weight.nbytes,
-            len(stored),
-        )
-        for group, source, stored in zip(groups, sources, data, strict=True)
-        for weight in [next(iter(group.values())).weight]
-    )
-    return Report(tables, sum(t.bytes_before for t in tables), sum(map(len, data)), before, after)
+    tables = []
+    for group, probe, source, stored in zip(groups, probes, sources, data, strict=True):
+        rows, dim = probe.values.shape
+        kept = source.embedder.index.rows - 1
+        tables.append(TableReport(tuple(group), rows, kept, dim, probe.nbytes, len(stored)))
+    bytes_before = sum(probe.nbytes for probe in probes)
+    return Report(tuple(tables), bytes_before, sum(map(len, data)), before, after)
 
 
 def restore(net: nn.Module, state: Mapping[str, Any] | str | os.PathLike[str]) -> nn.Module:

@@ -23,7 +23,8 @@ from leanrec.features.catalogue import HISTORY_LENGTH, Catalogue
 from leanrec.features.cells import in_column
 from leanrec.features.examples import Examples, Layout, Ragged
 from leanrec.features.schema import Column, Schema
-from leanrec.io.sources import Source, all_files
+from leanrec.io.paths import all_files
+from leanrec.io.sources import Source
 from leanrec.kernels.ids.tally import Tally
 from leanrec.objectives import Binary
 from leanrec.options import DataOptions

@@ -27,7 +27,8 @@ from leanrec.features import cells as reading
 from leanrec.features.cells import in_column
 from leanrec.features.examples import Examples
 from leanrec.features.schema import MAX_COLUMNS, Schema
-from leanrec.io.sources import Source, all_files
+from leanrec.io.paths import all_files
+from leanrec.io.sources import Source
 from leanrec.io.spill import SpillFile, spill_examples
 from leanrec.objectives import objective_of
 from leanrec.options import DataOptions

@@ -16,6 +16,7 @@ from leanrec.storage.section import Tree, encode, expect
 
 USER, ITEM, HISTORY = range(3)
 """The columns and fields of a model trained on events. The third is there only if it is used."""
+HISTORY_LENGTH = 20
 
 HISTORY_LENGTH = 20
 _STEPS_PER_OCTAVE = 8

@@ -1,11 +1,12 @@
 """Reading a column's cells as text, keys or numbers, the same way from every source.
 
 Whatever its type at the source, a cell means what its text means, and its neighbours have no say.
-Typed integers and floats take a short cut to the same result.
+Typed integers and floats take a short cut to the same result, and so does one Python object.
 """
 
 import logging
 import math
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, Literal
@@ -17,7 +18,9 @@ import pyarrow.compute as pc
 from leanrec.errors import DataError
 from leanrec.kernels.ids.hashing import AS_BOOLEAN, AS_WRITTEN, BY_VALUE, MISSING, text_keys
 
+Cells = dict[str, pa.Array]
 Decimal = Literal[".", ","]
+SEQUENCES = (list, tuple, np.ndarray, set, frozenset)
 NOT_A_NUMBER = ("", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "?", "-", "<na>", "nat")
 """Cells that count as missing in a numeric or time column. As IDs they are ordinary."""
 PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
@@ -26,6 +29,7 @@ LIKE_THOUSANDS = r"^([+-]?[1-9]\d{0,2}\.\d{3})$"
 
 _NUMBER = r"^[+-]?((\d[\d.,]*|[.,]\d+)(e[+-]?\d+)?|inf|infinity)$"
 _PLAIN = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
+_USUAL = re.compile(r"-?\d+(\.\d+)?", re.ASCII)
 _EITHER = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
 _WRITTEN_WITH = {
     ".": r"^[+-]?([1-9]\d{0,2}(,\d\d)*(,\d{3})+(\.\d*)?|\d*(\.\d*)?(e[+-]?\d+)?)$",
@@ -109,7 +113,7 @@ def keys(cells: pa.Array, whole: bool = False) -> np.ndarray:
 
 
 def keys_by(cells: pa.Array, rule: int) -> np.ndarray:
-    """The int64 key of each cell, by one of the rules of `kernels.hashing`."""
+    """The int64 key of each cell, by one of the rules of `kernels.ids.hashing`."""
     if pa.types.is_integer(cells.type) and cells.type != pa.uint64() and rule != AS_BOOLEAN:
         values = cells.cast(pa.int64()).fill_null(MISSING).to_numpy()
         if np.count_nonzero(values <= MISSING) == cells.null_count:
@@ -278,9 +282,6 @@ def mean_weight(values: np.ndarray) -> float:
     return float(values.mean())
 
 
-Cells = dict[str, pa.Array]
-
-
 @contextmanager
 def in_column(name: str) -> Iterator[None]:
     """Add the column's name to a complaint about its cells."""
@@ -288,9 +289,6 @@ def in_column(name: str) -> Iterator[None]:
         yield
     except DataError as error:
         raise DataError(f"Column {name!r}: {error}.") from None
-
-
-SEQUENCES = (list, tuple, np.ndarray, set, frozenset)
 
 
 def cell_text(value: Any) -> str | None:
@@ -304,3 +302,21 @@ def cell_text(value: Any) -> str | None:
     if value is None or (isinstance(value, float | np.floating) and math.isnan(value)):
         return None
     return None if type(value).__name__ in ("NAType", "NaTType") else str(value)
+
+
+def unmistakable_text(value: Any) -> str | None:
+    """`cell_text`, with a number written as `unmistakable` writes it."""
+    written = cell_text(value)
+    if written is None or isinstance(value, str | bytes):
+        return written
+    return written + "0" if re.match(LIKE_THOUSANDS, written) else written
+
+
+def cell_number(may_group_with_points: bool, value: Any) -> float:
+    """What `numbers` gives for one usual cell. Any other raises ValueError or TypeError."""
+    if type(value) not in (float, int):
+        if value is None or (type(value) is str and not value):
+            return math.nan
+        if not _USUAL.fullmatch(value) or (may_group_with_points and "." in value):
+            raise ValueError
+    return float(value)

@@ -22,6 +22,12 @@ def words(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)] or [""]
 
 
+def place_of(name: str, columns: Sequence[str]) -> int | None:
+    """The position of the first column that may be called `name`, if there is one."""
+    wanted = plain(name)
+    return next((at for at, column in enumerate(columns) if plain(column) == wanted), None)
+
+
 def locate(name: str, columns: Sequence[str], where: str) -> int:
     """The position of the column called `name`, exactly or but for letter case and spacing."""
     found = [at for at, column in enumerate(columns) if column == name]

@@ -8,6 +8,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable
+from functools import partial
 from itertools import chain
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ import numpy as np
 
 from leanrec.errors import DataError
 from leanrec.features import epochs, ids
-from leanrec.features.cells import cell_text
+from leanrec.features.cells import cell_number, cell_text
 from leanrec.features.examples import Ragged
 from leanrec.features.schema import MAX_LIST_LENGTH, Column, Inputs, Schema
 from leanrec.kernels.ids.hashing import CELL_END, ITEM_END, KIND, joined_keys
@@ -25,7 +26,6 @@ _CELL = chr(CELL_END)
 _ITEM = chr(ITEM_END)
 _AS_WRITTEN = frozenset((str, int))
 _PADDED = re.compile(f"[{ids.PADDING}](?:[{_CELL}{_ITEM}]|(?<![^{_CELL}{_ITEM}].))", re.DOTALL)
-_PLAIN_NUMBER = re.compile(r"-?\d+(\.\d+)?", re.ASCII)
 _LIKE_A_DATE = 1900_01_01_00  # from here on, seconds may be a date and an hour
 
 
@@ -41,6 +41,8 @@ class PlainRows(NamedTuple):
 
 def _seconds(value: float, column: Column) -> float:
     """An epoch time in seconds or milliseconds, if it can be nothing else."""
+    if math.isnan(value):
+        return value
     if not column.compact:
         if epochs.EARLIEST < value < (epochs.LATEST if column.per_second == 1 else _LIKE_A_DATE):
             return value
@@ -49,13 +51,9 @@ def _seconds(value: float, column: Column) -> float:
     raise ValueError
 
 
-def _number(cell: Any, column: Column) -> float:
-    if type(cell) not in (float, int):
-        if cell is None or (type(cell) is str and not cell):
-            return math.nan
-        if not _PLAIN_NUMBER.fullmatch(cell) or ("." in cell and column.may_group_with_points):
-            raise ValueError
-    return _seconds(float(cell), column) if column.role == "time" else float(cell)
+def _number_reader(column: Column) -> Callable[[Any], float]:
+    number = partial(cell_number, column.may_group_with_points)
+    return (lambda cell: _seconds(number(cell), column)) if column.role == "time" else number
 
 
 def _items(cell: Any) -> str:
@@ -84,6 +82,7 @@ class RowReader:
     def __init__(self, schema: Schema) -> None:
         self.ids = [c for c in schema.columns if c.role in ("categorical", "list")]
         self.numeric = [c for c in schema.columns if c.role in ("numeric", "time")]
+        self._readers = [(column.name, _number_reader(column)) for column in self.numeric]
         names = [column.name for column in self.ids]
         self._pick: Callable[[dict[str, Any]], Any] = (
             itemgetter(*names) if len(names) > 1 else lambda row: [row[name] for name in names]
@@ -112,7 +111,7 @@ class RowReader:
             if self._tidied and not _is_tidy(joined):
                 return None
             text = joined.encode()
-            numbers = [_number(row[column.name], column) for row in rows for column in self.numeric]
+            numbers = [read(row[name]) for row in rows for name, read in self._readers]
         except (KeyError, TypeError, ValueError, OverflowError, DataError):
             return None
         keys, ends = joined_keys(np.frombuffer(text, np.uint8), len(cells), self._kinds)

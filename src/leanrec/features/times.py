@@ -96,7 +96,8 @@ def look_like_dates(cells: pa.Array) -> bool:
 
 def _parts(words: pa.Array) -> list[np.ndarray]:
     """The three numbers of dates such as 03/04/2024, and NaN for other cells."""
-    return [reading.numbers(part) for part in pc.extract_regex(words, _YEAR_LAST).flatten()[:3]]
+    *numbers, _ = pc.extract_regex(words, _YEAR_LAST).flatten()
+    return list(map(reading.numbers, numbers))
 
 
 def day_comes_first(cells: pa.Array) -> bool | None:
@@ -156,7 +157,8 @@ def _year_first(words: pa.Array, day_first: bool | None) -> pa.Array:
     numbers = year, np.where(swapped, second, first), np.where(swapped, first, second)
     texts = [reading.text(pa.array(np.nan_to_num(one).astype(np.int64))) for one in numbers]
     dates = pc.binary_join_element_wise(*texts, pa.scalar("-", words.type))
-    dates = pc.binary_join_element_wise(dates, parts.flatten()[3], pa.scalar("", words.type))
+    rest = pc.struct_field(parts, "rest")
+    dates = pc.binary_join_element_wise(dates, rest, pa.scalar("", words.type))
     return pc.coalesce(dates, words)
 
 

@@ -13,29 +13,23 @@ from pathlib import Path, PurePosixPath
 _PROCESS = Path("/proc/self")
 
 
-def _words(path: Path) -> list[str]:
+def _text(path: Path) -> str:
     """What a file of the kernel says. Nothing, on a system that has no such file."""
     with suppress(OSError):
-        return os.fsdecode(path.read_bytes()).split()
-    return []
-
-
-def _lines(name: str) -> list[str]:
-    with suppress(OSError):
-        return os.fsdecode((_PROCESS / name).read_bytes()).splitlines()
-    return []
+        return os.fsdecode(path.read_bytes())
+    return ""
 
 
 def _folders(controller: str) -> Iterator[Path]:
     """The folders of this process's groups that can limit `controller`, in cgroup v1 and v2."""
     groups = {}
-    for line in _lines("cgroup"):
+    for line in _text(_PROCESS / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers:
             groups["cgroup2"] = PurePosixPath(path)
         elif controller in controllers.split(","):
             groups["cgroup"] = PurePosixPath(path)
-    for line in _lines("mountinfo"):
+    for line in _text(_PROCESS / "mountinfo").splitlines():
         mount, _, system = line.partition(" - ")
         root, mount_point = mount.split()[3:5]
         kind, *_, options = system.split()
@@ -54,7 +48,7 @@ def memory() -> int | None:
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     for folder in _folders("memory"):
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
-            limits += [int(word) for word in _words(folder / name) if word.isdecimal()]
+            limits += [int(word) for word in _text(folder / name).split() if word.isdecimal()]
     return min((limit for limit in limits if limit > 0), default=None)
 
 
@@ -64,7 +58,7 @@ def cpu_quota() -> int | None:
     quotas = []
     for folder in _folders("cpu"):
         names = "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"
-        match [word for name in names for word in _words(folder / name)]:
+        match [word for name in names for word in _text(folder / name).split()]:
             case [quota, period] if quota.isdecimal():  # no limit is written as max or -1
                 quotas.append(math.ceil(int(quota) / int(period)))
     return min(quotas, default=None)

@@ -19,6 +19,7 @@ import pyarrow.compute as pc
 
 from leanrec.errors import DataError
 from leanrec.io.header import TITLE_LINES, Header
+from leanrec.io.paths import is_gzip
 from leanrec.kernels.compiler.simd import WINDOW
 from leanrec.kernels.data.records import BAD_QUOTE, WELL_FORMED, copy_cells, find_cells
 
@@ -26,11 +27,6 @@ MAX_LINE_BYTES = 2_000_000
 _BLOCK = 12_000_000
 _BLOCK_CELLS = 2_600_000
 _STAND_IN = b"\x1f"  # for a separator of several bytes
-
-
-def is_gzip(path: Path) -> bool:
-    """Whether the file's name says that it is compressed."""
-    return path.suffix.lower() == ".gz"
 
 
 def open_text(path: Path, encoding: str | None, newline: str | None = "") -> TextIO:
@@ -129,8 +125,9 @@ def read(
     first = header.line == 0
     with _open_utf8(path, header, encoding) as stream:
         while not ended:
-            ended = not (size := _fill(stream, header, mark, buffer[rest:]))
-            text = buffer[: rest + size + ended + WINDOW]
+            size = _fill(stream, header, mark, buffer[rest:])
+            ended = not size
+            text = buffer[: rest + (size or 1) + WINDOW]  # at the end, a line feed is added
             text[rest + size :] = ord("\n")
             if first and text[:3].tobytes() == codecs.BOM_UTF8:
                 text = text[3:]
@@ -147,7 +144,7 @@ def read(
                         labelled = label is not None and sizes[label] > 0
                         waiting = 0
                     waiting += rows - filled
-                line = line + lines
+                line += lines
                 text = text[done:]
             rest = len(text) - WINDOW
             buffer[:rest] = text[:rest]

@@ -1,7 +1,6 @@
 """Rows that are already in memory, as Arrow columns."""
 
 import json
-import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, KeysView, Mapping, Sequence, ValuesView
@@ -11,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from leanrec.errors import DataError
-from leanrec.features.cells import LIKE_THOUSANDS, SEQUENCES, cell_text
+from leanrec.features.cells import SEQUENCES, cell_text, unmistakable_text
 from leanrec.features.names import plain
 
 _TEXT = pa.large_string()
@@ -22,20 +21,12 @@ def _is(value: Any, library: str, kind: str) -> bool:
     return library in sys.modules and isinstance(value, getattr(sys.modules[library], kind))
 
 
-def _exact_text(value: Any) -> str | None:
-    """`cell_text`, with a number written as `cells.unmistakable` writes it."""
-    text = cell_text(value)
-    if text is None or isinstance(value, str | bytes):
-        return text
-    return text + "0" if re.match(LIKE_THOUSANDS, text) else text
-
-
 def _objects(values: Sequence[Any], commas: bool = False) -> pa.Array:
     """Python objects as text. Arrow's own inference would round a long integer beside a float."""
     with suppress(pa.ArrowException):  # all text, which is usual, needs no Python loop
         if values and isinstance(values[0], str):
             return pa.array(values, _TEXT)
-    as_text = _exact_text if commas else cell_text
+    as_text = unmistakable_text if commas else cell_text
     if not any(isinstance(value, SEQUENCES) for value in values):
         return pa.array([as_text(value) for value in values], _TEXT)
     rows: list[Any] = []
@@ -49,10 +40,8 @@ def _objects(values: Sequence[Any], commas: bool = False) -> pa.Array:
     if not any(isinstance(row, str) for row in rows):
         return pa.array(rows, pa.large_list(_TEXT))
     # Text beside lists has yet to be split, so the lists become text too.
-    return pa.array(
-        [json.dumps(row, ensure_ascii=False) if isinstance(row, list) else row for row in rows],
-        _TEXT,
-    )
+    texts = [json.dumps(row, ensure_ascii=False) if isinstance(row, list) else row for row in rows]
+    return pa.array(texts, _TEXT)
 
 
 def _from_polars(series: Any) -> pa.Array | pa.ChunkedArray:
@@ -117,7 +106,7 @@ def _columns_of_rows(rows: list[Mapping[Any, Any]]) -> tuple[list[str], list[Any
     spellings = defaultdict(list)
     for key, name in bare.items():
         spellings[(name, key) if name in apart else (name,)].append(key)
-    groups = list(spellings.values()) or [[""]] * bool(rows)
+    groups = [[""]] if rows and not spellings else list(spellings.values())
     return [str(keys[0]) for keys in groups], [_Picked(rows, keys) for keys in groups]
 
 

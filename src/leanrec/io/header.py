@@ -113,33 +113,31 @@ def find_header(
     filled = [(number, line) for number, line in enumerate(lines, 1) if line.strip("\ufeff \t\r\n")]
     if not filled:
         raise DataError(f"{path} is empty.")
-    headers = [
-        Header(
-            _split(line, mark),
-            mark,
-            number,
-            number > filled[0][0],
-            line.count(mark) == line.count(mark + " ") > 0,
-        )
-        for number, line in filled
-        for mark in ([separator] if separator else _SEPARATORS)
-    ]
+    top_number, top_line = filled[0]
+    headers = []
+    for number, line in filled:
+        for mark in [separator] if separator else _SEPARATORS:
+            spaced = line.count(mark) == line.count(mark + " ") > 0
+            headers.append(Header(_split(line, mark), mark, number, number > top_number, spaced))
     if dialect.names:
         return _named(path, headers, label, dialect.names)
     names = {plain(name) for name in wanted}
 
-    def fit(header: Header) -> tuple[int, bool, int, int]:
+    def named(header: Header) -> int:
         # Numbers name columns only where they count them, as pandas writes.
         cells = [name for name in header.names if name]
         counting = len(cells) > 2 and cells == [str(at) for at in range(len(cells))]
-        words = any(not _NUMBER.fullmatch(name) for name in names & set(map(plain, cells)))
-        named = len(names & set(map(plain, cells))) * (words or counting)
-        return named, named > 0 and len(header.names) > 1, -header.line, len(header.names)
+        found = names & set(map(plain, cells))
+        return len(found) if counting or not all(map(_NUMBER.fullmatch, found)) else 0
+
+    def fit(header: Header) -> tuple[int, bool, int, int]:
+        count = named(header)
+        return count, count > 0 and len(header.names) > 1, -header.line, len(header.names)
 
     header = max(headers, key=fit)
-    if fit(header)[0]:
+    if named(header):
         return header
-    line = filled[0][1].strip("\ufeff\r\n")
+    line = top_line.strip("\ufeff\r\n")
     if not separator and ("::" in line or (len(header.names) == 1 and len(given) not in (1, 2))):
         mend = "give --sep ::" if "::" in line else "give --sep"
         raise DataError(

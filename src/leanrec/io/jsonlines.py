@@ -13,7 +13,8 @@ import pyarrow as pa
 
 from leanrec.errors import DataError
 from leanrec.features.cells import LIKE_THOUSANDS
-from leanrec.io.delimited import is_gzip, open_text
+from leanrec.io.delimited import open_text
+from leanrec.io.paths import is_gzip
 
 _FILE = "$path, compression = $compression, format = $format, hive_partitioning = false"
 
@@ -86,7 +87,7 @@ def names(path: Path, encoding: str | None) -> list[str]:
             'does with orient="records".'
         )
     found = list({name: None for keys, *_ in groups for name in keys})
-    return found or [""] * bool(groups)
+    return [""] if groups and not found else found
 
 
 def read(

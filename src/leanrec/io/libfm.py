@@ -22,7 +22,6 @@ import pyarrow.compute as pc
 from leanrec.errors import DataError
 from leanrec.io.delimited import MAX_LINE_BYTES, open_text
 
-SUFFIXES = {".libfm", ".libffm", ".ffm", ".libsvm", ".svm"}
 MOST_VALUES = 500
 
 _NUMBER = r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d{1,3})?"
@@ -87,9 +86,8 @@ class _Block:
 
 
 def _parse(path: Path, texts: list[str], first: int) -> _Block:
-    words = pc.utf8_trim(
-        pc.replace_substring_regex(pa.array(texts, pa.large_string()), r"#.*", ""), "\ufeff \t\r\n"
-    )
+    words = pc.replace_substring_regex(pa.array(texts, pa.large_string()), r"#.*", "")
+    words = pc.utf8_trim(words, "\ufeff \t\r\n")
     filled = pc.not_equal(words, "")
     words = words.filter(filled)
     lines = first + np.flatnonzero(filled)
@@ -105,7 +103,7 @@ def _parse(path: Path, texts: list[str], first: int) -> _Block:
     pairs = pc.match_substring_regex(tokens, r"^\d+:")
     rows = rows.filter(pairs).to_numpy()
     parts = pc.split_pattern(tokens.filter(pairs), ":")
-    *fields, indices, values = (pc.list_element(parts, at) for at in range(2 + with_fields))
+    *fields, indices, values = (pc.list_element(parts, at) for at in range(3 if with_fields else 2))
     indices = indices.cast(pa.int64()).to_numpy()
     order = np.lexsort((indices, rows))
     block.rows = rows[order]
@@ -156,13 +154,14 @@ def names(
             ranges += [places.min(0), places.max(0)]
         else:
             ranges += [np.empty(0)]
-    ids = [f"field{field}_id{'s' * int(count > 1)}" for field, count in sorted(most.items())]
+    ids = [f"field{field}_{'ids' if most[field] > 1 else 'id'}" for field in sorted(most)]
     if not ids:
         count = len(ranges[0]) if len({len(one) for one in ranges}) == 1 else 0
         # The places are fields if no index is ever at two of them.
         apart = 0 < count <= MOST_VALUES and (np.max(ranges, 0)[:-1] < np.min(ranges, 0)[1:]).all()
         ids = [f"field{at + 1}of{count}_id" for at in range(count)] if apart else ["feature_ids"]
-    return [label, *ids, *(f"value{number}" for number in sorted(valued)), *["qid"] * queries]
+    columns = [label, *ids, *(f"value{number}" for number in sorted(valued))]
+    return [*columns, "qid"] if queries else columns
 
 
 def read(path: Path, columns: Sequence[str], encoding: str | None) -> Iterator[pa.RecordBatch]:

@@ -18,8 +18,7 @@ import pyarrow.parquet as pq
 
 from leanrec.features import cells as reading
 from leanrec.features import durations
-from leanrec.io.delimited import is_gzip
-from leanrec.io.sources import JSON, PARQUET, suffix
+from leanrec.io.paths import JSON, PARQUET, is_gzip, suffix
 from leanrec.storage.atomic import replacing
 
 # A spreadsheet runs these as formulas. A signed number or a plain ID such as -Kx9_a it cannot run.

@@ -41,7 +41,7 @@ class SpillFile:
                     self._capacity -= values.nbytes
                     return values
                 start = self._size
-                self._size = self._size + values.nbytes
+                self._size += values.nbytes
                 self.file.seek(start)
                 self.file.write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
                 self.file.flush()

@@ -13,6 +13,7 @@ The price is then searched until the stored form fits.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -51,6 +52,11 @@ class Share:
     kept: np.ndarray
     group: Group
     damage: float
+
+
+class _Choice(NamedTuple):
+    cost: float  # damage + price * bits
+    share: Share
 
 
 def _key_bits(table: Table, kept: int) -> np.ndarray:
@@ -108,8 +114,8 @@ def _distances(table: Table, point: np.ndarray) -> np.ndarray:
     return table.weights * np.einsum("ij,ij->i", apart @ table.metric, apart) / 2
 
 
-def _share(table: Table, price: float, turned: bool) -> tuple[float, Share]:
-    """`damage + price * bits`, and the share that reaches it, with or without axes of its own."""
+def _share(table: Table, price: float, turned: bool) -> _Choice:
+    """The share with the least cost, with or without axes of its own."""
     fixed = np.arange(len(table.values)) == 0
     dropping = _distances(table, np.average(table.values, 0, table.weights))
     key_bits = _key_bits(table, int(np.sum(dropping > 8 * price)))
@@ -154,16 +160,18 @@ def _share(table: Table, price: float, turned: bool) -> tuple[float, Share]:
         frame = frame[: 2 + np.flatnonzero(bits[used].any(0)).max(initial=-1)]
         total += price * _FRAME_BITS * frame.size
     group = Group(values[stays], best[stays], bits[used], steps[used], frame)
-    return total, Share(rows[stays], group, float(damage[chosen].sum()) + lost)
+    return _Choice(total, Share(rows[stays], group, float(damage[chosen].sum()) + lost))
 
 
 def share(table: Table, price: float) -> Share:
     """The vocabulary's best use of bits when each costs `price` in summed loss."""
     rows, width = table.values.shape
-    choices = [_share(table, price, turned=True)] if rows > width else []
-    if not choices or len(choices[0][1].kept) < 16 * width:
-        choices.append(_share(table, price, turned=False))
-    return min(choices, key=lambda choice: choice[0])[1]
+    if rows <= width:
+        return _share(table, price, turned=False).share
+    turned = _share(table, price, turned=True)
+    if len(turned.share.kept) >= 16 * width:
+        return turned.share
+    return min(turned, _share(table, price, turned=False), key=lambda choice: choice.cost).share
 
 
 def empty_group(width: int) -> Group:

@@ -171,8 +171,11 @@ class Method(BaseModel):
         return self.bits or (8 if budgeted else 32)
 
     def suits(self, site: Site) -> bool:
-        """Whether the budget is roomy enough for this width, or a narrower one would do better."""
-        return site.budget is None or self.claim(site, self.sizes(site)[1]) <= 2 * site.budget
+        """Whether the budget is large enough for this width, or a narrower one would do better."""
+        if site.budget is None:
+            return True
+        _, usual, _ = self.sizes(site)
+        return self.claim(site, usual) <= 2 * site.budget
 
     def sizes(self, site: Site) -> tuple[int, int, int]:
         """The least size, the size to take without a budget, and the most that is of use."""
@@ -189,16 +192,16 @@ class Method(BaseModel):
 
     def smallest(self, site: Site) -> int:
         """The least budget that can be met."""
-        return self.claim(site, self.sizes(site)[0])
+        least, _, _ = self.sizes(site)
+        return self.claim(site, least)
 
     def build(self, site: Site) -> Embedder:
         """An untrained embedder that will fit the site's budget, which is at least `smallest`."""
         least, usual, most = self.sizes(site)
         if (budget := site.budget) is None:
             return self.create(site, usual)
-        return self.create(
-            site, largest(lambda size: self.claim(site, size) <= budget, least, most)
-        )
+        size = largest(lambda size: self.claim(site, size) <= budget, least, most)
+        return self.create(site, size)
 
     def stages(self, embedder: Embedder, site: Site, hooks: TrainerHooks) -> Iterator[Stage]:
         """The stages of training. The method may change the embedder between two of them."""

@@ -1,5 +1,6 @@
 """Several embedders side by side, for a model with a method per column."""
 
+from collections.abc import Iterator
 from typing import Self
 
 import numpy as np
@@ -28,18 +29,13 @@ class Mixed(nn.Module):
     def costly(self) -> bool:
         return any(embedder.costly for embedder in self.embedders)
 
-    def _split(self, starts: np.ndarray) -> list[tuple[Embedder, np.ndarray, np.ndarray]]:
+    def _split(self, starts: np.ndarray) -> Iterator[tuple[Embedder, np.ndarray, np.ndarray]]:
         """Each embedder, the places of its keys, and where its vocabularies start among them."""
         sizes = np.diff(starts)
         served_by = np.repeat(self.choices, sizes)
-        return [
-            (
-                embedder,
-                np.flatnonzero(served_by == at),
-                np.r_[0, sizes[self.choices == at].cumsum()],
-            )
-            for at, embedder in enumerate(self.embedders)
-        ]
+        for at, embedder in enumerate(self.embedders):
+            bounds = np.r_[0, sizes[self.choices == at].cumsum()]
+            yield embedder, np.flatnonzero(served_by == at), bounds
 
     def has_row(self, keys: np.ndarray, starts: np.ndarray) -> np.ndarray:
         found = np.empty(len(keys), bool)

@@ -7,7 +7,7 @@ from typing import Any, Unpack
 from leanrec.distributed.group import launched
 from leanrec.errors import OptionError, choices
 from leanrec.host.torch_defaults import usual_defaults
-from leanrec.io.sources import check_output
+from leanrec.io.paths import check_output
 from leanrec.keywords import TrainKeywords, UpdateKeywords, spelled_out
 from leanrec.model import Model
 from leanrec.modelfile import config

@@ -21,7 +21,8 @@ from leanrec.errors import BudgetError, DataError, OptionError, extra
 from leanrec.features.examples import Examples
 from leanrec.features.schema import Schema
 from leanrec.host.torch_defaults import usual_defaults
-from leanrec.io.sources import Source, check_output, patterns
+from leanrec.io.paths import check_output, patterns
+from leanrec.io.sources import Source
 from leanrec.model import open_engine
 from leanrec.modelfile import config
 from leanrec.modelfile.accounts import accounts

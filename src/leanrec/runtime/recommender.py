@@ -13,7 +13,8 @@ from leanrec.features.cells import Cells, in_column
 from leanrec.features.examples import Ragged
 from leanrec.features.schema import Column, Schema
 from leanrec.io import frames
-from leanrec.io.sources import Source, is_data_name
+from leanrec.io.paths import is_data_name
+from leanrec.io.sources import Source
 from leanrec.options import FileOptions
 from leanrec.results import Recommendation
 from leanrec.runtime.ranking import Pairs, Ranker, by_user

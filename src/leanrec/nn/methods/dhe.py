@@ -42,12 +42,13 @@ class _NormMish(nn.BatchNorm1d):
     def forward(self, input: Tensor, shares: Tensor | None = None) -> Tensor:
         if shares is None:
             return mish(super().forward(input))
-        out, statistics = norm_mish(input, shares, self.weight, self.bias)
+        out, (mean, variance) = norm_mish(input, shares, self.weight, self.bias)
         with torch.no_grad():
-            # One ID alone has no variance, and would spoil the running one.
+            # One ID alone has no variance, and would spoil the running one. An `if` would wait
+            # for the GPU.
             momentum = _MOMENTUM * (shares.square().sum() < 0.999) * shares.sum()
-            self.running_mean.add_((statistics[0] - self.running_mean) * momentum)
-            self.running_var.add_((statistics[1] - self.running_var) * momentum)
+            self.running_mean.add_((mean - self.running_mean) * momentum)
+            self.running_var.add_((variance - self.running_var) * momentum)
         return out
 
 
@@ -120,9 +121,8 @@ class DeepHashEmbedding(HeadAndTail):
             counts = torch.ones_like(keys) if ids.counts is None else ids.counts
             keys = padded(keys)
             side = None if side is None else padded(side)
-            shares = nn.functional.pad(
-                counts.float() / counts.sum().clamp(min=1), (0, len(keys) - len(counts))
-            )
+            shares = counts.float() / counts.sum().clamp(min=1)
+            shares = nn.functional.pad(shares, (0, len(keys) - len(counts)))
         values = self.encode(keys).to(compute_dtype(self.last.weight))
         if side is not None:
             values = torch.cat([values, side.to(values.dtype)], 1)

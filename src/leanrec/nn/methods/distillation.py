@@ -1,4 +1,4 @@
-"""Teaching a network that reads keys to give the vectors of a trained table.
+"""Distillation: training a network that reads keys to give the vectors of a trained table.
 
 Labels say very little about one ID in one step, and a network that must memorise every ID learns
 slowly from them. A table's vectors say everything at once.
@@ -13,7 +13,7 @@ from leanrec.nn.embedder import Embedder
 from leanrec.nn.method import TrainerHooks
 
 _BATCH = 12_000  # IDs per step
-_STRANGERS = 128  # random keys per vocabulary, which learn its unseen row
+_UNSEEN_KEYS = 128  # random keys per vocabulary, which learn its unseen row
 _EVENNESS = 0.7  # below 1, rare IDs count for more than their share of the training rows
 _MATRIX_RATE = 0.05
 _RATE = 0.01
@@ -37,8 +37,8 @@ def _orthogonalised(step: Tensor) -> Tensor:
 
 def _targets(table: Table) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The rows to learn, the unseen one first and many times, with their keys and weights."""
-    rows = np.r_[np.zeros(_STRANGERS - 1, np.int64), np.arange(len(table.values))]
-    weights = (table.weights[rows] / np.where(rows == 0, _STRANGERS, 1)) ** _EVENNESS
+    rows = np.r_[np.zeros(_UNSEEN_KEYS - 1, np.int64), np.arange(len(table.values))]
+    weights = (table.weights[rows] / np.where(rows == 0, _UNSEEN_KEYS, 1)) ** _EVENNESS
     return rows, np.r_[0, table.keys][rows], weights * table.weights.sum() / weights.sum()
 
 
@@ -58,8 +58,8 @@ def distil(
     firsts = np.cumsum([0, *(len(table.values) for table in tables)])
     parts = [_targets(table) for table in tables]
     rows, keys, weights = (np.concatenate(part) for part in zip(*parts, strict=True))
-    starts = np.cumsum([0, *(len(part[0]) for part in parts)])
-    strangers = rows == 0
+    starts = np.cumsum([0, *(len(own) for own, _, _ in parts)])
+    unseen = rows == 0
     rows = rows + np.repeat(firsts[:-1], np.diff(starts))
     probs = np.ones(len(rows))
     if len(rows) > _BATCH:
@@ -75,7 +75,7 @@ def distil(
     adam = torch.optim.Adam(others, betas=(_MOMENTUM, 0.99), eps=1e-12, fused=True)
     momenta = [torch.zeros_like(matrix) for matrix in matrices]
     for step in hooks.counted("Imitating the table", steps):
-        keys[strangers] = torch.randint(2**62, (int(strangers.sum()),)).numpy()
+        keys[unseen] = torch.randint(2**62, (int(unseen.sum()),)).numpy()
         picks = np.flatnonzero(torch.rand(len(rows)).numpy() < probs)
         asked, places, at = (
             torch.from_numpy(part).to(device) for part in (keys[picks], rows[picks], picks)

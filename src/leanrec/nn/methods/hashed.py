@@ -68,9 +68,8 @@ class Hash(Method):
         return (rows,) * 3 if rows else (1, max(ids // 4, 256), min(64 * ids + 256, 2**31 - 1))
 
     def create(self, site: Site, size: int) -> Embedder:
-        return Embedder(
-            site.index(0), HashedEmbedding(size, site.width), self.precision(site.budgeted)
-        )
+        layer = HashedEmbedding(size, site.width)
+        return Embedder(site.index(0), layer, self.precision(site.budgeted))
 
 
 class Bloom(Hash):

@@ -50,9 +50,8 @@ class HeadAndTail(Layer):
         first = self.head(ids.rows[heads])
         rest = self.tail(Ids(*(None if part is None else part[tails] for part in ids)))  # type: ignore[arg-type]
         places = torch.cat([heads, tails])
-        order = torch.empty_like(places).scatter_(
-            0, places, torch.arange(len(own), device=own.device)
-        )
+        order = torch.empty_like(places)
+        order.scatter_(0, places, torch.arange(len(own), device=own.device))
         return take(torch.cat([first, rest.to(first.dtype)]), order)
 
 

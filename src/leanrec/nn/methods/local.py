@@ -53,9 +53,8 @@ class Local(Table):
 
     def create(self, site: Site, size: int) -> Embedder:
         index = site.index(size)
-        return Embedder(
-            index, LocalEmbedding(index.rows, site.width), self.precision(site.budgeted)
-        )
+        layer = LocalEmbedding(index.rows, site.width)
+        return Embedder(index, layer, self.precision(site.budgeted))
 
     def stages(self, embedder: Embedder, site: Site, hooks: TrainerHooks) -> Iterator[Stage]:
         if not site.earlier:

@@ -127,8 +127,8 @@ class Pep(Pruning):
             if along > 0:
                 # What a weight costs depends on how the mask has gathered, so ask more than once.
                 if (third := str(int(3 * along))) not in targets:
-                    kept = int(self.select(embedder, site)[2].sum())
-                    targets[third] = kept / layer.mask.numel()
+                    _, _, kept = self.select(embedder, site)
+                    targets[third] = int(kept.sum()) / layer.mask.numel()
                 layer.steer(max(targets[third], 1e-6) ** (1 - (1 - along) ** 2))
 
         yield Stage("Searching", "search", steer, notes=targets)

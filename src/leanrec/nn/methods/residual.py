@@ -108,7 +108,8 @@ class ResidualEmbedding(Layer):
         central = pool(matrix, places.flatten(), offsets, weights.flatten())
         residual = self.residual(ids.rows)
         if self.training:
-            self._penalty = self.residual_l2 * (kept := (residual * connected).flatten()).dot(kept)
+            kept = (residual * connected).flatten()
+            self._penalty = self.residual_l2 * kept.dot(kept)
         return central + residual
 
     def penalty(self) -> Tensor | None:
@@ -152,15 +153,12 @@ class Residual(Adaptive):
     def build(self, site: Site) -> Embedder:
         index = site.full_index()
         if site.earlier:  # the folded table goes on learning
-            return Embedder(
-                index, TableEmbedding(index.rows, site.width), self.precision(site.budgeted)
-            )
+            table = TableEmbedding(index.rows, site.width)
+            return Embedder(index, table, self.precision(site.budgeted))
         rows = site.dictionary.rows(index)
-        lists = site.histories
-        items = np.concatenate([rows[history.items] for history in lists])
-        histories = Ragged.of(
-            items, np.concatenate([np.diff(history.offsets) for history in lists])
-        )
+        items = np.concatenate([rows[history.items] for history in site.histories])
+        lengths = np.concatenate([np.diff(history.offsets) for history in site.histories])
+        histories = Ragged.of(items, lengths)
         layer = ResidualEmbedding(
             index.rows,
             site.width,

@@ -66,10 +66,10 @@ def check_method(embedding: str, model: str | None = None, budget: int = 12_000)
     valid = dataset.valid.translate(dataset.vocabulary.keys)
 
     network = _fit(dataset, options)
-    before = network.logits(valid)
+    before = network.raw(valid)
     stored = section.encode(parts(network.embedder)[0].state())
     network.embedder = Embedder.from_state(section.decode(memoryview(stored)))
-    change = np.abs(Binary().predict(network.logits(valid)) - Binary().predict(before))
+    change = np.abs(Binary().predict(network.raw(valid)) - Binary().predict(before))
     require(change.mean() < 0.02, "saving changed its scores")
     require(
         section.encode(parts(network.embedder)[0].state()) == stored, "it does not reload as saved"

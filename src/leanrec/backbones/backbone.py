@@ -26,7 +26,7 @@ class Shape:
 
 
 class Backbone(nn.Module):
-    """Embedded fields in, `[batch]` logits out. It knows nothing of how they were embedded."""
+    """Embedded fields in, `[batch]` raw outputs out. It does not know how they were embedded."""
 
     registry: ClassVar[dict[str, type["Backbone"]]] = {}
     name: ClassVar[str]

@@ -51,7 +51,7 @@ class TorchEngine(FileEngine):
             self.network.kernel_head = kernel_head(model)
 
     def raw_of_keys(self, examples: Examples) -> np.ndarray:
-        return self.network.logits(examples)
+        return self.network.raw(examples)
 
     @usual_defaults()
     @torch.no_grad()

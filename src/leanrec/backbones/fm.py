@@ -1,4 +1,4 @@
-"""`fm`: `logit = sum of w_i + sum over i < j of v_i . v_j`.
+"""`fm`: `raw = sum of w_i + sum over i < j of v_i . v_j`.
 
 Rendle, Factorization Machines, ICDM 2010.
 """

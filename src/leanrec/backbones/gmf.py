@@ -1,4 +1,4 @@
-"""`gmf`: generalised matrix factorisation, `logit = w . (user * item)`.
+"""`gmf`: generalised matrix factorisation, `raw = w . (user * item)`.
 
 He et al., Neural Collaborative Filtering, WWW 2017. A history's mean is added to the user.
 """

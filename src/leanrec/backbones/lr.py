@@ -1,4 +1,4 @@
-"""`lr`: logistic regression, `logit = sum of w_i`."""
+"""`lr`: logistic regression, `raw = sum of w_i`."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""A whole model, defined once for training and prediction: IDs to vectors to a logit."""
+"""A whole model, defined once for training and prediction: IDs to vectors to a raw output."""
 
 import numpy as np
 import torch
@@ -35,7 +35,7 @@ class Head(nn.Module):
         return torch.addcmul(self.bias, self.backbone(fields), self.scale)
 
     def rescale(self, scale: float, shift: float) -> None:
-        """From now on give `scale * logit + shift`."""
+        """From now on give `scale * raw + shift`."""
         self.scale.detach().mul_(scale)
         self.bias.detach().mul_(scale).add_(shift)
 
@@ -114,8 +114,8 @@ class Network(nn.Module):
         head_kernels.score(matrix, index, numbers, self.kernel_head, out.numpy())
         return out
 
-    def logits(self, examples: Examples) -> np.ndarray:
-        """float32 logits, never computed in a lower precision."""
+    def raw(self, examples: Examples) -> np.ndarray:
+        """float32 raw outputs, never computed in a lower precision."""
         with usual_defaults(), torch.no_grad():
             parts = [self(batch).cpu().numpy() for batch in examples.batches(_BATCH)]
         return np.concatenate([np.empty(0, np.float32), *parts])

@@ -19,7 +19,7 @@ from leanrec.training.serialize import fixed_bytes
 _PRIOR_PER_FIELD = 3  # the first L2 to try, times the training rows
 _PRIORS = (10, 80)
 _LINEAR_PRIOR = 5
-_RATE = 0.005  # more fields move the logit further, so they step more gently
+_RATE = 0.005  # more fields move the output further, so they step more gently
 _RATE_FIELDS = 10
 _DENSE_SHARE = 0.2  # of the budget
 _SHAPES = (

@@ -82,7 +82,7 @@ def save(fit: Fit, found: Plan, options: TrainOptions, before: Saved | None = No
     dataset = fit.dataset
     valid = dataset.valid
     objective = dataset.objective
-    raw = _scored(valid, network.ids_of(dataset.vocabulary), network.logits)
+    raw = _scored(valid, network.ids_of(dataset.vocabulary), network.raw)
     known_scale = before.scale if before else None
     scale, shift = objective.calibrate(valid.labels, raw, valid.weights, known_scale)
     network.head.rescale(scale, shift + objective.sampling_shift(options.negative_rate))

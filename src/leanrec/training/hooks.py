@@ -62,7 +62,7 @@ class FitHooks:
         loader = self._sample()
         parts = map(loader.to_score, loader.dataset.train)
         predict = self._dataset.objective.predict
-        targets = [predict(self._fit.network.logits(part)).astype(np.float32) for part in parts]
+        targets = [predict(self._fit.network.raw(part)).astype(np.float32) for part in parts]
         self._fit.soft_labels = loader.dataset, targets
 
     @property

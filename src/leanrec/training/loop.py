@@ -45,7 +45,7 @@ def valid_raw(network: Network, loader: Loader) -> np.ndarray:
     part = loader.valid.slice(
         rows * world.rank // world.size, rows * (world.rank + 1) // world.size
     )
-    raw = network.eval().logits(part)
+    raw = network.eval().raw(part)
     network.train(training)
     return np.concatenate(world.gather(raw))
 

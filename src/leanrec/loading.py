@@ -12,7 +12,9 @@ if TYPE_CHECKING:
 
 
 def load(path: str | os.PathLike[str], device: str | None = None) -> "Model":
-    """The model in a file. It scores on a GPU if there is one, unless `device` says otherwise.
+    """The model in a file. It scores on the processor's kernels if they can run it.
+
+    Other models use PyTorch, on a GPU if there is one. A `device` such as "cuda" is always used.
 
     A file that `export` wrote is run by ONNX Runtime on the processor, without PyTorch. It only
     scores: it has no `recommend`, `embeddings`, `inspect`, `export`, `metrics` or `config`.

@@ -124,7 +124,7 @@ def test_a_pickle_keeps_its_device(gpu, model, fresh, tmp_path, device):
     copy = pickle.loads(pickle.dumps(leanrec.load(tmp_path / "model", device)))
     gpu.calls = 0
     copy.predict(fresh[:10])
-    assert bool(gpu.calls) == (device != "cpu")
+    assert bool(gpu.calls) == (device == "cuda")
 
 
 def test_a_pickle_from_a_gpu_scores_where_there_is_none(gpu, model, fresh, tmp_path, monkeypatch):

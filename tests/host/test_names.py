@@ -28,7 +28,7 @@ def test_a_layer_may_share_a_name_with_ours_and_files_tell_them_apart(quick, log
         def lookup(self, ids):
             return -super().lookup(ids)
 
-    class Negated(nn.table.Table):
+    class Negated(nn.Method.registry["table"]):
         name = "negated"
 
         def create(self, site, size):

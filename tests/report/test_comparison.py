@@ -19,7 +19,7 @@ class Tags(HTMLParser):
     def __init__(self, text):
         super().__init__()
         self.found = []
-        self.loader(text)
+        self.feed(text)
 
     def handle_starttag(self, tag, attributes):
         self.found.append((tag, dict(attributes)))

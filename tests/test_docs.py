@@ -30,7 +30,9 @@ def folder(tmp_path_factory, quick):
     events = [{"user": f"u{n % 20}", "item": f"i{n * n % 31}", "at": n} for n in range(150)]
     pyarrow.csv.write_csv(pa.Table.from_pylist(events), folder / "events.csv")
     quick(folder / "clicks.csv", "click", out=folder / "clicks.leanrec")
-    quick(events, None, user="user", item="item", out=folder / "shop.leanrec")
+    items = [{"item": event["item"], "category": "shoes"} for event in events]
+    options = {"user": "user", "item": "item", "items": items, "model": "auto"}
+    quick(events, None, **options, out=folder / "shop.leanrec")
     return folder
 
 

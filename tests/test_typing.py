@@ -57,15 +57,16 @@ def test_results_of_a_labelled_model(quick, log, fresh):
     check(model.metrics, results.Metrics)
     check(model.evaluate(fresh), results.LabelledEvaluation)
     check(model.evaluate(fresh, "user"), results.LabelledEvaluation)
-    check({"engine": "torch"} | model.inspect(), results.Inspection)
+    check(model.inspect(), results.Inspection)
     assert any("shares" in column for column in model.inspect()["columns"].values())
 
 
 def test_results_of_a_model_of_events(quick):
     events = [{"user": f"u{n % 20}", "item": f"i{n * n % 31}"} for n in range(150)]
-    model = quick(events, None, user="user", item="item", epochs=1)
+    model = quick(events, None, user="user", item="item", model="auto", epochs=1)
+    check(model.similar("i1"), list[results.SimilarItem])
     check(model.evaluate(events), results.EventEvaluation)
-    check({"engine": "torch"} | model.inspect(), results.Inspection)
+    check(model.inspect(), results.Inspection)
     best = model.recommend("u1", 3)
     assert len(best) == 3
     check(best, list[results.Recommendation])

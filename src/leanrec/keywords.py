@@ -35,6 +35,7 @@ class _RunKeywords(FileKeywords, total=False):
 class UpdateKeywords(_RunKeywords, total=False):
     """What `update` takes."""
 
+    items: Any
     out: FilePath | None
     budget: str | int | None
     distributed: bool | None
@@ -74,8 +75,10 @@ class TrainKeywords(UpdateKeywords, CompareKeywords, total=False):
 
     user: str | None
     item: str | None
-    items: Any
     negatives: int | None
+    repeats: bool | None
+    no_users: bool | None
+    half_life: float | None
     embedding: str | None
     checkpoint: FilePath | None
 

@@ -1,10 +1,12 @@
 """`Model`: a model file, ready to score raw rows on whichever engine suits it."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, Unpack, cast
 
 import numpy as np
+import pyarrow as pa
 
 from leanrec.errors import OptionError, extra
 from leanrec.features.cells import Cells, in_column
@@ -14,17 +16,34 @@ from leanrec.io.sources import Source
 from leanrec.keywords import FileKeywords, spelled_out
 from leanrec.modelfile import config
 from leanrec.modelfile.accounts import accounts
-from leanrec.modelfile.contents import ModelFile
+from leanrec.modelfile.contents import RANKED, ModelFile
 from leanrec.options import FileOptions
-from leanrec.results import Evaluation, Inspection, Metrics, Recipe, Recommendation
+from leanrec.results import Evaluation, Inspection, Metrics, Recipe, Recommendation, SimilarItem
 from leanrec.runtime.engine import FileEngine
+from leanrec.runtime.filters import Where
 from leanrec.runtime.kernel_engine import KernelEngine
-from leanrec.runtime.ranking import Ranker
-from leanrec.runtime.recommender import Recommender
+from leanrec.runtime.pair_ranker import PairRanker
+from leanrec.runtime.recommender import Recommender, Request
+from leanrec.runtime.retriever import RetrieverEngine, table_rows
 from leanrec.runtime.scorer import Scorer
 from leanrec.sizes import format_size
 from leanrec.storage import container, outputs
 from leanrec.storage.atomic import replacing
+
+
+def _retriever_engine(
+    model: ModelFile, device: str | None, engine: Literal["torch"] | None
+) -> RetrieverEngine:
+    """Ranking is the kernels' work. PyTorch only makes the vectors of a layer that is no table."""
+    if str(device or "auto") not in ("auto", "cpu"):
+        from leanrec.ops.hardware import choose_device
+
+        choose_device(device)
+    if engine is None and (rows := table_rows(model)):
+        return RetrieverEngine(model, rows, "kernel")
+    from leanrec.backbones.retriever import ItemTower
+
+    return RetrieverEngine(model, ItemTower.of_stored(model).read, "torch")
 
 
 def open_engine(
@@ -32,6 +51,9 @@ def open_engine(
 ) -> FileEngine:
     """The kernels' engine for the file, unless it takes PyTorch's or a GPU is named."""
     model = ModelFile.read(data, name)
+    if model.encoder:
+        with container.checked(name):
+            return _retriever_engine(model, device, engine)
     if engine is None and str(device or "auto") in ("auto", "cpu"):
         with container.checked(name):
             if kernels := KernelEngine.of(model):
@@ -64,8 +86,10 @@ class Model(Scorer):
         self._file = chosen.model
         self._device = device
         self._recommender = None
-        if catalogue := self._file.catalogue:
-            self._recommender = Recommender(self._schema, Ranker(chosen, catalogue))
+        if isinstance(chosen, RetrieverEngine):
+            self._recommender = Recommender(self._schema, chosen.retriever)
+        elif catalogue := self._file.catalogue:
+            self._recommender = Recommender(self._schema, PairRanker(chosen, catalogue))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (type(self), self._data, self._device), {"config": self.config}
@@ -80,13 +104,10 @@ class Model(Scorer):
 
     @property
     def metrics(self) -> Metrics:
-        """The rows, AUC and log loss of its validation, from before it learned those rows."""
+        """Its quality on the validation rows, from before it learned those rows."""
         figures = self._file.figures
-        return {
-            "rows": int(figures["rows"]),
-            "auc": figures["auc"],
-            "log_loss": figures["log_loss"],
-        }
+        names = ["auc", "log_loss", *(name for name in RANKED if name in figures)]
+        return cast(Metrics, {"rows": int(figures["rows"])} | {n: figures[n] for n in names})
 
     def _needed(self, source: Source) -> list[str]:
         return self._recommender.needed(source) if self._recommender else self._schema.names
@@ -121,6 +142,7 @@ class Model(Scorer):
         *,
         label: str | None = None,
         weight: str | None = None,
+        events: Any = None,
         exclude: Any = None,
         k: int = 10,
         **file_options: Unpack[FileKeywords],
@@ -128,16 +150,18 @@ class Model(Scorer):
         """Quality on labelled rows or, for a model trained on events, on held-out events.
 
         `label` is needed only if that column has another name here. Events are ranked among all
-        the items but those that the user has in the events `exclude`.
+        the items. `events` are the users' earlier ones, which are read as `recommend` reads them.
+        The items that a user has in the events `exclude` are only left out.
         """
         if self._schema.label:
-            if exclude is not None:
-                raise OptionError("--exclude is for a model trained on events.")
+            if exclude is not None or events is not None:
+                raise OptionError("--events and --exclude are for a model trained on events.")
             return super().evaluate(rows, group, label=label, weight=weight, **file_options)
         if group or label or weight:
             raise OptionError("--group, --label and --weight are for a model trained on labels.")
         dialect = FileOptions.parse(**file_options)
-        return cast(Evaluation, self._events().evaluate(rows, exclude, k, dialect))
+        request = Request(k=k, events=events, exclude=exclude, dialect=dialect)
+        return cast(Evaluation, self._events().evaluate(rows, request))
 
     def _events(self) -> Recommender:
         if self._recommender is None:
@@ -149,27 +173,92 @@ class Model(Scorer):
     @spelled_out
     def recommend(
         self,
-        users: Any,
+        users: Any = None,
         k: int = 10,
         *,
-        candidates: Any = None,
         history: Any = None,
+        events: Any = None,
+        candidates: Any = None,
         exclude: Any = None,
+        where: Where | None = None,
         **file_options: Unpack[FileKeywords],
     ) -> list[Recommendation]:
         """The `k` best items for one user or for each of many: `user`, `rank`, `item` and `score`.
 
-        Scores rank one user's items, and are not probabilities. `candidates` limits the choice.
-        `history` is one user's latest items, oldest first; a model that reads histories uses it in
-        place of the stored one. Its items are left out, as are those in `exclude`, which is a list
-        of items or rows of events. A user of whom nothing is known gets the popular items.
+        `history` is one user's or one session's items, oldest first. `events` are rows with the
+        histories of many users, and without `users` all of those get a list. A history replaces
+        what the file holds of its user, and its items are left out unless the model was trained
+        with `repeats`. Someone of whom nothing is known gets the popular items.
+
+        `candidates` and `where`, such as `{"category": "shoes"}`, limit the choice. `exclude` is a
+        list of items or rows of events. Scores rank one user's items, and are not probabilities.
         """
         dialect = FileOptions.parse(**file_options)
-        return self._events().recommend(users, k, candidates, history, exclude, dialect)
+        request = Request(users, k, candidates, history, events, exclude, where, dialect)
+        return self._events().recommend(request)
+
+    @spelled_out
+    def recommend_batches(
+        self,
+        users: Any = None,
+        k: int = 10,
+        *,
+        history: Any = None,
+        events: Any = None,
+        candidates: Any = None,
+        exclude: Any = None,
+        where: Where | None = None,
+        **file_options: Unpack[FileKeywords],
+    ) -> Iterator[pa.RecordBatch]:
+        """`recommend` as Arrow batches, which is quicker and smaller for many users."""
+        dialect = FileOptions.parse(**file_options)
+        request = Request(users, k, candidates, history, events, exclude, where, dialect)
+        return self._events().batches(request)
+
+    def similar(
+        self, item: Any, k: int = 10, *, candidates: Any = None, where: Where | None = None
+    ) -> list[SimilarItem]:
+        """The `k` other items whose vectors are nearest to this item's: `rank`, `item`, `score`."""
+        return self._events().similar(item, Request(k=k, candidates=candidates, where=where))
+
+    @property
+    def item_ids(self) -> list[Any]:
+        """The items that it can recommend, in the order of `item_vectors`."""
+        return list(self._events().catalogue.ids)
+
+    def item_vectors(self, items: Any = None) -> np.ndarray:
+        """A float32 row for each of `items`, or of `item_ids`, for an index of inner products."""
+        recommender = self._events()
+        everything = np.arange(len(recommender.catalogue.ids))
+        numbers = everything if items is None else recommender.known_items(items)
+        return recommender.ranker.item_vectors(numbers)
+
+    @spelled_out
+    def query_vectors(
+        self,
+        users: Any = None,
+        *,
+        history: Any = None,
+        events: Any = None,
+        **file_options: Unpack[FileKeywords],
+    ) -> np.ndarray:
+        """A float32 row for each list that `recommend` would give, in the same order.
+
+        Its dot product with a row of `item_vectors` is that item's score.
+        """
+        dialect = FileOptions.parse(**file_options)
+        request = Request(users, history=history, events=events, dialect=dialect)
+        recommender = self._events()
+        return recommender.ranker.query_vectors(recommender.askers(request)[1])
 
     def embeddings(self, column: str, ids: Any) -> np.ndarray:
-        """float32 `[len(ids), dim]`: the vector of each of a column's raw values."""
+        """float32 `[len(ids), dim]`: the vector of each of a column's raw values.
+
+        A retriever gives its `query_vectors` and `item_vectors`, which have two more columns.
+        """
         feature = self._schema.columns[locate(column, self._schema.names, "the model")]
+        if self._file.encoder:
+            return self._events().embeddings(feature.name, ids)
         with in_column(feature.name):
             keys = feature.keys(frames.values(ids))[0]
         layout = self._schema.layout

@@ -117,13 +117,15 @@ class DataOptions(FileOptions):
     items: Any = None
     """For events: a table of the items, with their side features."""
     negatives: int = Field(4, ge=1, le=100)
-    """For events: how many items are sampled beside each event, anew in each epoch."""
+    """For events, with a --model that scores pairs: how many items are sampled beside each."""
+    repeats: bool = False
+    """For events: users come back to items, so those that they have taken may be recommended."""
     valid: Any = None
     """Validation rows. Without them, some of the training rows are held out."""
     positive: Annotated[str, BeforeValidator(str)] | None = None
     """The label's positive class, unless the classes are 0/1, -1/1, true/false or yes/no."""
     weight: str | None = None
-    """A column of row weights."""
+    """A column of weights, for rows or for events."""
     group: str | None = None
     """Without --valid, hold out whole groups of this column."""
     time: str | None = None
@@ -173,7 +175,7 @@ class TrainOptions(DataOptions):
     columns: dict[str, str] = {}
     """The embedding method of each column that is not to use `embedding`."""
     model: str = "auto"
-    """The backbone."""
+    """The backbone. For events, auto is retriever."""
     dim: int | None = Field(None, ge=1, le=1024)
     """The embedding size."""
     hidden: Annotated[tuple[Width, ...], BeforeValidator(comma_separated)] | None = Field(
@@ -192,6 +194,10 @@ class TrainOptions(DataOptions):
     """Train for exactly this many epochs. Without it, stop on validation loss."""
     negative_rate: float = Field(1, gt=0, le=1)
     """The share of its negatives that the log kept. Probabilities are corrected for it."""
+    no_users: bool = False
+    """For events: store nothing about any user. Whoever asks then gives the history."""
+    half_life: float | None = Field(None, ge=0)
+    """For events with real times: the hours in which an item's popularity halves. 0 is never."""
     threads: int | None = Field(None, ge=1, le=1024)
     """Processor threads to use."""
     device: Annotated[str, BeforeValidator(str)] = "auto"

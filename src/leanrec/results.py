@@ -2,9 +2,18 @@
 
 from typing import Any, Literal, NotRequired, TypedDict
 
+_Ranked = TypedDict(
+    "_Ranked",
+    {"recall@10": float, "ndcg@10": float, "popular_recall@10": float, "popular_ndcg@10": float},
+    total=False,
+)
 
-class Metrics(TypedDict):
-    """`Model.metrics`: quality on the validation rows, before the model learned them."""
+
+class Metrics(_Ranked):
+    """`Model.metrics`: quality on the validation rows, before the model learned them.
+
+    A retriever also has recall and NDCG among all the items, and those of the popular items.
+    """
 
     rows: int
     auc: float
@@ -38,14 +47,24 @@ class LabelledEvaluation(Quality):
     unseen: dict[str, float]
 
 
-_AtTen = TypedDict("_AtTen", {"recall@10": float, "ndcg@10": float})
+_AtTen = TypedDict("_AtTen", {"recall@10": float, "ndcg@10": float, "coverage": float})
+
+
+class PopularQuality(_AtTen):
+    """The figures of recommending the most popular items to everyone."""
+
+    auc: float
 
 
 class EventEvaluation(_Ranking, _AtTen):
-    """`evaluate` on events: means over users. With another `k`, the keys end in that number."""
+    """`evaluate` on events: means over users. With another `k`, the keys end in that number.
+
+    `coverage` is the share of the catalogue that is among any user's `k` best.
+    """
 
     users: int
     unknown_users: int
+    popular: PopularQuality
 
 
 class Evaluation(LabelledEvaluation, EventEvaluation):
@@ -56,6 +75,14 @@ class Recommendation(TypedDict):
     """One item for one user. `rank` starts at 1, and `score` is not a probability."""
 
     user: Any
+    rank: int
+    item: Any
+    score: float
+
+
+class SimilarItem(TypedDict):
+    """An item that is like another. `score` is the cosine of their vectors."""
+
     rank: int
     item: Any
     score: float

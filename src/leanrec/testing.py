@@ -17,7 +17,8 @@ from leanrec.objectives import Binary, metrics
 from leanrec.options import TrainOptions
 from leanrec.pipeline.build import fit_dataset, read
 from leanrec.storage import section
-from leanrec.training.fit import Fit, Run
+from leanrec.training.fit import Fit
+from leanrec.training.staged import Run
 
 __all__ = ["check_embedding", "check_method", "planted_log"]
 

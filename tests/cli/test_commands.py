@@ -126,6 +126,9 @@ def test_the_demo_leaves_files_that_work(cli):
     result = cli("demo --rows 20000 --budget 20KB --out demo")
     auc = leanrec.load("demo/clicks.leanrec").evaluate("demo/new.csv")["auc"]
     assert auc > 0.65 and f"{auc:.4f}" in result.out
+    found = leanrec.load("demo/shop.leanrec").evaluate("demo/later.csv", events="demo/events.csv")
+    assert found["recall@10"] > 2 * found["popular"]["recall@10"]
+    assert f"{found['recall@10']:.4f}" in result.out
     assert cli("demo --out demo").code == 2
 
 
@@ -146,9 +149,7 @@ def test_the_commands_and_the_server_leave_training_unimported():
     assert not {"torch", "rich", "leanrec.training", "leanrec.pipeline"} & imported
 
 
-def test_inspect_names_the_engine(cli, model, monkeypatch):
-    found = model.inspect() | {"engine": "kernel"}
-    monkeypatch.setattr(leanrec.Model, "inspect", lambda _: found)
+def test_inspect_names_the_engine(cli, model):
     assert ["Engine", "kernel"] in [line.split() for line in cli("inspect model").out.splitlines()]
 
 

@@ -92,7 +92,7 @@ def test_a_checkpoint_resumes_and_updates(gpu, quick, log, fresh, tmp_path, monk
     check_scores(leanrec.update(tmp_path / "state", log[4000:6000], quiet=True), fresh, tmp_path)
 
 
-@pytest.mark.parametrize("backbone", ["gmf", "din"])
+@pytest.mark.parametrize("backbone", ["gmf", "din", "auto"])
 def test_events(gpu, quick, tmp_path, backbone):
     events = [{"user": n % 40, "item": n * n % 13 * 2 + n % 2, "at": n} for n in range(400)]
     items = [{"item": item, "kind": "ab"[item % 2]} for item in range(26)]

@@ -42,6 +42,7 @@ def files(quick, log):
         quick(log[:500], **options, columns={"user": "pep", "item": "qr", "price": "hashemb"}),
         quick(log[:500], **options, embedding="dhe:imitate=0,frequent=20,width=4,depth=1"),
         quick(log[:500], None, **options, user="user", item="item", items=items, model="din"),
+        quick(log[:500], None, **options, user="user", item="item", items=items, model="auto"),
     ]
     return [model._data for model in models]
 

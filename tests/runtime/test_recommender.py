@@ -27,9 +27,9 @@ def events():
     return pd.DataFrame(rows, columns=["user", "item", "at"]).sample(frac=1, random_state=0)
 
 
-@pytest.fixture(scope="module")
-def trained(events):
-    return leanrec.train(events[events["at"] < 7], **OPTIONS, budget="6KB")
+@pytest.fixture(scope="module", params=["auto", "fm"])
+def trained(events, request):
+    return leanrec.train(events[events["at"] < 7], **OPTIONS, model=request.param, budget="6KB")
 
 
 def items(rows):
@@ -69,18 +69,41 @@ def test_the_names_of_files_are_not_taken_for_items(trained, tmp_path):
 def test_candidates_and_items_to_leave_out(trained):
     assert items(trained.recommend(1, candidates=["i4", "i5", "i5", "new"]))[0] == "i5"
     assert set(items(trained.recommend(1, candidates=["i4", "i5", "new"], exclude=["i5"]))) == {
-        "i4",
-        "new",
+        "i4"
     }
     assert trained.recommend(1, candidates=[]) == trained.recommend([]) == []
     assert len(trained.recommend(1, k=1000)) == 72
 
 
+@pytest.mark.parametrize("backbone", ["auto", "fm", "din"])
 @pytest.mark.parametrize("embedding", ["table", "hash"])
-def test_an_unknown_user_gets_the_popular_items(events, embedding):
-    model = leanrec.train(events, **OPTIONS | {"epochs": 1}, embedding=embedding)
+def test_an_unknown_user_or_history_gets_the_popular_items(events, embedding, backbone):
+    model = leanrec.train(events, **OPTIONS | {"epochs": 1}, embedding=embedding, model=backbone)
     counts = events["item"].value_counts()
-    assert counts[items(model.recommend("stranger", k=5))].tolist() == counts[:5].tolist()
+    popular = items(model.recommend("stranger", k=5))
+    assert counts[popular].tolist() == counts[:5].tolist()
+    assert items(model.recommend(history=["new", "newer"], k=5)) == popular
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"model": "fm"}, {"model": "gmf"}, {"model": "fm", "embedding": "residual"}]
+)
+def test_vectors_for_an_index_give_the_scores(events, options):
+    model = leanrec.train(events, **OPTIONS | {"epochs": 2}, **options, time="at")
+    users = [3, 8, "stranger"]
+    scores = model.query_vectors(users) @ model.item_vectors().T
+    for user, own in zip(users, scores, strict=True):
+        listed = {row["item"]: row["score"] for row in model.recommend(user, 100)}
+        assert listed == pytest.approx(dict(zip(model.item_ids, own, strict=True)), abs=1e-4)
+    assert np.array_equal(model.item_vectors(model.item_ids[2:4]), model.item_vectors()[2:4])
+
+
+def test_similar_items_share_a_taste(trained):
+    rows = trained.similar("i5", 4)
+    assert list(map(taste, items(rows))) == [1] * 4 and "i5" not in items(rows)
+    assert 1.01 > rows[0]["score"] >= rows[-1]["score"] > 0
+    with pytest.raises(leanrec.DataError, match="no item 'nothing'"):
+        trained.similar("nothing")
 
 
 def test_ranking_metrics_agree_with_scikit_learn(trained, events):
@@ -103,7 +126,9 @@ def test_ranking_metrics_agree_with_scikit_learn(trained, events):
     assert [result[name] for name in ("auc", "recall@5", "ndcg@5")] == pytest.approx(
         np.mean(wanted, 0), abs=0.01
     )
-    assert result["auc"] > 0.88
+    assert result["auc"] > 0.88 > result["popular"]["auc"]
+    shown = set(items(trained.recommend(range(200), 5, exclude=past)))
+    assert result["coverage"] == len(shown) / 72 > result["popular"]["coverage"]
 
 
 def test_the_last_event_is_held_out_and_no_history_holds_the_future(events):
@@ -123,6 +148,8 @@ def test_the_last_event_is_held_out_and_no_history_holds_the_future(events):
 
 def test_a_fresh_history_guides_a_new_user(events):
     model = leanrec.train(events, **OPTIONS, time="at", model="din", budget="9KB")
+    with pytest.raises(leanrec.OptionError, match="no dot products"):
+        model.item_vectors()
     rows = model.recommend("stranger", k=5, history=["i3", "i7", "i11"])
     assert set(map(taste, items(rows))) == {3} and not {"i3", "i7", "i11"} & set(items(rows))
     stored = events[events["user"] == 5].sort_values("at")["item"].tolist()
@@ -130,10 +157,12 @@ def test_a_fresh_history_guides_a_new_user(events):
     assert model.predict([row]) == pytest.approx(model.predict([row | {"history": stored}]))
 
 
+@pytest.mark.parametrize("backbone", ["auto", "fm"])
 @pytest.mark.parametrize("embedding", ["dhe:depth=2", "auto"])
-def test_an_item_absent_from_training_is_scored_from_its_features(events, embedding):
+def test_an_item_absent_from_training_is_scored_from_its_features(events, embedding, backbone):
     table = {"item": ITEMS, "title": ITEMS, "tags": [f"all|t{taste(item)}" for item in ITEMS]}
-    model = leanrec.train(events, **OPTIONS, items=table, embedding=embedding, budget="20KB")
+    options = {"items": table, "embedding": embedding, "model": backbone, "budget": "20KB"}
+    model = leanrec.train(events, **OPTIONS, **options)
     rows = model.recommend(range(40), k=2, candidates=ITEMS[72:])
     assert model.nbytes <= 20_000
     assert np.mean([taste(row["item"]) == row["user"] % 4 for row in rows]) > 0.9
@@ -150,9 +179,22 @@ def test_the_commands(cli, events, model):
     assert printed == loaded.recommend(["3", "4"], 3, exclude=events)
     assert printed[0]["item"] in cli("recommend m --user 3 --exclude events.csv").out
     assert f"{loaded.evaluate(events, k=3)['ndcg@3']:.4f}" in cli("evaluate m events.csv -k 3").out
+    assert cli("recommend m --events events.csv -k 2 --out lists.csv").code == 0
+    written = pd.read_csv("lists.csv").to_dict("records")
+    assert written == loaded.recommend(events=events, k=2) and len(written) == 400
+    printed = json.loads(cli("recommend m --history i5,i9 --json").out)
+    assert printed == loaded.recommend(history=["i5", "i9"]) and printed[0]["user"] is None
+    assert json.loads(cli("similar m --item i5 -k 3 --json").out) == loaded.similar("i5", 3)
+    assert "popular items" in cli("evaluate m events.csv --events events.csv").out
     model.save("labelled")
     for line, message in [
         ("recommend labelled --user 3", "--user and --item"),
+        ("recommend m", "--user, --history or --events"),
+        ("recommend m --events events.csv --out events.csv", "events.csv"),
+        ("recommend m --user 3 --where kind=a", "--items"),
+        ("train events.csv --user user --item item --model fm --no-users --out m", "retriever"),
+        ("train events.csv --user user --item item --half-life 2 --out m", "real dates"),
+        ("train events.csv --label at --repeats --out m", "--repeats is for events"),
         ("recommend m --user 3 -k 0", "at least 1"),
         ("train events.csv --user user --out m", "both --user and --item"),
         (

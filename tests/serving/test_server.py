@@ -141,7 +141,11 @@ def test_a_new_model_drops_no_request_and_a_damaged_one_is_passed_over(server, m
 
 def test_recommendations_and_a_generated_barrage(server, quick, log, tmp_path):
     assert "--user" in server.client.post("/recommend", json={"user": "u1"}).json()["detail"]
-    replace(server, shop := quick(log[:900], None, user="user", item="item", model="din", epochs=1))
+    replace(server, shop := quick(log[:900], None, user="user", item="item", model="auto"))
+    session = server.client.post("/recommend", json={"history": [3, 4], "k": 2}).json()["items"]
+    assert [{"user": None} | one for one in session] == shop.recommend(history=[3, 4], k=2)
+    assert server.client.post("/similar", json={"item": 3}).json()["items"] == shop.similar(3)
+    assert server.client.post("/similar", json={"item": "none"}).status_code == 422
     (tmp_path / "private.csv").write_text("not,events\n1,2\n")
     named = {"user": "u1", "exclude": [str(tmp_path / "private.csv")]}
     assert server.client.post("/recommend", json=named).status_code == 200  # an item, and no file

@@ -44,8 +44,9 @@ def steps(monkeypatch):
             "item": "item",
             "items": {"item": range(60), "kind": [1, 2] * 30},
         },
+        {"label": None, "user": "user", "item": "item", "model": "auto", "epochs": 8},
     ],
-    ids=["search", "pep", "dhe", "local", "events"],
+    ids=["search", "pep", "dhe", "local", "events", "retriever"],
 )
 def test_a_run_stopped_again_and_again_gives_the_same_file(quick, log, steps, tmp_path, options):
     options = {"budget": "8KB", "batch_size": 100, "epochs": 3} | options

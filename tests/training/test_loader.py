@@ -10,8 +10,9 @@ from leanrec.kernels.data.noise import hide
 from leanrec.options import TrainOptions
 from leanrec.pipeline.build import read
 from leanrec.testing import planted_log
-from leanrec.training.fit import Fit, Run
+from leanrec.training.fit import Fit
 from leanrec.training.loader import Loader
+from leanrec.training.staged import Run
 
 
 def feed_of(embedding, log, **options):

@@ -10,6 +10,7 @@ from leanrec.backbones.fields import Fields
 from leanrec.errors import OptionError, choices
 from leanrec.features.examples import Layout
 from leanrec.host.registry import register
+from leanrec.modelfile.encoder import RETRIEVER
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def backbone_named(name: str) -> type[Backbone]:
     """The backbone that `--model name` asks for."""
     if name not in Backbone.registry:
         raise OptionError(
-            f"There is no model {name!r}. {choices(name, ['auto', *Backbone.registry])}"
+            f"There is no model {name!r}. {choices(name, ['auto', RETRIEVER, *Backbone.registry])}"
         )
     return Backbone.registry[name]
 

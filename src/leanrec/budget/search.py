@@ -20,7 +20,8 @@ from leanrec.dataset.dataset import Dataset
 from leanrec.dataset.memory import Allowance
 from leanrec.errors import BudgetError
 from leanrec.options import TrainOptions
-from leanrec.training.fit import Fit, Run
+from leanrec.training.fit import Fit
+from leanrec.training.staged import Run
 
 _TIE = 0.0005  # of the loss
 _WITHIN_REACH = 0.03  # of the loss: what tuning another backbone may gain

@@ -30,6 +30,21 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Seen = Annotated[
     str | None, typer.Option(metavar="DATA", help="Events whose items are left out for their user.")
 ]
+Earlier = Annotated[
+    str | None,
+    typer.Option(metavar="DATA", help="Events from which each user's history is read."),
+]
+Candidates = Annotated[
+    str | None, typer.Option(metavar="IDS", help="Choose among these comma-separated items.")
+]
+Where = Annotated[
+    list[str] | None,
+    typer.Option(metavar="COL=VALUE", help="Only items with this value in a column of --items."),
+]
+RowsOut = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="A .csv, .tsv, .jsonl or .parquet file, and not stdout."),
+]
 Device = Annotated[str | None, typer.Option(help=TrainOptions.model_fields["device"].description)]
 Threads = Annotated[int | None, typer.Option(min=1, max=1024, help="Processor threads to use.")]
 
@@ -63,12 +78,12 @@ def _leanrec(
 @app.command()
 def demo(
     rows: Annotated[int, typer.Option(min=1000, help="Training rows to generate.")] = 200_000,
-    budget: Annotated[str, typer.Option(metavar="SIZE", help="The model's budget.")] = "50KB",
+    budget: Annotated[str, typer.Option(metavar="SIZE", help="Each model's budget.")] = "50KB",
     out: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="A new folder in which to keep the files.")
     ] = None,
 ) -> None:
-    """Generate a click log, train a small model on it, and score new rows."""
+    """Generate a click log and a shop's events, and train a small model on each."""
     from leanrec.cli.demo import run_demo
 
     run_demo(rows, budget, out)
@@ -149,10 +164,7 @@ def compare(
 def predict(
     model: ModelPath,
     data: Data,
-    out: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="A .csv, .tsv, .jsonl or .parquet file, and not stdout."),
-    ] = None,
+    out: RowsOut = None,
     keep: Annotated[
         list[str] | None, typer.Option(metavar="COLS", help="Columns to copy beside the scores.")
     ] = None,
@@ -185,6 +197,7 @@ def evaluate(
     label: Annotated[str | None, _column("The label, if it has another name here.")] = None,
     weight: Annotated[str | None, _column("Row weights.")] = None,
     k: Annotated[int, typer.Option("-k", help="For events: the k of recall@k and NDCG@k.")] = 10,
+    events: Earlier = None,
     exclude: Seen = None,
     as_json: AsJson = False,
     device: Device = None,
@@ -195,11 +208,11 @@ def evaluate(
     set_for_process(threads)
 
     with notes(True):
-        if exclude is None and k == 10:
+        if events is None and exclude is None and k == 10:
             loaded = leanrec.load(model, device)
         else:
             loaded = _load_model_file(model, device)
-            given |= {"exclude": exclude, "k": k}
+            given |= {"events": events, "exclude": exclude, "k": k}
         result = loaded.evaluate(data, group, label=label, weight=weight, **given)
     if as_json:
         show.as_json(result)
@@ -211,25 +224,62 @@ def evaluate(
 @with_flags(FileOptions.model_fields)
 def recommend(
     model: ModelPath,
-    user: Annotated[list[str], typer.Option(metavar="ID", help="A user. Repeat it for more.")],
-    k: Annotated[int, typer.Option("-k", help="How many items for each user.")] = 10,
-    exclude: Seen = None,
-    candidates: Annotated[
-        str | None, typer.Option(metavar="IDS", help="Choose among these comma-separated items.")
+    user: Annotated[
+        list[str] | None, typer.Option(metavar="ID", help="A user. Repeat it for more.")
     ] = None,
     history: Annotated[
-        str | None, typer.Option(metavar="IDS", help="The user's latest items, oldest first.")
+        str | None, typer.Option(metavar="IDS", help="A user's or a session's items, oldest first.")
     ] = None,
+    events: Earlier = None,
+    k: Annotated[int, typer.Option("-k", help="How many items for each user.")] = 10,
+    exclude: Seen = None,
+    candidates: Candidates = None,
+    where: Where = None,
+    out: RowsOut = None,
     as_json: AsJson = False,
     device: Device = None,
     threads: Threads = None,
     **given: Any,
 ) -> None:
-    """The best items for users, from a model trained on events."""
+    """The best items for users, for a session, or for every user in a log of events."""
+    set_for_process(threads)
+    from leanrec.io.paths import check_output
+    from leanrec.io.scores import write_scores
+    from leanrec.runtime.recommender import COLUMNS
+
+    if out and as_json:
+        raise OptionError("--json prints. To write JSON Lines, end the name of --out in .jsonl.")
+    if out:
+        check_output(out, model, events, exclude)
+        check_no_model(out)
+    loaded = _load_model_file(model, device)
+    given |= {"candidates": comma_separated(candidates), "history": comma_separated(history)}
+    given |= {"users": user or None, "k": k, "events": events, "exclude": exclude, "where": where}
+    with notes(True):
+        if as_json:
+            show.as_json(loaded.recommend(**given))
+        elif out or (events and not user):
+            reconfigure_stdout(encoding="utf-8")
+            write_scores(loaded.recommend_batches(**given), COLUMNS, out)
+        else:
+            show.recommendations(loaded.recommend(**given))
+
+
+@app.command()
+def similar(
+    model: ModelPath,
+    item: Annotated[str, typer.Option(metavar="ID", help="The item to find others like.")],
+    k: Annotated[int, typer.Option("-k", help="How many items.")] = 10,
+    candidates: Candidates = None,
+    where: Where = None,
+    as_json: AsJson = False,
+    threads: Threads = None,
+) -> None:
+    """The items that are most like one item, from a model trained on events."""
     set_for_process(threads)
 
-    given |= {"candidates": comma_separated(candidates), "history": comma_separated(history)}
-    result = _load_model_file(model, device).recommend(user, k, exclude=exclude, **given)
+    loaded = _load_model_file(model)
+    result = loaded.similar(item, k, candidates=comma_separated(candidates), where=where)
     if as_json:
         show.as_json(result)
     else:

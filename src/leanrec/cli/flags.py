@@ -23,12 +23,13 @@ _METAVARS = {
     "NAME": "embedding model",
     "N": "dim batch_size min_count epochs seed threads negatives",
     "N,N": "hidden",
+    "HOURS": "half_life",
     "X": "lr l2 negative_rate",
 }
 _PANELS = {
-    "Result": "label user item out budget valid",
+    "Result": "label user item out budget valid no_users repeats",
     "Model": "effort embedding model dim hidden batch_size min_count lr l2 epochs counter "
-    "negatives negative_rate",
+    "negatives negative_rate half_life",
     "Run": "checkpoint memory seed threads device quiet",
 }
 
@@ -72,9 +73,8 @@ def with_flags(names: Iterable[str]) -> Callable[[Callable[..., None]], Callable
 
         @wraps(command)
         def run(**values: Any) -> None:
-            for name in _REPEATED:
-                if name in values:
-                    values[name] = ",".join(values[name] or ()) or None
+            for name in (flag.name for flag in flags if flag.name in _REPEATED):
+                values[name] = ",".join(values[name] or ()) or None
             command(**values)
 
         run.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]

@@ -15,6 +15,7 @@ _METRICS = {
     "calibration": "Calibration",
     "recall": "Recall",
     "ndcg": "NDCG",
+    "coverage": "Coverage",
 }
 
 
@@ -52,10 +53,13 @@ def _summary(model: Mapping[str, Any]) -> None:
     recipe = recipe | {"hidden": ",".join(map(str, recipe["hidden"])), "columns": None}
     flags = [f"--{k.replace('_', '-')} {v}" for k, v in recipe.items() if v or k == "l2"]
     _line("Recipe", " ".join(flags))
-    _line(
-        "Validation",
-        f"AUC {quality['auc']:.4f}, log loss {quality['log_loss']:.4f} ({quality['rows']:,} rows)",
-    )
+    figures = f"AUC {quality['auc']:.4f}, log loss {quality['log_loss']:.4f}"
+    ranked = "recall@10 {:.4f}, NDCG@10 {:.4f}".format
+    if "ndcg@10" in quality:
+        figures = ranked(quality["recall@10"], quality["ndcg@10"])
+    _line("Validation", f"{figures} ({quality['rows']:,} rows)")
+    if "ndcg@10" in quality:
+        _line("Popular items", ranked(quality["popular_recall@10"], quality["popular_ndcg@10"]))
     if model["held_out_rows"]:
         _line("", "Measured before the model learned those rows too.")
     size = model["bytes"]
@@ -69,7 +73,7 @@ def trained(model: Mapping[str, Any], path: Path) -> None:
     roles: dict[str, list[str]] = {}
     for name, column in model["columns"].items():
         roles.setdefault(column["role"], []).append(name)
-    _line("Label", model["label"] or "none: events, against sampled negatives")
+    _line("Label", model["label"] or "none: events")
     for role, names in roles.items():
         _line(f"Role: {role}", ", ".join(names))
     _summary(model)
@@ -82,7 +86,8 @@ def evaluation(result: Mapping[str, Any]) -> None:
     for key, value in result.items():
         metric, at, k = key.partition("@")
         if metric in _METRICS and value is not None:
-            _line(_METRICS[metric] + at + k, f"{value:.4f}")
+            beside = f"   popular items {result['popular'][key]:.4f}" if "popular" in result else ""
+            _line(_METRICS[metric] + at + k, f"{value:.4f}{beside}")
         elif metric == "auc":
             _line("AUC", "undefined: the rows have one class")
     if "users" in result:
@@ -94,16 +99,18 @@ def evaluation(result: Mapping[str, Any]) -> None:
 
 
 def recommendations(rows: Sequence[Mapping[str, Any]]) -> None:
-    """What `recommend` found."""
-    cells = ((row["user"], row["item"], row["rank"], f"{row['score']:.4f}") for row in rows)
-    table(["User", "Item", "Rank", "Score"], cells, words=2)
+    """What `recommend` or `similar` found."""
+    users = ["user"] if any(row.get("user") is not None for row in rows) else []
+    cells = (
+        [*map(row.get, users), row["item"], row["rank"], f"{row['score']:.4f}"] for row in rows
+    )
+    table([*map(str.title, users), "Item", "Rank", "Score"], cells, words=len(users) + 1)
 
 
 def inspection(model: Mapping[str, Any]) -> None:
     """What `inspect` found."""
     _summary(model)
-    if engine := model.get("engine"):
-        _line("Engine", engine)
+    _line("Engine", model["engine"])
     size = model["bytes"]
     columns = sorted(model["columns"].items(), key=lambda item: -item[1]["bytes"])
     print()

@@ -4,6 +4,7 @@ import zlib
 
 VERSION = "leanrec_format_version"
 SCHEMA = "leanrec_schema"
+ITEMS = "leanrec_items"
 
 # One more entry of `metadata_props`, in protobuf's encoding, up to its value of eight characters.
 _CHECKSUM = b"\x72\x19\x0a\x0dleanrec_crc32\x12\x08"

@@ -5,16 +5,21 @@ import json
 import os
 import weakref
 import zlib
+from typing import Any, NoReturn
 
 import numpy as np
 import onnxruntime
+import pyarrow as pa
 
-from leanrec.errors import ModelFileError
+from leanrec.errors import ModelFileError, OptionError
 from leanrec.export import metadata
+from leanrec.features.catalogue import HISTORY, ITEM
+from leanrec.features.cells import Cells
 from leanrec.features.examples import Ragged
 from leanrec.features.schema import Inputs, Schema
 from leanrec.host.forking import abandon, after_fork
 from leanrec.host.threads import usable_threads
+from leanrec.io.sources import Source
 from leanrec.kernels.ids.hashing import MISSING, PADDING
 from leanrec.modelfile.migration import schema_of_version_1
 from leanrec.objectives import objective_of
@@ -69,6 +74,7 @@ class OnnxEngine(Engine):
             raise ModelFileError(f"ONNX Runtime cannot load {name}: {error}") from None
         with container.checked(name):
             notes = self._session.get_modelmeta().custom_metadata_map
+            self.retrieves = metadata.ITEMS in notes
             version = int(notes[metadata.VERSION])
             if version > container.VERSION:
                 raise ModelFileError(f"{name} is from a newer leanrec. Upgrade leanrec.")
@@ -112,6 +118,24 @@ class ExportedModel(Scorer):
     def __init__(self, data: bytes, name: str = "The model") -> None:
         engine = OnnxEngine(data, name)
         super().__init__(data, engine.schema, engine)
+        self._retrieves = engine.retrieves
+
+    def recommend(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        """An export's own top-k is for other runtimes."""
+        raise OptionError("The model is an export, which only scores. Use the model file.")
+
+    recommend_batches = similar = item_vectors = query_vectors = recommend
+
+    def _needed(self, source: Source) -> list[str]:
+        """A retriever's rows need a user or a history, and not both."""
+        names = self._schema.names
+        if not self._retrieves or all(map(source.has, names)):
+            return names
+        return names[ITEM:] if source.has(names[HISTORY]) else names[:HISTORY]
+
+    def _complete(self, cells: Cells) -> Cells:
+        size = len(next(iter(cells.values())))
+        return dict.fromkeys(self._schema.names, pa.nulls(size)) | cells
 
     def __repr__(self) -> str:
         return f"<leanrec ONNX model, {format_size(self.nbytes)}>"

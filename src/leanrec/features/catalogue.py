@@ -2,14 +2,16 @@
 
 import json
 import zlib
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 
 from leanrec.features import cells as reading
 from leanrec.features.examples import Ragged
+from leanrec.features.schema import Column
 from leanrec.kernels.ids import bits
 from leanrec.storage.keyindex import KeyIndex
 from leanrec.storage.section import Tree, encode, expect
@@ -18,8 +20,11 @@ USER, ITEM, HISTORY = range(3)
 """The columns and fields of a model trained on events. The third is there only if it is used."""
 HISTORY_LENGTH = 20
 
-HISTORY_LENGTH = 20
 _STEPS_PER_OCTAVE = 8
+_EXACT_ITEMS = 1000  # the most popular. The others' popularity is kept in coarser steps.
+_COARSE_STEP = 4
+_LEADERS = 50
+_TIE_BREAK = 1e-4
 
 
 def _pack(lists: Ragged | None, limit: int) -> Tree | None:
@@ -44,60 +49,107 @@ def _unpack(state: Tree | None, count: int, limit: int) -> Ragged | None:
     return Ragged.of(items.astype(np.int32), lengths)
 
 
+def _deflated(values: object) -> np.ndarray:
+    text = json.dumps(values, separators=(",", ":"), ensure_ascii=False).encode()
+    return np.frombuffer(zlib.compress(text, 9), np.uint8)
+
+
+def _as_steps(ids: list[int | str]) -> object:
+    """Integers as the step from each to the next, which for sorted ones takes almost nothing."""
+    if not all(type(one) is int and abs(one) < 2**62 for one in ids):
+        return ids
+    return {"steps": np.diff(np.array(ids, np.int64), prepend=0).tolist()}
+
+
+def keys_of(ids: list[int | str]) -> np.ndarray:
+    """The key of each item's ID."""
+    return reading.keys(pa.array(map(str, ids), pa.large_string(), size=len(ids)))
+
+
+class Attribute(NamedTuple):
+    """Some values of one column of the items. Each is a tag."""
+
+    column: Column
+    keys: list[int]
+
+
+@dataclass(frozen=True, eq=False)
 class Catalogue:
-    """Items are numbered from the most popular down.
+    """An item's number is its place in `ids`, the real IDs. Lists are at most 255 long."""
 
-    `ids` are their real IDs. `popularity` is each one's events on a logarithmic scale, in a byte.
-    `features` lists each item's side features, as numbers below `feature_count`. `histories` lists
-    the latest items of each row of `users`. Lists are at most 255 long.
-    """
+    ids: list[int | str]
+    popularity: np.ndarray
+    """Each item's events on a logarithmic scale, in a byte."""
+    users: KeyIndex
+    histories: Ragged | None = None
+    """The latest items of each row of `users`."""
+    tags: Ragged | None = None
+    """Each item's tags, which are numbered through `attributes`."""
+    feature_count: int = 0
+    """The tags below this have vectors, and are the side features. The others only filter."""
+    attributes: tuple[Attribute, ...] = ()
+    history_length: int = HISTORY_LENGTH
+    """How many of a user's latest items the model reads."""
+    time: Column | None = None
+    """The column that put the training events in order."""
+    repeats: bool = False
+    """Whether an item that a user has taken may be recommended again."""
+    leaders: tuple[int, ...] = ()
+    """The most popular items in their exact order, which a byte cannot tell."""
 
-    def __init__(
-        self,
-        ids: list[int | str],
-        popularity: np.ndarray,
-        users: KeyIndex,
-        histories: Ragged | None,
-        features: Ragged | None,
-        feature_count: int,
-        history_length: int = HISTORY_LENGTH,
-    ) -> None:
-        self.history_length = history_length
-        """How many of a user's latest items the model reads."""
-        self.ids = ids
-        self._popularity = popularity
-        self.users = users
-        self.histories = histories
-        self.features = features
-        self.feature_count = feature_count
-        self.keys = reading.keys(pa.array(map(str, ids), pa.large_string()))
-        self._by_key = np.argsort(self.keys)
-        self._sorted = self.keys[self._by_key]
+    @staticmethod
+    def leaders_of(events: np.ndarray) -> tuple[int, ...]:
+        return tuple(np.argsort(-events, kind="stable")[:_LEADERS].tolist())
 
     @staticmethod
     def popularity_of(events: np.ndarray) -> np.ndarray:
-        return np.rint(np.log2(events + 1) * _STEPS_PER_OCTAVE).clip(max=255).astype(np.uint8)
+        steps = np.rint(np.log2(events + 1) * _STEPS_PER_OCTAVE).clip(max=255)
+        if len(steps) > _EXACT_ITEMS:
+            least = np.partition(steps, -_EXACT_ITEMS)[-_EXACT_ITEMS]
+            coarse = np.minimum(np.rint(steps / _COARSE_STEP) * _COARSE_STEP, least)
+            steps = np.where(steps < least, coarse, steps)
+        return steps.astype(np.uint8)
 
-    @property
+    @cached_property
     def popular_scores(self) -> np.ndarray:
         """The log of each item's share of the events: the ranking scores of an unknown user."""
-        events = np.exp2(self._popularity / _STEPS_PER_OCTAVE)
-        return np.log(events / events.sum()).astype(np.float32)
+        events = np.exp2(self.popularity / _STEPS_PER_OCTAVE)
+        scores = np.log(events / events.sum()).astype(np.float32)
+        scores[list(self.leaders)] += _TIE_BREAK * np.arange(len(self.leaders), 0, -1)
+        return scores
+
+    @cached_property
+    def keys(self) -> np.ndarray:
+        return keys_of(self.ids)
+
+    @cached_property
+    def _lookup(self) -> tuple[KeyIndex, np.ndarray]:
+        index = KeyIndex.build([np.unique(self.keys)], [False])
+        numbers = np.full(index.rows, -1)
+        numbers[index.find_in(0, self.keys)] = np.arange(len(self.ids))
+        return index, numbers
 
     def places(self, keys: np.ndarray) -> np.ndarray:
         """The number of each item, or -1 for one that is not listed."""
-        at = np.searchsorted(self._sorted, keys).clip(max=len(self.ids) - 1)
-        return np.where(self._sorted[at] == keys, self._by_key[at], -1)
+        index, numbers = self._lookup
+        return numbers[index.find_in(0, keys)]
 
     def user_rows(self, keys: np.ndarray) -> np.ndarray:
         """Each user's row, or 0 for an unknown one."""
-        return self.users.find(keys, np.array([0, len(keys)]))
+        return self.users.find_in(0, keys)
 
     def history_of(self, users: np.ndarray) -> Ragged:
         """The keys of the users' latest items."""
         assert self.histories is not None
         items, offsets = self.histories.take(self.user_rows(users))
         return Ragged(self.keys[items], offsets)
+
+    @cached_property
+    def features(self) -> Ragged | None:
+        """Each item's side features."""
+        if self.tags is None or not self.feature_count:
+            return None
+        return self.tags.where(self.tags.items < self.feature_count)
 
     def features_of(self, keys: np.ndarray) -> Ragged:
         """The items' side features. An item that is not listed has none."""
@@ -111,16 +163,21 @@ class Catalogue:
     @cached_property
     def encoded(self) -> bytes:
         """The stored form."""
-        text = json.dumps(self.ids, separators=(",", ":"), ensure_ascii=False).encode()
+        described = [[one.model_dump(exclude_none=True), keys] for one, keys in self.attributes]
+        tag_count = sum(len(one.keys) for one in self.attributes)
         return encode(
             {
-                "ids": np.frombuffer(zlib.compress(text, 9), np.uint8),
-                "popularity": self._popularity,
+                "ids": _deflated(_as_steps(self.ids)),
+                "popularity": self.popularity,
                 "users": self.users.state(),
                 "histories": _pack(self.histories, len(self.ids)),
                 "history_length": self.history_length,
-                "features": _pack(self.features, self.feature_count),
+                "features": _pack(self.tags, tag_count),
                 "feature_count": self.feature_count,
+                "attributes": _deflated(described) if described else None,
+                "time": self.time and self.time.model_dump(exclude_none=True),
+                "repeats": self.repeats,
+                "leaders": self.leaders,
             }
         )
 
@@ -128,6 +185,12 @@ class Catalogue:
     def from_state(cls, state: Tree) -> Self:
         """The catalogue that `state` describes. Raises ValueError if it is inconsistent."""
         ids = json.loads(zlib.decompress(state["ids"]))
+        if isinstance(ids, dict):
+            ids = np.cumsum(np.array(ids["steps"], np.int64)).tolist()
+        stored = state["attributes"]
+        described = [] if stored is None else json.loads(zlib.decompress(stored))
+        attributes = tuple(Attribute(Column(**one), list(keys)) for one, keys in described)
+        tag_count = sum(len(one.keys) for one in attributes) or state["feature_count"]
         users = KeyIndex.from_state(state["users"])
         if not ids or len(users.starts) != 2 or state["history_length"] not in range(1, 256):
             raise ValueError("an inconsistent catalogue")
@@ -136,7 +199,11 @@ class Catalogue:
             expect(state["popularity"], "u1", len(ids)),
             users,
             _unpack(state["histories"], users.rows, len(ids)),
-            _unpack(state["features"], len(ids), state["feature_count"]),
+            _unpack(state["features"], len(ids), tag_count),
             state["feature_count"],
+            attributes,
             state["history_length"],
+            state["time"] and Column(**state["time"]),
+            bool(state["repeats"]),
+            tuple(range(len(ids))[item] for item in state["leaders"]),
         )

@@ -77,6 +77,39 @@ class Ragged(NamedTuple):
         """The items of one list."""
         return self.items[self.offsets[one] : self.offsets[one + 1]]
 
+    def owners(self) -> np.ndarray:
+        """The list that each item is in."""
+        return np.repeat(np.arange(len(self.offsets) - 1), np.diff(self.offsets))
+
+    def where(self, kept: np.ndarray) -> Self:
+        """The same lists with only the items in the mask `kept`."""
+        if kept.all():
+            return self
+        return type(self)(self.items[kept], np.r_[0, np.cumsum(kept)][self.offsets])
+
+    def _pairs(self) -> np.ndarray:
+        """One number for each list and item, in their order. The items must fit 32 bits."""
+        return (self.owners() << 32) + (self.items.astype(np.int64) + 2**31)
+
+    def _of_pairs(self, pairs: np.ndarray, distinct: bool) -> Self:
+        pairs.sort()
+        if distinct and len(pairs):
+            pairs = pairs[np.append(True, pairs[1:] != pairs[:-1])]
+        offsets = np.asarray(np.searchsorted(pairs, np.arange(len(self.offsets)) << 32))
+        return type(self)((pairs & (2**32 - 1)) - 2**31, offsets)
+
+    def sorted(self, distinct: bool) -> Self:
+        """Each list in rising order."""
+        return self._of_pairs(self._pairs(), distinct)
+
+    def union(self, other: "Ragged") -> Self:
+        """Each list and that of `other`, as one sorted set."""
+        return self._of_pairs(np.concatenate([self._pairs(), other._pairs()]), distinct=True)
+
+    def without(self, other: "Ragged") -> Self:
+        """Each list without the items in that of `other`."""
+        return self.where(~np.isin(self._pairs(), other._pairs()))
+
     def take(self, picks: np.ndarray) -> Self:
         """The picked lists."""
         return type(self)(*take_lists(self.items, self.offsets, picks))
@@ -102,7 +135,7 @@ class Ragged(NamedTuple):
 
 
 class Codes(NamedTuple):
-    """What a dictionary's codes stand for. One outside its vocabulary's range is a new ID."""
+    """What a vocabulary's codes stand for. One outside its vocabulary's range is a new ID."""
 
     starts: np.ndarray
     keys: np.ndarray

@@ -4,6 +4,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from leanrec.features.catalogue import ITEM, USER
 from leanrec.modelfile.contents import ModelFile, StoredEmbedder
 from leanrec.results import Accounts, ColumnBytes, Parts
 from leanrec.storage import section
@@ -48,15 +49,22 @@ def accounts(model: ModelFile, size: int) -> Accounts:
     """
     schema = model.schema
     spending = list(map(_spent, model.embedders))
+    if model.encoder:  # the users' queries, and then the items
+        spending.insert(0, _spent(model.users) if model.users else _Spent(0, [0], [0], [0]))
+        places = [(USER, 0), (ITEM, 0)]
+        methods = ["adaptive", *model.methods]
+    else:
+        places = model.places
+        methods = model.methods
     counters = schema.fields[len(schema.fields) - len(schema.counters) :]
     columns: dict[str, ColumnBytes] = {}
-    for fields, (embedder, place) in zip(schema.vocabularies, model.places, strict=True):
+    for fields, (embedder, place) in zip(schema.vocabularies, places, strict=True):
         spent = spending[embedder]
         first, *others = fields
         role: str = "cross" if len(first.columns) > 1 else schema.by_name[first.columns[0]].role
         columns[first.name] = {
             "role": "counter" if first in counters else role,
-            "embedding": model.methods[embedder],
+            "embedding": methods[embedder],
             "bytes": spent.keys[place] + spent.rows[place],
             "ids": spent.ids[place],
             "keys": spent.keys[place],

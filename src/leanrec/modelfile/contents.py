@@ -11,6 +11,7 @@ from leanrec.errors import ModelFileError
 from leanrec.features.catalogue import Catalogue
 from leanrec.features.counters import Counters
 from leanrec.features.schema import Schema
+from leanrec.modelfile.encoder import RETRIEVER, Encoder
 from leanrec.modelfile.migration import from_version_1
 from leanrec.modelfile.recipe import StoredRecipe
 from leanrec.storage import container, section
@@ -23,14 +24,19 @@ from leanrec.storage.tiered import TieredRows  # noqa: F401
 RECORDED = ("rows", "auc", "log_loss", "training_rows", "float32_bytes", "held_out_rows")
 """The figures that a file keeps about its own training. The first three are of validation."""
 
+RANKED = ("recall@10", "ndcg@10", "popular_recall@10", "popular_ndcg@10")
+"""The further figures of a retriever's validation."""
+
 _RATES = ("lr", "l2")
 _PARTS = {
-    "about": {"schema", "recipe", "methods", "numbers"},
-    "dense": {"bits", "shapes", "codes", "floats", "sum", "settings", "side"},
+    "about": {"schema", "recipe", "methods", "numbers", "ranked"},
+    "dense": {"bits", "shapes", "codes", "floats", "sum", "settings", "side", "encoder"},
     "embedding": {"layer", "keys", "tables", "weights"},
+    "users": {"layer", "keys", "tables"},
     "counters": {"keys", "levels"},
     "catalogue": {
-        *("ids", "popularity", "users", "histories", "history_length", "features", "feature_count")
+        *("ids", "popularity", "users", "histories", "history_length", "features", "feature_count"),
+        *("attributes", "time", "repeats", "leaders"),
     },
 }
 """The sections that this release reads, and what each may hold."""
@@ -42,11 +48,13 @@ def describe(
     """The section `about`. `methods` are in the order of their embedders."""
     # Floats go in an array, so that the section's size is known before their values are.
     numbers = [*(getattr(recipe, name) for name in _RATES), *(figures[name] for name in RECORDED)]
+    ranked = [figures[name] for name in RANKED] if recipe.model == RETRIEVER else []
     return {
         "schema": schema.model_dump(exclude_none=True),
         "recipe": recipe.model_dump(exclude_none=True, exclude=set(_RATES)),
         **({"methods": methods} if len(methods) > 1 else {}),
         "numbers": np.array(numbers, np.float64),
+        **({"ranked": np.array(ranked, np.float64)} if ranked else {}),
     }
 
 
@@ -99,6 +107,10 @@ class ModelFile:
     counters: Counters | None
     sizes: dict[str, int]
     """The bytes of each section."""
+    encoder: Encoder | None
+    """A retriever's. Its one embedder takes item numbers for keys."""
+    users: StoredEmbedder | None
+    """A retriever's query for each known user."""
 
     @cached_property
     def choices(self) -> list[int]:
@@ -115,8 +127,27 @@ class ModelFile:
         """Floats per ID."""
         return self.embedders[0].settings["embedding_dim"]
 
+    def _check_retriever(self) -> None:
+        dim = self.recipe.dim
+        users = self.users
+        if (
+            self.catalogue is None
+            or self.schema.layout.is_list != (False, False, True)
+            or [len(embedder.index.starts) for embedder in self.embedders] != [2]
+            or self.width != dim + 1
+            or (users and len(users.index.starts) != 2)
+            or (users and users.tables["table"].shape != (users.index.rows, dim))
+        ):
+            raise ValueError("a retriever whose parts do not match")
+
     def _check(self) -> None:
         layout = self.schema.layout
+        side = self.side
+        if side and self.catalogue and side.shape != (self.catalogue.feature_count, self.width):
+            raise ValueError("side features that do not match the catalogue")
+        if self.encoder:
+            self._check_retriever()
+            return
         served = [self.choices.count(at) for at in range(len(self.methods))]
         if served != [len(embedder.index.starts) - 1 for embedder in self.embedders]:
             raise ValueError("keys that do not match the columns")
@@ -124,8 +155,6 @@ class ModelFile:
             fields = 2 if catalogue.histories is None else 3
             if (len(layout.vocabs), layout.vocabularies) != (fields, 2):
                 raise ValueError("a catalogue that does not match the columns")
-            if self.side and self.side.shape != (catalogue.feature_count, self.width):
-                raise ValueError("side features that do not match the catalogue")
 
     @classmethod
     def read(cls, data: bytes, name: str) -> Self:
@@ -147,6 +176,10 @@ class ModelFile:
             schema = Schema(**about["schema"])
             recipe = StoredRecipe(**about["recipe"], **{key: numbers.pop(key) for key in _RATES})
             catalogue = Catalogue.from_state(trees["catalogue"]) if "catalogue" in trees else None
+            encoder = None
+            if recipe.model == RETRIEVER:
+                encoder = Encoder.from_state(trees["dense"], recipe.dim, recipe.hidden)
+                numbers |= dict(zip(RANKED, about["ranked"].tolist(), strict=True))
             counters = None
             if schema.counters:
                 counters = Counters.from_state(trees["counters"], len(schema.counters))
@@ -163,6 +196,8 @@ class ModelFile:
                 catalogue,
                 counters,
                 {key: len(part) for key, part in sections.items()},
+                encoder,
+                StoredEmbedder.from_state(trees["users"]) if "users" in trees else None,
             )
             model._check()
         return model

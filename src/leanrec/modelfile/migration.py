@@ -15,6 +15,13 @@ from leanrec.storage.section import Tree
 _SCHEMA = {"crosses": [], "histories": [], "counters": [], "header": [], "continuous": False}
 _COLUMN = {"role": "categorical", "whole": False, "edges": [], "separator": "|"}
 _LABEL = {"positive": "1", "negative": "0"}
+_CATALOGUE: Tree = {
+    "history_length": 20,
+    "attributes": None,
+    "time": None,
+    "repeats": False,
+    "leaders": [],
+}
 _STORED_LAST = ("adaptive", "residual")
 _SUMS = {  # the linear term, the pairwise term and a tower
     "lr": (1, 0, False),
@@ -72,4 +79,4 @@ def from_version_1(trees: dict[str, Tree]) -> None:
     if recipe.model == "autoint":
         trees["dense"]["settings"] = {"heads": [2 - width % 2 for width in recipe.hidden]}
     if "catalogue" in trees:
-        trees["catalogue"]["history_length"] = 20
+        trees["catalogue"] |= _CATALOGUE

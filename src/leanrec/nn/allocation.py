@@ -43,6 +43,7 @@ class Table:
     metric: np.ndarray  # [width, width]
     keys: np.ndarray  # int64 [rows - 1]
     lossy: bool  # whether hashed keys are cut to fingerprints
+    keeps_rows: bool = False  # whether no row may be dropped
 
 
 @dataclass
@@ -116,7 +117,7 @@ def _distances(table: Table, point: np.ndarray) -> np.ndarray:
 
 def _share(table: Table, price: float, turned: bool) -> _Choice:
     """The share with the least cost, with or without axes of its own."""
-    fixed = np.arange(len(table.values)) == 0
+    fixed = (np.arange(len(table.values)) == 0) | table.keeps_rows
     dropping = _distances(table, np.average(table.values, 0, table.weights))
     key_bits = _key_bits(table, int(np.sum(dropping > 8 * price)))
     kept = fixed | (dropping > price * (key_bits + 3))
@@ -169,7 +170,7 @@ def share(table: Table, price: float) -> Share:
     if rows <= width:
         return _share(table, price, turned=False).share
     turned = _share(table, price, turned=True)
-    if len(turned.share.kept) >= 16 * width:
+    if len(turned.share.kept) >= max(16, width * width // 64) * width:  # its frame is as nothing
         return turned.share
     return min(turned, _share(table, price, turned=False), key=lambda choice: choice.cost).share
 

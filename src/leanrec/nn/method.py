@@ -39,6 +39,8 @@ class Site:
     """In an update, how many rows the table had. Its weights will replace the initial ones."""
     steps: float = math.inf
     """How many steps a fit will take, if `--epochs` fixes that."""
+    unit: int = 0
+    """How many of a row's first floats are read as a vector of unit length, as a retriever does."""
 
     @property
     def budgeted(self) -> bool:

@@ -38,6 +38,8 @@ class Rows(nn.Module):
         self.distinct = distinct
         self.decay = decay
         self.rate = rate
+        self.squares: Tensor | None = None
+        """For a table that goes on from an earlier fit: each row's squared gradients there."""
         self.reader: Callable[[Tensor], tuple[Tensor, Tensor | None]] | None = None
         """Gives the rows asked for, or their distinct ones and each one's place among those."""
         if not self.weight.is_meta:

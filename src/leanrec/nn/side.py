@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from leanrec.features.catalogue import ITEM, Catalogue
+from leanrec.features.examples import Ragged
 from leanrec.nn.quantized import Quantized, as_array
 from leanrec.nn.rows import Rows
 from leanrec.ops import bags
@@ -29,20 +30,29 @@ class Side(nn.Module):
         self._random = random
         self.table: Rows | Quantized = Rows(catalogue.feature_count, width)
 
+    def means(self, features: Ragged, device: torch.device) -> Tensor:
+        """The mean vector of each list of features."""
+        parts = *np.unique(features.items, return_inverse=True), features.offsets
+        used, places, bounds = (torch.from_numpy(part).to(device) for part in parts)
+        return bags.pool(self.table(used.long()), places, bounds)
+
+    def disguised(self, keys: Tensor, first: int, last: int) -> Tensor:
+        """The keys, of which in training some of `keys[first:last]` are new ones."""
+        if not self.training:
+            return keys
+        chosen = first + np.flatnonzero(self._random.random(last - first) < _FORGOTTEN)
+        keys = keys.clone()
+        keys[chosen] = torch.from_numpy(self._random.integers(2**62, size=len(chosen))).to(
+            keys.device
+        )
+        return keys
+
     def forward(self, keys: Tensor, starts: np.ndarray) -> tuple[Tensor, Tensor]:
         """`[len(keys), width]`, and the keys to embed."""
         first, last = starts[ITEM : ITEM + 2].tolist()
-        items, offsets = self._catalogue.features_of(keys[first:last].cpu().numpy())
-        parts = *np.unique(items, return_inverse=True), offsets
-        used, places, bounds = (torch.from_numpy(part).to(keys.device) for part in parts)
-        means = bags.pool(self.table(used.long()), places, bounds)
-        if self.training:
-            chosen = first + np.flatnonzero(self._random.random(last - first) < _FORGOTTEN)
-            keys = keys.clone()
-            keys[chosen] = torch.from_numpy(self._random.integers(2**62, size=len(chosen))).to(
-                keys.device
-            )
-        return nn.functional.pad(means, (0, 0, first, len(keys) - last)), keys
+        means = self.means(self._catalogue.features_of(keys[first:last].cpu().numpy()), keys.device)
+        padded = nn.functional.pad(means, (0, 0, first, len(keys) - last))
+        return padded, self.disguised(keys, first, last)
 
     def state(self, bits: Bits) -> Tree:
         """The stored form."""

@@ -15,20 +15,25 @@ from leanrec.budget import variants
 from leanrec.budget.plan import methods, models, plan
 from leanrec.budget.search import search
 from leanrec.dataset.dataset import Dataset
-from leanrec.dataset.events import read_events
+from leanrec.dataset.events.log import EventLog, read_log
+from leanrec.dataset.events.pairs import copies, pair_dataset
 from leanrec.dataset.labelled import Earlier, Reading, read_dataset
 from leanrec.dataset.memory import Allowance
 from leanrec.distributed.group import SINGLE, ProcessGroup, joined
 from leanrec.errors import OptionError
 from leanrec.modelfile.config import settings
+from leanrec.modelfile.encoder import RETRIEVER
 from leanrec.ops.hardware import choose_device
 from leanrec.ops.threads import threads
 from leanrec.options import FileOptions, TrainOptions
 from leanrec.pipeline import saving
+from leanrec.pipeline.retriever import train_retriever, update_retriever
 from leanrec.pipeline.saving import Saved
 from leanrec.progress import progress
-from leanrec.training.checkpoint.folder import WarmStart, opened
-from leanrec.training.fit import Fit, Run
+from leanrec.training.checkpoint.events import EventWarmStart
+from leanrec.training.checkpoint.folder import Checkpoint, WarmStart, opened
+from leanrec.training.fit import Fit
+from leanrec.training.staged import Run
 from leanrec.training.warm_start import FIRM_PULL
 
 _log = logging.getLogger(__name__)
@@ -39,6 +44,25 @@ class Built(NamedTuple):
 
     data: bytes
     options: TrainOptions
+
+
+def _refuse(options: TrainOptions, names: tuple[str, ...], purpose: str) -> None:
+    for name in names:
+        if getattr(options, name):
+            raise OptionError(f"--{name.replace('_', '-')} is for {purpose}.")
+
+
+def _retrieves(options: TrainOptions) -> bool:
+    """Whether the model is a retriever. Some options mean nothing but for a model of pairs."""
+    has_events = bool(options.user or options.item)
+    if options.model != RETRIEVER:
+        of_pairs = options.columns or methods(options)[0].dim
+        return has_events and options.model == "auto" and not of_pairs
+    if not has_events:
+        raise OptionError(f"--model {RETRIEVER} is for events: give --user and --item.")
+    if options.columns:
+        raise OptionError(f"--model {RETRIEVER} has one table. Name its method with --embedding.")
+    return True
 
 
 def read(data: Any, options: TrainOptions, world: ProcessGroup = SINGLE, **how: Any) -> Dataset:
@@ -52,13 +76,21 @@ def read(data: Any, options: TrainOptions, world: ProcessGroup = SINGLE, **how: 
     reading = Reading(Allowance.of(options.memory), width, options.min_count or 2, **how)
     with progress("Reading") as advance:
         if options.user or options.item:
+            _refuse(options, ("weight", "no_users", "half_life"), f"--model {RETRIEVER}")
             history = any(m.history for m in chosen) or any(b.has_history for b in backbones)
-            return read_events(data, options, reading, advance, history)
+            log = read_log(data, options, reading.allowance, advance, copies(options, history))
+            return pair_dataset(log, options, world, history)
         if not options.label:
             raise OptionError("Name the column to predict with --label, or give --user and --item.")
         if options.items is not None:
             raise OptionError("--items is for events. Put a labelled row's features in the row.")
+        _refuse(options, ("repeats", "no_users", "half_life"), "events, with --user and --item")
         return read_dataset(data, options, reading, advance)
+
+
+def _read_log(data: Any, options: TrainOptions, earlier: EventLog | None = None) -> EventLog:
+    with progress("Reading") as advance:
+        return read_log(data, options, Allowance.of(options.memory), advance, earlier=earlier)
 
 
 def _chosen(dataset: Dataset, options: TrainOptions, run: Run) -> tuple[Saved, TrainOptions]:
@@ -85,7 +117,7 @@ def fit_dataset(dataset: Dataset, options: TrainOptions, run: Run | None = None)
 def _obstacle(saved: Saved) -> str | None:
     """Why a model cannot be updated, if it cannot."""
     if saved.dataset.catalogue:
-        return "a model of events is trained anew on all of them"
+        return f"--model {saved.recipe.model} is trained anew on all the events"
     if len(saved.recipe.methods(saved.dataset.schema)[0]) > 1:
         return "it has a method per column"
     if not saved.prior:
@@ -124,24 +156,25 @@ def build(data: Any, options: TrainOptions) -> Built:
     """The best model found for a raw log."""
     with _running(options) as (run, world), opened(options.checkpoint, world) as checkpoint:
         checkpoint.check_options(options)
-        dataset = read(data, options, world)
-        if not options.checkpoint:
-            built = fit_dataset(dataset, options, run)
-            _log.info("This model cannot be updated later: for that, train with --checkpoint.")
-            return built
-        rows = dataset.source
+        log = _read_log(data, options) if _retrieves(options) else read(data, options, world)
+        rows = log.source(world.size) if isinstance(log, EventLog) else log.source
         checkpoint.begin(rows)
         if done := checkpoint.result(rows):
             _log.info("The checkpoint's run had finished.")
             return Built(*done)
-        saved, options = _best(
-            dataset, options, replace(run, stage_cache=checkpoint.stage_cache(rows))
-        )
-        warm_start = _warm_start(saved, options)
-        checkpoint.finish(rows, saved.data, options, warm_start)
+        run = replace(run, stage_cache=checkpoint.stage_cache(rows))
+        warm_start: WarmStart | EventWarmStart | str = "for that, train with --checkpoint"
+        if isinstance(log, EventLog):
+            model, options, kept = train_retriever(log, options, run, world)
+            warm_start = kept if options.checkpoint else warm_start
+        else:
+            saved, options = _best(log, options, run)
+            model = saved.data
+            warm_start = _warm_start(saved, options) if options.checkpoint else warm_start
+        checkpoint.finish(rows, model, options, warm_start)
         if isinstance(warm_start, str):
             _log.info("This model cannot be updated later: %s.", warm_start)
-        return Built(saved.data, options)
+        return Built(model, options)
 
 
 def _updated(dataset: Dataset, options: TrainOptions, run: Run, warm_start: WarmStart) -> Saved:
@@ -164,6 +197,24 @@ def _updated(dataset: Dataset, options: TrainOptions, run: Run, warm_start: Warm
     return saving.learn_held_out(saved, dataset, options, run, count)
 
 
+def _learned(checkpoint: Checkpoint, source: str, options: TrainOptions) -> Built | None:
+    """The checkpoint's model, if its last run was on these same rows."""
+    if not (done := checkpoint.result(source)):
+        return None
+    built = Built(*done)
+    if built.options.budget != options.budget:
+        raise OptionError(
+            f"{options.checkpoint} has already learned from these rows. Give it new ones."
+        )
+    _log.info("The checkpoint has already learned from these rows.")
+    return built
+
+
+def _as_before(options: TrainOptions, before: TrainOptions) -> TrainOptions:
+    """How this file was written says nothing about the next."""
+    return options.model_copy(update={n: getattr(before, n) for n in FileOptions.model_fields})
+
+
 def rebuild(folder: Path, data: Any, changes: dict[str, Any]) -> Built:
     """The model of a finished checkpoint after learning from new rows. The checkpoint moves on."""
     with (
@@ -172,15 +223,21 @@ def rebuild(folder: Path, data: Any, changes: dict[str, Any]) -> Built:
     ):
         warm_start = checkpoint.warm_start()
         options = TrainOptions.parse(**settings(warm_start.options) | changes, checkpoint=folder)
+        if isinstance(warm_start, EventWarmStart):
+            log = _read_log(data, options, warm_start.log)
+            source = log.source(world.size)
+            if built := _learned(checkpoint, source, options):
+                return built
+            run = replace(run, seed=options.seed, stage_cache=checkpoint.stage_cache(source))
+            model, _, following = update_retriever(log, warm_start, options, run, world)
+            options = _as_before(options, warm_start.options)
+            if isinstance(following, EventWarmStart):
+                following = replace(following, options=options)
+            checkpoint.finish(source, model, options, following)
+            return Built(model, options)
         earlier = Earlier(warm_start.schema, warm_start.vocabulary, warm_start.fade)
         dataset = read(data, options, world, earlier=earlier)
-        if done := checkpoint.result(dataset.source):
-            built = Built(*done)
-            if built.options.budget != options.budget:
-                raise OptionError(
-                    f"{folder} has already learned from these rows. Give it new ones."
-                )
-            _log.info("The checkpoint has already learned from these rows.")
+        if built := _learned(checkpoint, dataset.source, options):
             return built
         rows = dataset.rows + (dataset.held_out.rows if dataset.held_out else 0)
         # The penalty on the summed loss stays as it was.
@@ -190,9 +247,7 @@ def rebuild(folder: Path, data: Any, changes: dict[str, Any]) -> Built:
         prior = warm_start.prior.faded(warm_start.fade(rows))
         run = replace(run, seed=options.seed, stage_cache=stage_cache, earlier=prior)
         saved = _updated(dataset, options, run, warm_start)
-        # How this file was written says nothing about the next.
-        as_before = {name: getattr(warm_start.options, name) for name in FileOptions.model_fields}
-        options = options.model_copy(update=as_before)
-        following = _warm_start(saved, options, warm_start.counts, warm_start.horizon)
-        checkpoint.finish(dataset.source, saved.data, options, following)
+        options = _as_before(options, warm_start.options)
+        next_start = _warm_start(saved, options, warm_start.counts, warm_start.horizon)
+        checkpoint.finish(dataset.source, saved.data, options, next_start)
         return Built(saved.data, options)

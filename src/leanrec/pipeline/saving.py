@@ -17,8 +17,9 @@ from leanrec.nn import Site
 from leanrec.nn.methods.table import Table
 from leanrec.options import TrainOptions
 from leanrec.training import serialize
-from leanrec.training.fit import Fit, Run
+from leanrec.training.fit import Fit
 from leanrec.training.recipe import Recipe
+from leanrec.training.staged import Run
 from leanrec.training.warm_start import Prior
 
 LONG_LOG = 1_000_000

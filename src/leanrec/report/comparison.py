@@ -38,7 +38,7 @@ from leanrec.sizes import format_size, parse_size
 from leanrec.storage import outputs
 from leanrec.storage.atomic import replacing
 from leanrec.training.checkpoint.stages import StageCache
-from leanrec.training.fit import Run
+from leanrec.training.staged import Run
 
 _EMBEDDINGS = ("auto", "table", "hash")
 

@@ -10,22 +10,21 @@ from typing import Self
 import numpy as np
 
 from leanrec.features.catalogue import ITEM
-from leanrec.features.examples import Batch, Examples
+from leanrec.features.examples import Batch, Examples, Ragged
 from leanrec.features.rows import PlainRows, RowReader
 from leanrec.kernels.compiler.workspace import Workspace
 from leanrec.kernels.data.batches import translate
 from leanrec.kernels.forward import plain_rows
-from leanrec.kernels.forward.bags import pool_into
 from leanrec.kernels.forward.head import NO_NUMBERS, Head, score
 from leanrec.kernels.ids.distinct import distinct_arrays
 from leanrec.modelfile.contents import ModelFile
 from leanrec.modelfile.head import kernel_head
 from leanrec.runtime.engine import FileEngine
+from leanrec.runtime.rows import list_means, packed_means
 
 _TABLE_LAYERS = ("TableEmbedding", "LocalEmbedding")
 _BATCH = 32_768
 _FEW_ROWS = 512
-_MEANS = np.empty(0, np.float32)  # as the weights of a list's items
 
 
 def _field_plan(model: ModelFile) -> plain_rows.FieldPlan:
@@ -82,11 +81,7 @@ class KernelEngine(FileEngine):
         if self.model.catalogue and self.model.side:
             items = slice(starts[ITEM], starts[ITEM + 1])
             features = self.model.catalogue.features_of(keys[items])
-            used, places = np.unique(features.items, return_inverse=True)
-            means = np.empty_like(vectors[items])
-            matrix = self.model.side.read(used)
-            pool_into(matrix, places.astype(np.int32), features.offsets, _MEANS, means)
-            vectors[items] += means
+            vectors[items] += packed_means(self.model.side, features)
         return vectors
 
     def _vectors(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
@@ -105,8 +100,7 @@ class KernelEngine(FileEngine):
             by_field = np.split(places, batch.starts[1:-1])
             parts = [matrix]
             for field, offsets in zip(self._layout.lists, batch.offsets, strict=True):
-                means = np.empty((batch.size, matrix.shape[1]), np.float32)
-                pool_into(matrix, by_field[field], offsets, _MEANS, means)
+                means = list_means(matrix, Ragged(by_field[field], offsets))
                 by_field[field] = sum(map(len, parts)) + np.arange(batch.size, dtype=np.int32)
                 parts.append(means)
             matrix = np.concatenate(parts)

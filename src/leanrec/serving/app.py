@@ -134,18 +134,22 @@ class _Service:
 
     def recommend(self, model: "Model", body: bytes) -> Any:
         asked = _parse(messages.RecommendRequest, body)
-        if not hasattr(model, "recommend"):
-            raise HTTPException(422, "The model is an export, which only scores.")
-        exclude = set(asked.exclude or ())  # a list could name files here
+        anonymous = asked.user is None
         best = model.recommend(
-            [asked.user],
+            None if anonymous else [asked.user],
             asked.k,
+            history=(asked.history or []) if anonymous else asked.history,
             candidates=asked.candidates,
-            history=asked.history,
-            exclude=exclude,
+            exclude=set(asked.exclude) if asked.exclude else None,  # a list could name files
+            where=asked.where,
         )
         items = [{"item": row["item"], "rank": row["rank"], "score": row["score"]} for row in best]
         return {"items": items}
+
+    def similar(self, model: "Model", body: bytes) -> Any:
+        asked = _parse(messages.SimilarRequest, body)
+        best = model.similar(asked.item, asked.k, candidates=asked.candidates, where=asked.where)
+        return {"items": best}
 
 
 def create_app(settings: Settings) -> FastAPI:
@@ -162,6 +166,7 @@ def create_app(settings: Settings) -> FastAPI:
     for name, answer, inline, asked, given in (
         ("predict", service.predict, _INLINE_BYTES, messages.PredictRequest, messages.Scores),
         ("recommend", service.recommend, 0, messages.RecommendRequest, messages.Recommendations),
+        ("similar", service.similar, 0, messages.SimilarRequest, messages.Recommendations),
     ):
         # The endpoint reads the body itself, to stop at the limit and to parse it only once.
         content = {"application/json": {"schema": asked.model_json_schema()}}

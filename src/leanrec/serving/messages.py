@@ -2,10 +2,13 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictFloat, StrictInt, StrictStr
 
 Id = StrictStr | StrictInt
 Ids = Annotated[list[Id], Field(max_length=100_000)]
+Value = Id | StrictBool | StrictFloat
+Values = Annotated[list[Value], Field(max_length=10_000)]
+Where = Annotated[dict[str, Value | Values], Field(max_length=32)]
 
 
 class PredictRequest(BaseModel):
@@ -21,15 +24,30 @@ class Scores(BaseModel):
 
 
 class RecommendRequest(BaseModel):
-    """One user's best items. `history` is their latest items, oldest first."""
+    """The best items for a `user`, or for a `history` of items from the oldest on, or for both.
+
+    With neither, they are the popular items. `where` gives the values that columns may have.
+    """
 
     model_config = ConfigDict(extra="forbid")
 
-    user: Id
+    user: Id | None = None
     k: int = Field(10, ge=1, le=10_000)
     candidates: Ids | None = None
     history: Ids | None = None
     exclude: Ids | None = None
+    where: Where | None = None
+
+
+class SimilarRequest(BaseModel):
+    """The items that are most like one item."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    item: Id
+    k: int = Field(10, ge=1, le=10_000)
+    candidates: Ids | None = None
+    where: Where | None = None
 
 
 class Recommendation(BaseModel):

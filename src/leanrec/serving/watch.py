@@ -26,9 +26,10 @@ def _warm(path: Path) -> "Model":
         model.predict([row])
         model.predict([row] * 600)
         model.predict([row], sep=",")  # an option takes the general path
-    if hasattr(model, "recommend"):
-        with suppress(LeanRecError):
-            model.recommend("", 1, history=["1"])
+    with suppress(LeanRecError):  # a model of labelled rows, or an export
+        item = model.recommend(history=[], k=1)[0]["item"]
+        model.recommend(history=[item], k=1)
+        model.similar(item, 1)
     return model
 
 

@@ -1,13 +1,9 @@
-"""One fit of one recipe: a method's stages, one after another."""
+"""One fit of one recipe to labelled rows."""
 
 import copy
-import logging
 import math
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -16,72 +12,27 @@ from leanrec.backbones import Network, Shape
 from leanrec.backbones.lr import LogisticRegression
 from leanrec.backbones.network import Head
 from leanrec.dataset.dataset import Dataset
-from leanrec.errors import OptionError
-from leanrec.nn import Embedder, Method, Site, Stage
-from leanrec.nn.method import TrainerHooks
+from leanrec.nn import Stage
 from leanrec.nn.mixed import Mixed
 from leanrec.nn.side import Side
 from leanrec.training.checkpoint.keys import stage_key
-from leanrec.training.checkpoint.stages import StageCache, State, under, within
 from leanrec.training.hooks import FitHooks
 from leanrec.training.loader import Loader
-from leanrec.training.loop import Loop, valid_raw
 from leanrec.training.recipe import Recipe
-from leanrec.training.warm_start import PULL, Anchored, Prior
-
-_WHOLE_FITS = ("fit", "linear")
-
-_log = logging.getLogger(__name__)
+from leanrec.training.staged import Part, Run, StagedFit
+from leanrec.training.warm_start import Anchored, Prior
 
 
-@dataclass(frozen=True)
-class Run:
-    """What all the fits of one run share."""
+class Fit(StagedFit):
+    """A backbone and its embedders, learning labelled rows."""
 
-    device: torch.device
-    seed: int = 0
-    stage_cache: StageCache = field(default_factory=StageCache)
-    earlier: Prior | None = None
-    """For an update: where to start."""
-    pull: float = PULL
-    """For an update: how firmly vectors are held there."""
-    keep_prior: bool = False
-    """Whether to keep what a later update needs."""
-    epochs: Mapping[str, float] = field(default_factory=dict)
-    """How long each whole fit is, by its stage's name, where an earlier `Fit` has settled that."""
-    resumes: bool = False
-    """Whether `earlier` is of this same log, and lacks only its held-out rows."""
-
-
-class _Part(NamedTuple):
-    """One method, and the embedder that it trains."""
-
-    method: Method
-    site: Site
-    embedder: Embedder
-
-
-class Fit:
-    """A network in training. `budgets` are the bytes that each of its embedders may take.
-
-    It follows from its arguments alone, so a stage that the stage cache holds is read and not run.
-    """
+    network: Network
 
     def __init__(
         self, dataset: Dataset, recipe: Recipe, budgets: Sequence[int] | None, run: Run
     ) -> None:
+        super().__init__(recipe, budgets, run, dataset.world)
         self.dataset = dataset
-        self.recipe = recipe
-        self.loss = math.inf
-        self.prior: Prior | None = None
-        self.epochs: dict[str, float] = {}
-        """After how many epochs each whole fit was at its best, by its stage's name."""
-        self._replaying = True
-        self.run = run
-        self._budgets = budgets
-        self._stage = 0
-        self._fitted = False
-        self.random = np.random.default_rng(0)
         self.soft_labels: tuple[Dataset, list[np.ndarray]] | None = None
         """Once a method asks for them: the rows to train on, and each shard's targets."""
         earlier = len(run.earlier.vectors) if run.earlier else 0
@@ -92,7 +43,7 @@ class Fit:
         ]
         self._choices = recipe.methods(dataset.schema)[1]
         with self._seeded():
-            self._parts = [_Part(method, site, method.build(site)) for method, site in sites]
+            self._parts = [Part(method, site, method.build(site)) for method, site in sites]
             head = recipe.head(dataset.schema.layout)
             side = None
             if dataset.catalogue and dataset.catalogue.features:
@@ -103,12 +54,6 @@ class Fit:
         self.initial_head = copy.deepcopy(head)
         embedder = Mixed.of([part.embedder for part in self._parts], self._choices)
         self.network = Network(embedder, head, side)
-        self._stages = self._all_stages()
-
-    @property
-    def seed(self) -> list[int]:
-        """That of the present stage."""
-        return [self.run.seed, self._stage]
 
     @property
     def known_rows(self) -> float:
@@ -132,45 +77,8 @@ class Fit:
         """The L2 penalty on the summed loss."""
         return self.recipe.l2 * self.dataset.rows
 
-    def _all_stages(self) -> Iterator[Stage]:
-        """Each method's stages in turn. A plain first stage is run once for them all."""
-        hooks: TrainerHooks = FitHooks(self)  # type: ignore[assignment]
-        runs = [method.stages(embedder, site, hooks) for method, site, embedder in self._parts]
-        firsts = [next(stages) for stages in runs]
-        yield from [first for first in firsts if first.kind == "fit"][:1]
-        for first, stages in zip(firsts, runs, strict=True):
-            if first.kind != "fit":
-                yield first
-            yield from stages
-
-    def _reseed(self, *moment: int) -> None:
-        """Randomness follows from where the fit is, so none has to be saved."""
-        self.random.bit_generator.state = np.random.PCG64([*self.seed, *moment]).state
-        torch.default_generator.manual_seed(int(self.random.integers(2**62)))
-
-    @contextmanager
-    def _seeded(self, *moment: int) -> Iterator[None]:
-        """PyTorch's global generator is put back afterwards."""
-        with torch.random.fork_rng(devices=[]):
-            self._reseed(*moment)
-            yield
-
-    def advance(self, bar: float = math.inf) -> bool:
-        """Run the stages up to the next whole fit or fine-tuning, if there is one.
-
-        A fit that has no hope of a loss below `bar` ends early.
-        """
-        with self._seeded(1):
-            for stage in self._stages:
-                self._stage += 1
-                if stage.kind == "linear":
-                    self._run_linear(stage)
-                else:
-                    self._run_stage(stage, bar)
-                self._reseed(2)
-                if stage.kind in ("fit", "finetune"):
-                    return True
-        return False
+    def _hooks(self) -> FitHooks:
+        return FitHooks(self)
 
     def _run_linear(self, stage: Stage) -> None:
         network = self.network
@@ -197,86 +105,37 @@ class Fit:
             pull=self.run.pull if self.run.earlier else None,
         )
 
-    def _run_stage(self, stage: Stage, bar: float) -> None:
-        method, site, embedder = self._parts[0]
-        first = stage.kind == "fit" and not self._fitted
-        self._fitted |= first
-        if first and self.run.earlier:
+    def _begin(self) -> None:
+        if self.run.earlier:
+            _, site, embedder = self._parts[0]
             linear = self.recipe.width > self.recipe.dim
             self.run.earlier.anchor(embedder, site, self._penalty, linear, self.run.pull)
-        network = self.network.to(self.run.device).train()
-        key = self._key(stage)
-        if self.dataset.world.size > 1:  # a graph of items comes from one rank's histories
-            network.load_state_dict(self.dataset.world.broadcast(network.state_dict()))
+
+    def _task(self, first: bool) -> tuple[Loader, Recipe]:
         dataset, targets = self.soft_labels or (self.dataset, None)
         if first and self.run.resumes:
             dataset = dataset.only_held_out()
-        self._loader = Loader(dataset, network, self.seed, self.random, targets)
-        state = self._recalled(stage, key, bar)
-        if state:
-            network.load_state_dict(within("network", state))
-        if not state or "loss" not in state["notes"]:
-            state = self._loop(stage, bar, key, state)
-        self.loss = state["notes"]["loss"]
-        if "epochs" in state["notes"]:
-            self.epochs[stage.name] = state["notes"]["epochs"]
-        if math.isinf(self.loss):
-            raise OptionError(f"Training diverged with --lr {self.recipe.lr:g}. Give a lower one.")
-        fisher = torch.as_tensor(state["evidence"])
+        self._loader = Loader(dataset, self.network, self.seed, self.random, targets)
+        recipe = self.recipe
+        if self.run.resumes and not self.soft_labels:
+            # The penalty on the summed loss stays as it was.
+            recipe = recipe.model_copy(update={"l2": self._penalty / dataset.rows})
+        if isinstance(table := getattr(self._parts[0].embedder.layer, "table", None), Anchored):
+            recipe = recipe.model_copy(update={"lr": recipe.lr * self._dense_share})
+            table.rate = 1 / self._dense_share
+        return self._loader, recipe
+
+    def _end(self, first: bool, fisher: torch.Tensor) -> None:
+        method, site, embedder = self._parts[0]
         if isinstance(table := getattr(embedder.layer, "table", None), Anchored):
             embedder.layer.table, fisher = table.folded(fisher)
         has_table = not embedder.costly  # DHE can be told to train no table
         if self.run.keep_prior and first and method.updatable and has_table:
-            self.prior = Prior.of(network.head, embedder, site, fisher, self.known_rows)
-
-    def _recalled(self, stage: Stage, key: str, bar: float) -> State | None:
-        """What the stage cache holds of the stage, if it follows from the stages before."""
-        if not self._replaying:
-            return None
-        state = self.dataset.world.broadcast(self.run.stage_cache.load(key))
-        notes = state["notes"] if state else {}
-        lacks_length = stage.kind in _WHOLE_FITS and "loss" in notes and "epochs" not in notes
-        if lacks_length or notes.get("gave_up_at", math.inf) < bar:
-            state = None
-        self._replaying = state is not None
-        return state
-
-    def _loop(self, stage: Stage, bar: float, key: str, start: State | None) -> State:
-        """Run the stage from `start`, and give its result as the stage cache now has it."""
-        stage_cache = self.run.stage_cache
-        network = self.network
-
-        def pause(loop: Loop) -> None:
-            if stage_cache.due:
-                stage_cache.save(key, under("network", network.state_dict()) | loop.state())
-            self._reseed(3, self.dataset.world.rank, loop.done)
-
-        recipe = self.recipe
-        if self.run.resumes and not self.soft_labels:
-            # The penalty on the summed loss stays as it was.
-            recipe = recipe.model_copy(update={"l2": self._penalty / self._loader.dataset.rows})
-        if isinstance(table := getattr(self._parts[0].embedder.layer, "table", None), Anchored):
-            recipe = recipe.model_copy(update={"lr": recipe.lr * self._dense_share})
-            table.rate = 1 / self._dense_share
-        epochs = self.run.epochs.get(stage.name)
-        loop = Loop(stage, network, self._loader, recipe, bar, pause, epochs)
-        if start:
-            loop.restore(start)
-            start.clear()
-            _log.info("Resuming after %.3g epochs.", loop.epochs)
-        began = time.perf_counter()
-        notes = {"loss": loop.run(), "seconds": time.perf_counter() - began}
-        if loop.gave_up:
-            notes["gave_up_at"] = bar
-        if stage.kind in _WHOLE_FITS:
-            notes["epochs"] = loop.best_epochs
-        state = {"evidence": loop.trainer.squares / max(loop.epochs, 1), "notes": notes}
-        stage_cache.save(key, under("network", network.state_dict()) | state)
-        return state
+            self.prior = Prior.of(self.network.head, embedder, site, fisher, self.known_rows)
 
     def valid_raw(self) -> np.ndarray:
         """The raw outputs of the validation rows, after the last stage that was run."""
-        return valid_raw(self.network, self._loader)
+        return self._loader.valid_raw(self.network)
 
     def finish(self) -> Network:
         """Run the remaining stages, and give the network in the form that is saved."""

@@ -15,25 +15,20 @@ from leanrec.training.loader import Loader
 
 if TYPE_CHECKING:
     from leanrec.training.fit import Fit
+    from leanrec.training.staged import StagedFit
 
 _MEASURED_ROWS = 2_500_000  # as many as a fine-tuning can use
 
 
-class FitHooks:
-    """One fit's `TrainerHooks`. That protocol documents the methods."""
+class StagedHooks:
+    """The part of `TrainerHooks` that is the same for every fit. That protocol has the details."""
 
-    def __init__(self, fit: "Fit") -> None:
-        self._fit = fit
-        self._dataset = fit.dataset
-        self.world = fit.dataset.world
+    def __init__(self, fit: "StagedFit") -> None:
+        self._staged = fit
 
     @property
     def loss(self) -> float:
-        return self._fit.loss
-
-    @property
-    def total_loss(self) -> float:
-        return self._fit.loss * self._fit.known_rows
+        return self._staged.loss
 
     def counted(self, title: str, steps: int) -> Iterator[int]:
         with progress(title, steps, "steps") as advance:
@@ -41,17 +36,31 @@ class FitHooks:
                 yield step
                 advance(1)
 
-    def restart(self) -> None:
-        self._fit.network.head = copy.deepcopy(self._fit.initial_head)
-
     def remember(self, weights: dict[str, Tensor]) -> None:
-        if self._fit.prior:
+        if self._staged.prior:
             later = {name: value.detach().cpu().clone() for name, value in weights.items()}
-            self._fit.prior = replace(self._fit.prior, later=later)
+            self._staged.prior = replace(self._staged.prior, later=later)
 
     def recall(self) -> dict[str, Tensor]:
-        earlier = self._fit.run.earlier
+        earlier = self._staged.run.earlier
         return earlier.later if earlier else {}
+
+
+class FitHooks(StagedHooks):
+    """For a fit to labelled rows."""
+
+    def __init__(self, fit: "Fit") -> None:
+        super().__init__(fit)
+        self._fit = fit
+        self._dataset = fit.dataset
+        self.world = fit.dataset.world
+
+    @property
+    def total_loss(self) -> float:
+        return self._fit.loss * self._fit.known_rows
+
+    def restart(self) -> None:
+        self._fit.network.head = copy.deepcopy(self._fit.initial_head)
 
     def _sample(self) -> Loader:
         dataset = self._dataset.sample(_MEASURED_ROWS)

@@ -1,6 +1,7 @@
 """A dataset in the terms of one embedder, as endless shuffled batches."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -12,7 +13,9 @@ from leanrec.dataset.vocab.vocabulary import RARE
 from leanrec.features.examples import Batch, Codes, Examples
 from leanrec.kernels.data.batches import shuffled
 from leanrec.kernels.data.noise import hide, scatter
+from leanrec.objectives import Objective
 
+_ROUND_STEPS = 60
 _UNSEEN_EXAMPLES = 200  # per epoch, for an unseen row to count as trained
 _IDS_AT_ONCE = 2_000_000  # whose batches are laid out by one call
 _SHUFFLES = 4  # rounds, the fewest whose order passes for a random one
@@ -25,6 +28,8 @@ class Loader:
     picks the IDs to hide. `targets`, an array for each shard, stand in for the training labels.
     """
 
+    most_rounds = 60
+
     def __init__(
         self,
         dataset: Dataset,
@@ -34,6 +39,10 @@ class Loader:
         targets: Sequence[np.ndarray] | None = None,
     ) -> None:
         self.dataset = dataset
+        self.objective: Objective | None = dataset.objective
+        self.world = dataset.world
+        self.rows = dataset.rows
+        self.ids_per_row = len(dataset.schema.layout.vocabs)
         self._seed = seed
         self._noise = noise
         self._targets = targets
@@ -73,6 +82,35 @@ class Loader:
     def to_score(self, examples: Examples) -> Examples:
         """Examples of the dataset, as the network scores them."""
         return examples.translate(self._ids)
+
+    def valid_raw(self, network: Network) -> np.ndarray:
+        """The raw outputs of the validation rows, of which each rank scores a part."""
+        world = self.world
+        rows = len(self.valid)
+        training = network.training
+        part = self.valid.slice(
+            rows * world.rank // world.size, rows * (world.rank + 1) // world.size
+        )
+        raw = network.eval().raw(part)
+        network.train(training)
+        return np.concatenate(world.gather(raw))
+
+    def validate(self, network: Network) -> float:
+        """The loss that the model will have once it is calibrated."""
+        valid = self.valid
+        objective = self.dataset.objective
+        raw = self.valid_raw(network)
+        if not np.isfinite(raw).all():
+            return math.inf
+        raw = objective.calibrated(valid.labels, raw, valid.weights)
+        return objective.mean_loss(valid.labels, raw, valid.weights)
+
+    def describe(self, *losses: float) -> tuple[str, list[float]]:
+        rows = "training" if self.dataset.validates_in_sample else "validation"
+        return f"{rows} {self.dataset.objective.loss_name}", list(losses)
+
+    def epochs_per_round(self, steps_per_epoch: int) -> int:
+        return -(-_ROUND_STEPS // steps_per_epoch)
 
     def _translated(self, examples: Examples) -> Examples:
         return examples if self._same else examples.translate(self._ids)

@@ -3,23 +3,24 @@
 import logging
 import math
 from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from leanrec.backbones import Network
+from leanrec.backbones.retriever import RetrieverNetwork
+from leanrec.distributed.group import ProcessGroup
 from leanrec.nn import Stage
+from leanrec.objectives import Objective
 from leanrec.progress import progress
 from leanrec.training.average import Average
 from leanrec.training.checkpoint.stages import State, under, within
-from leanrec.training.loader import Loader
 from leanrec.training.recipe import Recipe
 from leanrec.training.trainer import Trainer
 
 # Validation follows each round: an epoch, a few epochs of a small log, or part of a large one.
-_ROUND_STEPS = 60
 _ROUND_ROWS = 2_000_000
-_MOST_ROUNDS = 60
 _LEAST_PATIENCE = 2  # rounds
 _MOST_PATIENCE = 5
 _LEAST_GAIN = 0.0015  # of the loss, over those rounds
@@ -37,17 +38,34 @@ _PAUSES = 16
 _log = logging.getLogger(__name__)
 
 
-def valid_raw(network: Network, loader: Loader) -> np.ndarray:
-    """The raw outputs of the validation rows, of which each rank scores a part."""
-    world = loader.dataset.world
-    rows = len(loader.valid)
-    training = network.training
-    part = loader.valid.slice(
-        rows * world.rank // world.size, rows * (world.rank + 1) // world.size
-    )
-    raw = network.eval().raw(part)
-    network.train(training)
-    return np.concatenate(world.gather(raw))
+class Task(Protocol):
+    """What is learned: the batches, and how a network is judged."""
+
+    objective: Objective | None
+    """None for a network that has a loss of its own."""
+    world: ProcessGroup
+    rows: int
+    """In an epoch, on all the ranks."""
+    ids_per_row: int
+    most_rounds: int
+
+    def steps_per_epoch(self, size: int) -> int: ...
+
+    def epochs_per_round(self, steps_per_epoch: int) -> int:
+        """The epochs between two validations of a small log."""
+        ...
+
+    def batches(self, size: int, steps: int, start: int = 0) -> Iterator[Any]:
+        """The batches from step `start` up to `steps`."""
+        ...
+
+    def validate(self, network: Any) -> float:
+        """The validation loss, which is positive. It is infinite if the network has diverged."""
+        ...
+
+    def describe(self, *losses: float) -> tuple[str, list[float]]:
+        """The name of the figure that users are shown, and its value for each of the losses."""
+        ...
 
 
 class Loop:
@@ -60,8 +78,8 @@ class Loop:
     def __init__(
         self,
         stage: Stage,
-        network: Network,
-        loader: Loader,
+        network: Network | RetrieverNetwork,
+        loader: Task,
         recipe: Recipe,
         bar: float,
         pause: Callable[["Loop"], None],
@@ -73,12 +91,11 @@ class Loop:
         self._recipe = recipe
         self._bar = bar
         self._pause = pause
-        self._objective = loader.dataset.objective
-        self._rows = loader.dataset.rows
+        self._rows = loader.rows
         self._per_epoch = loader.steps_per_epoch(recipe.batch_size)
         decay = recipe.l2 * self._rows / self._per_epoch
         homes = {weight: weight.data for weight in network.parameters()}
-        self.trainer = Trainer(network, self._objective, recipe.lr, decay, loader.dataset.world)
+        self.trainer = Trainer(network, loader.objective, recipe.lr, decay, loader.world)
         self._average = None if stage.kind == "search" else Average(network, homes)
         self._losses: list[float] = []
         self.done = 0
@@ -134,18 +151,11 @@ class Loop:
                     self._pause(self)
 
     def _validate(self) -> float:
-        """The loss that the model will have once it is calibrated. Infinite if it has diverged."""
-        valid = self._loader.valid
-        raw = valid_raw(self._network, self._loader)
-        if not np.isfinite(raw).all():
-            return math.inf
-        raw = self._objective.calibrated(valid.labels, raw, valid.weights)
-        return self._objective.mean_loss(valid.labels, raw, valid.weights)
+        return self._loader.validate(self._network)
 
-    def _report(self, form: str, *figures: float) -> None:
-        rows = "training" if self._loader.dataset.validates_in_sample else "validation"
-        title = f"{self._stage.name} ({self._recipe})"
-        _log.info("%s: %s %s " + form, title, rows, self._objective.loss_name, *figures)
+    def _report(self, form: str, *losses: float) -> None:
+        name, figures = self._loader.describe(*losses)
+        _log.info("%s (%s): %s " + form, self._stage.name, self._recipe, name, *figures)
 
     def _renormalise(self) -> None:
         """Averaged weights have batch statistics of their own: measure them."""
@@ -160,12 +170,14 @@ class Loop:
         recipe = self._recipe
         parts = -(-self._rows // _ROUND_ROWS)
         per_round = (
-            -(-per_epoch // parts) if parts > 1 else -(-_ROUND_STEPS // per_epoch) * per_epoch
+            -(-per_epoch // parts)
+            if parts > 1
+            else self._loader.epochs_per_round(per_epoch) * per_epoch
         )
-        total = self._fixed_steps or max(_MOST_ROUNDS * per_round, 3 * per_epoch)
+        total = self._fixed_steps or max(self._loader.most_rounds * per_round, 3 * per_epoch)
         # A snapshot reads every weight, so a large table gets fewer of them.
         floats = sum(weight.numel() for weight in self._network.parameters())
-        per_step = recipe.batch_size * len(self._network.layout.vocabs) * max(recipe.width, 8)
+        per_step = recipe.batch_size * self._loader.ids_per_row * max(recipe.width, 8)
         between = max(min(per_round, total) // _SNAPSHOTS, min(8 * floats // per_step, total // 4))
         return total, self._fixed_steps or per_round, max(between, 1)
 
@@ -196,7 +208,7 @@ class Loop:
             if done >= self._per_epoch and self._should_stop():
                 break
         average.finish()
-        self._report("%.4f after %.3g epochs.", min(losses), self.epochs)
+        self._report(f"%.4f after {self.epochs:.3g} epochs.", min(losses))
         return min(losses)
 
     def _search(self) -> float:

@@ -67,6 +67,11 @@ class RowAdagrad:
         self._records = large_empty((rows, width + 2), table.weight.device)
         self._records[:, :width] = table.weight.detach()
         self._records[:, width:] = self._records.new_tensor([FIRST_SQUARES, 0])
+        self._first_squares: Tensor | float = FIRST_SQUARES
+        if table.squares is not None:
+            self._first_squares = FIRST_SQUARES + table.squares
+            self._records[:, width] = self._first_squares.to(self._records.device)
+            table.squares = None
         table.weight.data = self._records[:, :width]
         table.reader = self._reader
         table.summer = self._summer if eager and not distinct else None
@@ -138,7 +143,7 @@ class RowAdagrad:
     @property
     def squares(self) -> Tensor:
         """Each row's sum of mean squared gradients."""
-        return self._records[:, -2].cpu() - FIRST_SQUARES
+        return self._records[:, -2].cpu() - self._first_squares
 
     def state(self) -> list[Tensor]:
         """Views of all that it holds beside the weights."""

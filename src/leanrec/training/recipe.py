@@ -8,6 +8,7 @@ from leanrec.backbones.network import Head
 from leanrec.dataset.dataset import Dataset
 from leanrec.features.examples import Layout, Ragged
 from leanrec.features.schema import Schema
+from leanrec.modelfile.encoder import RETRIEVER
 from leanrec.modelfile.recipe import StoredRecipe
 from leanrec.nn.method import Method, Site, parse_method
 
@@ -48,7 +49,7 @@ class Recipe(StoredRecipe):
     @property
     def width(self) -> int:
         """Floats per ID."""
-        return self.dim + backbone_named(self.model).has_linear
+        return self.dim + (self.model == RETRIEVER or backbone_named(self.model).has_linear)
 
     def head(self, layout: Layout) -> Head:
         """An untrained backbone."""

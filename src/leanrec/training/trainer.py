@@ -2,16 +2,19 @@
 
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from leanrec.backbones import Network
+from leanrec.backbones.retriever import RetrieverNetwork
 from leanrec.distributed.group import SINGLE, ProcessGroup
 from leanrec.features.examples import Batch
 from leanrec.kernels.compiler.workspace import Workspace
 from leanrec.nn import Rows
 from leanrec.objectives import Objective
 from leanrec.ops import hardware
+from leanrec.ops.softmax import SequenceBatch
 from leanrec.ops.sums import summarise, summary_grad
 from leanrec.sizes import format_size
 from leanrec.training.exchange import Exchange, Touched
@@ -28,15 +31,15 @@ _log = logging.getLogger(__name__)
 
 
 class Trainer:
-    """Steps a network against its objective's loss, summed over the batch.
+    """Steps a network against its objective's loss, or a retriever's own, summed over the batch.
 
     `rate` is the dense layers' learning rate, and `l2` the tables' decay on that summed loss.
     """
 
     def __init__(
         self,
-        network: Network,
-        objective: Objective,
+        network: Network | RetrieverNetwork,
+        objective: Objective | None,
         rate: float,
         l2: float,
         world: ProcessGroup = SINGLE,
@@ -64,45 +67,50 @@ class Trainer:
             for decay, is_matrix in ((_DENSE_DECAY, True), (0.0, False))
             if (group := [weight for weight in dense if (id(weight) in matrices) == is_matrix])
         ]
-        self._bfloat16 = bool(matrices) and hardware.has_bfloat16(self._device)
-        self._head_step = FusedHeadStep.of(
-            network.head, objective.link, network.dim, self._bfloat16
-        )
+        multiplies = bool(matrices) or objective is None
+        self._bfloat16 = multiplies and hardware.has_bfloat16(self._device)
         self._workspace = Workspace()
+        self._head_step = None
         self._table_step = None
-        if self._head_step and world.size == 1:
-            self._table_step = FusedTableStep.of(network, by_table)
+        if isinstance(network, Network) and objective:
+            link = objective.link
+            self._head_step = FusedHeadStep.of(network.head, link, network.dim, self._bfloat16)
+            if self._head_step and world.size == 1:
+                self._table_step = FusedTableStep.of(network, by_table)
 
-    def step(self, batch: Batch, lr_scale: float) -> None:
+    def step(self, batch: Batch | SequenceBatch, lr_scale: float) -> None:
         """One step at `lr_scale` times the learning rates. Labels may be predictions."""
         for table in self._tables:
             table.lr_scale = lr_scale
-        if self._head_step and self._table_step:
+        if self._head_step and self._table_step and isinstance(batch, Batch):
             summary = self._table_step.read(batch, self._network.dim, self._head_step.pairwise)
             self._table_step.write(self._head_step.step(summary, batch))
         else:
-            last, grad = self._forward(batch)
+            # Inside the host's own autocast, a cache of cast weights would outlive the step.
+            with torch.autocast(self._device.type, torch.bfloat16, self._bfloat16, False):
+                last, grad = self._forward(batch)
             self._step_tables(last, grad, batch.size)
         for group in self._dense:
             group.step(lr_scale)
 
-    def _forward(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+    def _forward(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
         """The last value that autograd knows, and its gradient. The loss itself is never needed."""
-        # Inside the host's own autocast, a cache of cast weights would outlive the step.
-        with torch.autocast(self._device.type, torch.bfloat16, self._bfloat16, cache_enabled=False):
-            fields = self._network.fields(batch)
-            if self._head_step:
-                summary = summarise(
-                    fields.matrix,
-                    fields.index,
-                    fields.vocabs,
-                    fields.starts,
-                    fields.dim,
-                    self._head_step.pairwise,
-                    self._workspace,
-                )
-                return fields.matrix, summary_grad(summary, self._head_step.step(summary, batch))
-            raw = self._network.head(fields)
+        if isinstance(self._network, RetrieverNetwork):
+            return self._network.loss_grad(batch)
+        assert self._objective
+        fields = self._network.fields(batch)
+        if self._head_step:
+            summary = summarise(
+                fields.matrix,
+                fields.index,
+                fields.vocabs,
+                fields.starts,
+                fields.dim,
+                self._head_step.pairwise,
+                self._workspace,
+            )
+            return fields.matrix, summary_grad(summary, self._head_step.step(summary, batch))
+        raw = self._network.head(fields)
         labels = torch.from_numpy(batch.labels).to(self._device)
         grad = self._objective.grad_torch(labels, raw.detach())
         if batch.weights is not None:

@@ -127,19 +127,21 @@ class Prior:
         sources[starts[:-1]] = self.starts[:-1]
         return sources
 
+    def rows_for(self, embedder: Embedder, site: Site) -> tuple[Tensor, Tensor]:
+        """The vector and the `fisher` of each row of the embedder's table."""
+        if embedder.keyed:
+            return self.vectors, self.fisher
+        starts = embedder.index.starts
+        sources = self._sources(site.keys_by_row(embedder.index), starts)
+        new = np.isin(sources, self.starts)
+        new[starts[:-1]] = False
+        return self.vectors[sources], self.fisher[sources] * torch.from_numpy(~new)
+
     def anchor(
         self, embedder: Embedder, site: Site, penalty: float, linear: bool, pull: float
     ) -> None:
         """Give the embedder a table that starts from this one."""
-        vectors = self.vectors
-        fisher = self.fisher
-        starts = embedder.index.starts
-        if not embedder.keyed:
-            sources = self._sources(site.keys_by_row(embedder.index), starts)
-            new = np.isin(sources, self.starts)
-            new[starts[:-1]] = False
-            vectors = vectors[sources]
-            fisher = fisher[sources] * torch.from_numpy(~new)
+        vectors, fisher = self.rows_for(embedder, site)
         embedder.layer.load_state_dict(self.layer, strict=False)
         table = embedder.layer.get_submodule("table")
         embedder.layer.table = Anchored(

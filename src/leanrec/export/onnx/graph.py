@@ -20,7 +20,7 @@ from leanrec.features.schema import Column
 from leanrec.kernels.ids.find import SALT
 from leanrec.kernels.ids.hashing import MISSING, PADDING, PRIMES
 from leanrec.modelfile.contents import ModelFile
-from leanrec.nn import Ids
+from leanrec.nn import Embedder, Ids, Layer
 from leanrec.nn.mixed import parts
 from leanrec.nn.quantized import Quantized
 from leanrec.objectives import objective_of
@@ -42,7 +42,7 @@ class _Widened(nn.Module):
         return values.float()
 
 
-def _repack(module: nn.Module, bits: int) -> None:
+def repack(module: nn.Module, bits: int) -> None:
     """Hold the module's dense weights as the file does, and widen them in the graph."""
     for name, weight in list(module.named_parameters()) if bits < 32 else ():
         path, _, leaf = name.rpartition(".")
@@ -55,6 +55,16 @@ def _repack(module: nn.Module, bits: int) -> None:
             form = _Stored(scale=scale.reshape(-1, *[1] * (weight.dim() - 1)))
         setattr(parent := module.get_submodule(path), leaf, nn.Parameter(stored, False))
         parametrize.register_parametrization(parent, leaf, form, unsafe=True)
+
+
+def graph_layer(embedder: Embedder) -> Layer:
+    """The embedder's layer, changed to hold its tables and weights as the file does."""
+    layer = embedder.layer
+    repack(layer, embedder.bits)
+    for name, table in list(layer.named_children()):
+        if isinstance(table, Quantized):
+            setattr(layer, name, lowered(table))
+    return layer
 
 
 @dataclass
@@ -145,13 +155,8 @@ class Graph(nn.Module):
         self.head = network.head
         self._choices = model.choices
         embedders = parts(network.embedder)
-        _repack(self.head, model.dense["bits"])
-        for embedder in embedders:
-            _repack(layer := embedder.layer, embedder.bits)
-            for name, table in list(layer.named_children()):
-                if isinstance(table, Quantized):
-                    setattr(layer, name, lowered(table))
-        self.layers = nn.ModuleList(embedder.layer for embedder in embedders)
+        repack(self.head, model.dense["bits"])
+        self.layers = nn.ModuleList(map(graph_layer, embedders))
         self.finders = nn.ModuleList(Finder(embedder.index) for embedder in embedders)
         self._numeric = [c for c in schema.columns if c.role in ("numeric", "time")]
         self.buckets = _Buckets(self._numeric) if self._numeric else None
@@ -159,8 +164,8 @@ class Graph(nn.Module):
             self.counted = Finder(model.counters.index)
             self.levels = Numbers(model.counters.levels)
         self.side = None
-        if network.side and model.catalogue:
-            self.side = SideFeatures(model.catalogue, network.side.table)
+        if network.side and (catalogue := model.catalogue) and catalogue.features:
+            self.side = SideFeatures(catalogue.keys, catalogue.features, network.side.table)
 
     def _keys(self, inputs: dict[str, Tensor]) -> tuple[list[Tensor], Tensor | None]:
         """Each field's keys as `[batch, length]`, and the continuous features."""

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from leanrec.features.catalogue import Catalogue
+from leanrec.features.examples import Ragged
 from leanrec.kernels.ids import bits as packing
 from leanrec.kernels.ids.find import SMALL
 from leanrec.kernels.ids.hashing import MISSING, PADDING
@@ -213,8 +213,9 @@ class _Tiered(Constants):
         codes = _read_byte(self.codes, positions) & pick(masks := _lowest(bits), tier)
         steps = pick(self.step_sizes, self.steps.long())
         axes = (codes.float() - pick(masks.float() / 2, tier)) * pick(steps, tier)
-        turned = axes[:, None] @ pick(pick(frames, self.basis.long()), group)
-        return pick(pick(frames, self.centres), group) + turned[:, 0]
+        bases = pick(frames, self.basis.long())
+        turned = axes @ bases[0] if len(bases) == 1 else (axes[:, None] @ pick(bases, group))[:, 0]
+        return pick(pick(frames, self.centres), group) + turned
 
 
 class _Sparse(Constants):
@@ -243,11 +244,11 @@ def lowered(table: Quantized) -> nn.Module:
 class SideFeatures(nn.Module):
     """`Side` for a graph: each item's key to the mean vector of its features."""
 
-    def __init__(self, catalogue: Catalogue, table: nn.Module) -> None:
+    def __init__(self, keys: np.ndarray, features: Ragged, table: nn.Module) -> None:
         super().__init__()
-        index = KeyIndex.build([catalogue.keys], [False])
-        keys = np.r_[PADDING, catalogue.keys[np.argsort(index.find_in(0, catalogue.keys))]]
-        items, offsets = catalogue.features_of(keys)
+        index = KeyIndex.build([keys], [False])
+        items, offsets = features.take(np.argsort(index.find_in(0, keys)))
+        offsets = np.r_[0, offsets]  # the unseen row has none
         self.finder = Finder(index)
         self.table = table
         self.items = Numbers(np.r_[items, 0])

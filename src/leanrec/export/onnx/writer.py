@@ -1,6 +1,7 @@
 """Writing a model as an ONNX file."""
 
 import base64
+import json
 import logging
 import warnings
 import zlib
@@ -12,8 +13,9 @@ import onnx
 import onnxscript.optimizer
 import torch
 
-from leanrec.export.metadata import SCHEMA, VERSION, sealed
+from leanrec.export.metadata import ITEMS, SCHEMA, VERSION, sealed
 from leanrec.export.onnx.graph import Graph
+from leanrec.export.onnx.retriever import RetrieverGraph, add_ranking
 from leanrec.host.torch_defaults import usual_defaults
 from leanrec.modelfile.contents import ModelFile
 from leanrec.storage import container
@@ -82,6 +84,10 @@ def _strip(graph: onnx.GraphProto, inputs: list[str]) -> None:
             size.dim_param = f"{value.name}_length" if axis else "batch"
 
 
+def _as_note(text: str) -> str:
+    return base64.b64encode(zlib.compress(text.encode(), 9)).decode()
+
+
 @usual_defaults()
 def to_onnx(model: ModelFile) -> bytes:
     """The file's bytes."""
@@ -106,7 +112,7 @@ def to_onnx(model: ModelFile) -> bytes:
     }
     with _quietly(), torch.no_grad():
         program = torch.onnx.export(
-            Graph(model).eval(),
+            (RetrieverGraph if model.encoder else Graph)(model).eval(),
             columns,
             dynamic_shapes=(tuple(dict.fromkeys(range(column.dim()), free) for column in columns),),
             opset_version=_OPSET,
@@ -120,10 +126,14 @@ def to_onnx(model: ModelFile) -> bytes:
         )
     proto = program.model_proto
     _strip(proto.graph, schema.names)
+    notes = {}
+    if model.encoder and model.catalogue:
+        add_ranking(proto.graph, *schema.names)
+        notes[ITEMS] = _as_note(json.dumps(model.catalogue.ids, separators=(",", ":")))
     proto.ir_version = _IR_VERSION
     proto.producer_name = "leanrec"
     proto.producer_version = ""
-    described = zlib.compress(schema.model_dump_json(exclude_none=True).encode(), 9)
-    notes = {VERSION: str(container.VERSION), SCHEMA: base64.b64encode(described).decode()}
+    notes[VERSION] = str(container.VERSION)
+    notes[SCHEMA] = _as_note(schema.model_dump_json(exclude_none=True))
     onnx.helper.set_model_props(proto, notes)
     return sealed(proto.SerializeToString())

@@ -14,6 +14,7 @@ from leanrec.kernels.compiler.numba_internals import cgutils, cpu_features
 
 _FEATURES = cpu_features()
 AVX512, BFLOAT16, AMX = (f"+{name}" in _FEATURES for name in ("avx512f", "avx512bf16", "amx-bf16"))
+AVX2 = "+avx2" in _FEATURES
 LANES = 16
 WIDE = 64 if AVX512 else 16
 """The lanes of a wide vector. Four of them take half of the registers."""

@@ -13,7 +13,7 @@ from numba import uint64
 from leanrec.kernels.compiler.fork import fork
 from leanrec.kernels.compiler.jit import aligned, inline, phased, serial, share, threaded
 from leanrec.kernels.compiler.simd import LANES, claim, load, prefetch, store
-from leanrec.kernels.train.product import load_two, multiply, per_word, store_two
+from leanrec.kernels.forward.product import load_two, multiply, per_word, store_two
 
 _TILE = 4 * LANES  # units that are worked on together, so that their products stay in cache
 _AHEAD = 32  # examples

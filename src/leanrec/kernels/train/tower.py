@@ -31,7 +31,7 @@ from leanrec.kernels.compiler.simd import (
     where_positive,
 )
 from leanrec.kernels.forward.link import loss_grads
-from leanrec.kernels.train.product import load_two, multiply, per_word, store_two
+from leanrec.kernels.forward.product import load_two, multiply, per_word, store_two
 
 _BLOCK = 96  # examples
 _AHEAD = 8

@@ -102,6 +102,19 @@ def size_template(index: KeyIndex, groups: list[Group]) -> Tree:
     )
 
 
+def packed_within(
+    tables: list[allocation.Table], budget: float, tolerance: float
+) -> tuple[KeyIndex, list[Group]] | None:
+    """The best rounding of the tables whose embedder fits the budget, if any does."""
+    shares = allocation.allocate(
+        tables,
+        lambda shares: section.size(size_template(*arrange(tables, shares))),
+        budget,
+        tolerance,
+    )
+    return arrange(tables, shares) if shares else None
+
+
 def arrange(tables: list[allocation.Table], shares: list[Share]) -> tuple[KeyIndex, list[Group]]:
     """The index of the kept keys, and the groups with their rows in its order."""
     pairs = zip(tables, shares, strict=True)
@@ -143,26 +156,26 @@ class Adaptive(Method):
 
     def build(self, site: Site) -> Embedder:
         index = site.full_index()
+        if site.unit:  # gains weigh one column against another
+            return Embedder(index, TableEmbedding(index.rows, site.width), 32)
         return Embedder(index, GainedTable(index.starts, site.width, site.steps), 32)
 
     def stages(self, embedder: Embedder, site: Site, hooks: TrainerHooks) -> Iterator[Stage]:
         yield Stage("Training")
-        assert isinstance(embedder.layer, GainedTable)
-        embedder.layer = embedder.layer.folded()
+        if isinstance(embedder.layer, GainedTable):
+            embedder.layer = embedder.layer.folded()
         yield from self.rounding(embedder, site, hooks)
 
     def rounding(self, embedder: Embedder, site: Site, hooks: TrainerHooks) -> Iterator[Stage]:
         """Spend the budget on the embedder's trained table."""
+        if site.unit and not site.side_dim:  # no bits go on lengths that nothing reads
+            vectors = embedder.layer.get_parameter("table.weight").detach()[:, : site.unit]
+            vectors.copy_(nn.functional.normalize(vectors))
         tables, _ = measure(embedder, site, hooks)
         hooks.use_soft_labels()
         tolerance = self.tolerance or (0.001 if site.budget is None else 0.0002)
-        shares = allocation.allocate(
-            tables,
-            lambda shares: section.size(size_template(*arrange(tables, shares))),
-            site.budget or math.inf,
-            tolerance * hooks.total_loss,
-        )
-        embedder.index, groups = arrange(tables, shares) if shares else self._nothing(site)
+        found = packed_within(tables, site.budget or math.inf, tolerance * hooks.total_loss)
+        embedder.index, groups = found or self._nothing(site)
         embedder.layer = _Rounded(groups)
         yield Stage("Rounding", "finetune", enough=hooks.loss * (1 + _HARMLESS))
 

@@ -4,6 +4,8 @@ Labels say very little about one ID in one step, and a network that must memoris
 slowly from them. A table's vectors say everything at once.
 """
 
+from itertools import pairwise
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -15,6 +17,7 @@ from leanrec.nn.method import TrainerHooks
 _BATCH = 12_000  # IDs per step
 _UNSEEN_KEYS = 128  # random keys per vocabulary, which learn its unseen row
 _EVENNESS = 0.7  # below 1, rare IDs count for more than their share of the training rows
+_NEW_SHARE = 0.2  # of the weight, for new keys that come with side features
 _MATRIX_RATE = 0.05
 _RATE = 0.01
 _WARM_UP = 20
@@ -35,10 +38,11 @@ def _orthogonalised(step: Tensor) -> Tensor:
     return step
 
 
-def _targets(table: Table) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _targets(table: Table, new_share: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The rows to learn, the unseen one first and many times, with their keys and weights."""
     rows = np.r_[np.zeros(_UNSEEN_KEYS - 1, np.int64), np.arange(len(table.values))]
     weights = (table.weights[rows] / np.where(rows == 0, _UNSEEN_KEYS, 1)) ** _EVENNESS
+    weights[:_UNSEEN_KEYS] += new_share * weights.sum() / _UNSEEN_KEYS
     return rows, np.r_[0, table.keys][rows], weights * table.weights.sum() / weights.sum()
 
 
@@ -56,11 +60,14 @@ def distil(
     """
     device = matrices[0].device
     firsts = np.cumsum([0, *(len(table.values) for table in tables)])
-    parts = [_targets(table) for table in tables]
+    described = [side is not None and bool(side[a:b].any()) for a, b in pairwise(firsts)]
+    parts = [_targets(t, _NEW_SHARE * has) for t, has in zip(tables, described, strict=True)]
     rows, keys, weights = (np.concatenate(part) for part in zip(*parts, strict=True))
     starts = np.cumsum([0, *(len(own) for own, _, _ in parts)])
     unseen = rows == 0
-    rows = rows + np.repeat(firsts[:-1], np.diff(starts))
+    lows = np.repeat(firsts[:-1], np.diff(starts))
+    spans = np.repeat(np.diff(firsts), np.diff(starts))
+    rows = rows + lows
     probs = np.ones(len(rows))
     if len(rows) > _BATCH:
         probs = np.minimum(weights * _BATCH / weights.sum(), 1)
@@ -69,7 +76,6 @@ def distil(
     metrics = [torch.from_numpy(table.metric).to(device) for table in tables]
     if side is not None:
         side = side.to(device)
-        targets = targets + side
 
     others = [w for w in student.parameters() if not any(w is matrix for matrix in matrices)]
     adam = torch.optim.Adam(others, betas=(_MOMENTUM, 0.99), eps=1e-12, fused=True)
@@ -81,8 +87,14 @@ def distil(
             torch.from_numpy(part).to(device) for part in (keys[picks], rows[picks], picks)
         )
         bounds = np.asarray(np.searchsorted(picks, starts))
-        vectors = student(asked, bounds, None, None if side is None else side[places])
-        errors = (vectors.detach() - targets[places]).split(np.diff(bounds).tolist())
+        wanted = targets[places]
+        features = None
+        if side is not None:  # a new key comes with the features of any of its vocabulary's IDs
+            anyone = lows + (torch.rand(len(rows)).numpy() * spans).astype(np.int64)
+            features = side[torch.from_numpy(np.where(unseen, anyone, rows)[picks]).to(device)]
+            wanted = wanted + features
+        vectors = student(asked, bounds, None, features)
+        errors = (vectors.detach() - wanted).split(np.diff(bounds).tolist())
         grads = torch.cat([error @ metric for error, metric in zip(errors, metrics, strict=True)])
         vectors.backward(grads * stakes[at, None])
         lr_scale = min((step + 1) / _WARM_UP, 1, 2 * (1 - step / steps))

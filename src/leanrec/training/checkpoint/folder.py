@@ -1,5 +1,6 @@
 """The folder of `--checkpoint`: an unfinished run's stages, and then what an update needs."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -7,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from filelock import FileLock, Timeout
 
 from leanrec.dataset.vocab.vocabulary import Vocabulary
@@ -16,11 +16,12 @@ from leanrec.errors import ModelFileError, OptionError
 from leanrec.features.schema import Schema
 from leanrec.modelfile.config import settings
 from leanrec.options import TrainOptions
+from leanrec.training.checkpoint.events import EventWarmStart
+from leanrec.training.checkpoint.priors import prior_from, prior_state
 from leanrec.training.checkpoint.stages import (
     StageCache,
     State,
     read_state,
-    under,
     within,
     write_state,
 )
@@ -68,13 +69,7 @@ class WarmStart:
             "counts": self.vocabulary.counts,
             "starts": self.vocabulary.starts,
             **{f"counter/{at}": counts for at, counts in enumerate(self.counts)},
-            **under("head", self.prior.head),
-            **under("layer", self.prior.layer),
-            **under("later", self.prior.later),
-            "table/vectors": self.prior.vectors,
-            "table/evidence": self.prior.fisher,
-            "table/keys": self.prior.keys,
-            "table/starts": self.prior.starts,
+            **prior_state(self.prior),
             "notes": {"lesson": notes},
         }
 
@@ -83,7 +78,6 @@ class WarmStart:
         notes = state["notes"]["lesson"]
         if state["notes"]["version"] == 1:  # it knows the rows of its last run only
             notes = notes | dict.fromkeys(("horizon", "remembered_rows"), notes["rows"])
-        vectors, fisher = (torch.from_numpy(state[f"table/{n}"]) for n in ("vectors", "evidence"))
         return cls(
             TrainOptions.parse(**notes["options"]),
             Schema(**notes["schema"]),
@@ -91,16 +85,7 @@ class WarmStart:
             [counts.numpy() for counts in within("counter", state).values()],
             notes["rows"],
             notes["horizon"],
-            Prior(
-                within("head", state),
-                within("layer", state),
-                vectors,
-                fisher,
-                state["table/keys"],
-                state["table/starts"],
-                notes["remembered_rows"],
-                within("later", state),
-            ),
+            prior_from(state, notes["remembered_rows"]),
         )
 
 
@@ -134,6 +119,11 @@ class Checkpoint:
 
     def begin(self, data: str) -> None:
         """Refuse rows other than those that it began with."""
+        if self._notes.get("version") == 1 and "user" in self._notes["given"]:
+            # Its last checksum but one is of a catalogue, in a form that is no longer written.
+            then, now = (json.loads(text) for text in (self._notes["data"], data))
+            if then[:-2] + then[-1:] == now[:-2] + now[-1:]:
+                self._notes["data"] = data
         if self._notes.setdefault("data", data) != data:
             raise self._refuse("other rows, or another number of ranks")
         if self._folder and not self._state:
@@ -149,8 +139,10 @@ class Checkpoint:
             return None
         return self._state["model"].tobytes(), TrainOptions.parse(**self._notes["chosen"])
 
-    def warm_start(self) -> WarmStart:
+    def warm_start(self) -> WarmStart | EventWarmStart:
         """Raises OptionError if there is nothing to update."""
+        if "events" in self._notes:
+            return EventWarmStart.from_state(self._state)
         if "lesson" not in self._notes:
             why = "its run has not finished. Run the same `leanrec train` again"
             why = self._notes.get("why_not", why)
@@ -159,7 +151,11 @@ class Checkpoint:
         return WarmStart.from_state(self._state)
 
     def finish(
-        self, data: str, model: bytes, options: TrainOptions, warm_start: WarmStart | str
+        self,
+        data: str,
+        model: bytes,
+        options: TrainOptions,
+        warm_start: WarmStart | EventWarmStart | str,
     ) -> None:
         """Replace the stages by the result. Text for a `warm_start` says why there is none."""
         if not self._folder:

@@ -1,0 +1,1 @@
+"""Logs of who took what: reading them, holding events out, and weighing the recent ones."""

@@ -1,0 +1,106 @@
+"""A trained retriever as the sections of a model file, and the bytes that they will take."""
+
+import math
+
+import numpy as np
+
+from leanrec.backbones.retriever import RetrieverNetwork
+from leanrec.dataset.events.sequences import SequenceDataset
+from leanrec.modelfile.contents import RANKED, RECORDED, describe
+from leanrec.modelfile.encoder import Encoder, encoder_shapes
+from leanrec.nn import Embedder, allocation
+from leanrec.nn.methods.adaptive import packed_within, size_template
+from leanrec.nn.methods.table import TableEmbedding
+from leanrec.runtime.retriever import Retriever
+from leanrec.storage import container, section
+from leanrec.storage.keyindex import KeyIndex
+from leanrec.storage.packed import Bits, UniformRows
+from leanrec.storage.section import Tree
+from leanrec.storage.tiered import Group, TieredRows
+from leanrec.storage.weights import pack_weights, weights_template
+from leanrec.training.recipe import Recipe
+from leanrec.training.retrieval.fit import decays_of
+
+_SECTIONS = ("about", "dense", "embedding", "catalogue", "users")
+_USERS_AT_ONCE = 16_384
+_USER_ERROR = 0.006  # of the queries' variance, below which no more bytes are spent on them
+_MOST_ITEMS = 50_000  # from which the directions that matter are measured
+
+
+def _about(dataset: SequenceDataset, recipe: Recipe, figures: dict[str, float]) -> Tree:
+    every = dict.fromkeys((*RECORDED, *RANKED), 0.0) | figures
+    return describe(dataset.schema, recipe, [recipe.embedding], every)
+
+
+def fixed_bytes(dataset: SequenceDataset, recipe: Recipe, bits: Bits) -> int:
+    """The most that a file takes beside its items' and its users' vectors."""
+    views = len(decays_of(dataset))
+    dense = weights_template(encoder_shapes(views, recipe.dim, recipe.hidden), bits)
+    dense["encoder"] = section.blank("f4", views + 2)
+    if features := dataset.catalogue.feature_count:
+        dense["side"] = UniformRows.size_template(features, recipe.width, bits)
+    about = section.size(_about(dataset, recipe, {}))
+    return (
+        container.overhead(_SECTIONS) + about + section.size(dense) + len(dataset.catalogue.encoded)
+    )
+
+
+def _no_users(dim: int) -> tuple[KeyIndex, list[Group]]:
+    return KeyIndex.build([np.empty(0, np.int64)], [False]), [allocation.empty_group(dim)]
+
+
+def least_user_bytes(dim: int) -> int:
+    """Of a section of users that holds none."""
+    return section.size(size_template(*_no_users(dim)))
+
+
+def encode_users(
+    dataset: SequenceDataset, retriever: Retriever, budget: float
+) -> tuple[bytes, int]:
+    """Each user's query, rounded as `adaptive` rounds a table, and how many of them were kept.
+
+    An error counts by how much it moves the scores of popular items, and of recent users.
+    """
+    sequences = dataset.sequences
+    users = np.flatnonzero(np.diff(sequences.offsets))
+    parts = np.split(users, range(_USERS_AT_ONCE, len(users), _USERS_AT_ONCE))
+    queries = np.concatenate([retriever.encode(sequences.take(part)) for part in parts])
+    weights = dataset.emphasis[sequences.offsets[users + 1] - 1]
+    items = np.argsort(-dataset.popularity, kind="stable")[:_MOST_ITEMS]
+    shares = dataset.popularity[items] + 1e-3
+    metric = np.atleast_2d(np.cov(retriever.table.vectors(items).T, aweights=shares, bias=True))
+    metric += np.eye(len(metric)) * (1e-3 * metric.trace() / len(metric) + 1e-12)
+    metric *= len(metric) / metric.trace()
+    # A user who is dropped gets the popular items, which is worse than the mean query would be.
+    table = allocation.Table(
+        np.vstack([np.zeros_like(queries[0]), queries]),
+        np.append(weights.sum() * 1e-6, weights).astype(np.float32),
+        metric.astype(np.float32),
+        dataset.log.user_keys[users],
+        not dataset.schema.columns[0].whole and math.isfinite(budget),
+        keeps_rows=True,
+    )
+    variance = float(weights @ np.sum(queries @ table.metric * queries, 1)) / 2
+    found = packed_within([table], budget, _USER_ERROR * variance)
+    if not found:
+        table.keeps_rows = False
+        found = packed_within([table], budget, _USER_ERROR * variance)
+    index, groups = found or _no_users(queries.shape[1])
+    embedder = Embedder(index, TableEmbedding.of(TieredRows.pack(groups)), 32)
+    return section.encode(embedder.state()), index.rows - 1
+
+
+def encode(network: RetrieverNetwork, encoder: Encoder, bits: Bits) -> dict[str, bytes]:
+    """The sections of the weights."""
+    dense = pack_weights(encoder.weights, bits) | {"encoder": encoder.settings()}
+    if network.tower.side is not None:
+        dense["side"] = network.tower.side.state(bits)
+    return {"dense": section.encode(dense), "embedding": section.encode(network.embedder.state())}
+
+
+def write(
+    dataset: SequenceDataset, recipe: Recipe, figures: dict[str, float], sections: dict[str, bytes]
+) -> bytes:
+    """The file's bytes."""
+    about = section.encode(_about(dataset, recipe, figures))
+    return container.wrap({"about": about, "catalogue": dataset.catalogue.encoded, **sections})

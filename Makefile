@@ -37,7 +37,8 @@ reference: install
 # The benchmarks on real rows run only with DATA=folder. One that misses does not stop the rest.
 GENERATED := "training_step.py $(PEERS)/python" "text_race.py build/text $(PEERS)/python" \
 	batch_scoring.py overheads.py
-REAL := "ml1m_race.py $(DATA) $(PEERS)/python" "method_steps.py $(DATA)" "serving.py $(DATA)"
+REAL := "ml1m_race.py $(DATA) $(PEERS)/python" "method_steps.py $(DATA)" "serving.py $(DATA)" \
+	"ranking_speed.py $(DATA) $(PEERS)/python"
 
 bench: install .venv-peers/installed
 	@status=0; for line in $(GENERATED) $(if $(DATA),$(REAL)); do \

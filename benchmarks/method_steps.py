@@ -25,8 +25,9 @@ from leanrec.ops.hardware import has_bfloat16
 from leanrec.ops.threads import threads
 from leanrec.options import TrainOptions
 from leanrec.pipeline.build import read
-from leanrec.training.fit import Fit, Run
+from leanrec.training.fit import Fit
 from leanrec.training.loader import Loader
+from leanrec.training.staged import Run
 from leanrec.training.trainer import Trainer
 
 CPU, ROUNDS = torch.device("cpu"), 5

@@ -26,9 +26,10 @@ from leanrec.features.schema import Column, Schema
 from leanrec.kernels.data.batches import count_ids
 from leanrec.ops.hardware import has_bfloat16
 from leanrec.ops.threads import threads
-from leanrec.training.fit import Fit, Run
+from leanrec.training.fit import Fit
 from leanrec.training.loader import Loader
 from leanrec.training.recipe import Recipe
+from leanrec.training.staged import Run
 from leanrec.training.trainer import Trainer
 
 CPU = torch.device("cpu")

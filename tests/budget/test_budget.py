@@ -3,7 +3,7 @@ import pytest
 
 import leanrec
 from leanrec.sizes import parse_size
-from leanrec.training.fit import Fit
+from leanrec.training.staged import StagedFit
 
 
 def test_sizes():
@@ -28,7 +28,7 @@ def test_sizes():
 def test_the_smallest_budget_is_named_before_training_and_can_be_met(monkeypatch, log, embedding):
     options = {"embedding": embedding, "epochs": 1, "l2": 1e-3, "quiet": True}
     with monkeypatch.context() as patch:
-        patch.delattr(Fit, "advance")
+        patch.delattr(StagedFit, "advance")
         with pytest.raises(leanrec.BudgetError) as refusal:
             leanrec.train(log, "label", budget=100, **options)
         smallest = refusal.value.smallest

@@ -28,10 +28,11 @@ def measure(folder, targets):
     options = ["--label=click", "--l2=3e-4", "--dim=16", "--out", model := folder / "model"]
     leanrec("train", few, *options, "--model=deepfm", "--epochs=1")
     yield "Seconds for --help", *targets.at_most(quickest(LEANREC, "--help"), 0.3)
-    extra = quickest(LEANREC, "predict", model, few) - quickest(
-        sys.executable, "-c", "import torch"
-    )
-    yield "Seconds to score 100 rows, beyond importing PyTorch", *targets.at_most(extra, 1)
+    scoring = [run(LEANREC, "predict", model, few) for _ in range(5)]
+    share = min(one.seconds for one in scoring) / quickest(sys.executable, "-c", "import torch")
+    yield "Scoring 100 rows: times as long as importing PyTorch", *targets.at_most(share, 1)
+    megabytes = max(one.peak_bytes for one in scoring) / 1e6
+    yield "Scoring 100 rows: MB of memory", *targets.at_most(megabytes, 255, ".0f")
     said = run("env", "NUMBA_DEBUG_CACHE=1", LEANREC, "predict", model, few).out
     yield "Kernels compiled again", *targets.at_most(said.count("data saved"), 0, "d")
 

@@ -44,7 +44,7 @@ def timed(work, turns=3):
 def one_fit(log, epochs):
     """From events in memory, as ALS starts from its matrix, to the trained table and encoder."""
     options = TrainOptions.parse(**OPTIONS, embedding="table", epochs=epochs)
-    dataset = SequenceDataset(log, split(log, False, 0), False).whole()
+    dataset = SequenceDataset(log, split(log, False, 0), False).whole
     recipe = plans(dataset, options)[0].recipe
 
     def fit():

@@ -205,6 +205,28 @@ def test_an_update_learns_new_users_and_lists_new_items(shop, stock, tmp_path):
     assert leanrec.update(tmp_path, earlier[~old], items=arrivals, quiet=True)._data == model._data
 
 
+@pytest.mark.parametrize("embedding", ["auto", "hash", "residual", "dhe:depth=2,imitate=40"])
+def test_an_update_of_one_event_forgets_nothing(shop, tmp_path, embedding):
+    options = ORDERED | {"epochs": 3, "embedding": embedding, "no_users": True}
+    first = leanrec.train(shop[0], **options, checkpoint=tmp_path)
+    model = leanrec.update(tmp_path, [{"user": "new", "item": "new", "step": 0}], quiet=True)
+    before, after = (one.evaluate(shop[1], events=shop[0])["recall@10"] for one in (first, model))
+    assert after > 0.95 * before and model.metrics == first.metrics
+    assert model.item_ids == [*first.item_ids, "new"]
+
+
+@pytest.mark.parametrize("time", ["step", None])
+def test_the_smallest_log_and_the_smallest_budget(shop, time):
+    tiny = {"user": [1, 1, 1, 2, 2, 3], "item": [1, 2, 3, 1, 2, 3], "step": range(6)}
+    assert items(leanrec.train(tiny, **EVENTS, time=time).recommend(history=[1, 2])) == [3]
+    with pytest.raises(leanrec.BudgetError) as refusal:
+        leanrec.train(shop[0][:3000], **EVENTS, time=time, budget=100, epochs=1)
+    least = refusal.value.smallest
+    assert (
+        leanrec.train(shop[0][:3000], **EVENTS, time=time, budget=least, epochs=1).nbytes <= least
+    )
+
+
 def test_validation_events_stay_out(shop):
     model = leanrec.train(shop[0], **ORDERED, valid=shop[1])
     assert model.inspect()["held_out_rows"] == 0

@@ -84,7 +84,7 @@ def plan(dataset: SequenceDataset, options: TrainOptions, recipe: Recipe) -> Pla
     if budget is None:
         return Plan(recipe, bits, None)
     least = method.smallest(site)
-    taken = fixed_bytes(dataset, recipe, bits) + least
+    taken = least + max(fixed_bytes(one, recipe, bits) for one in (dataset, dataset.whole))
     users = 0.0
     if not options.no_users:
         taken += least_user_bytes(recipe.dim)
@@ -196,12 +196,17 @@ def search(dataset: SequenceDataset, options: TrainOptions, run: Run) -> Trial:
         return best if best and max(unpacked, fit.loss) >= bar else Trial(found, fit, unpacked)
 
     best = None
+    refusals = []
     for hours in _half_lives(dataset, options)[: 2 if effort.work else 1]:
         varied = replace(dataset, half_life=hours)
         if hours:
             _log.info("Trying a half-life of %g hours for the items' popularity.", hours)
-        best = better(best, varied, plans(varied, options)[0])
-    assert best
+        try:
+            best = better(best, varied, plans(varied, options)[0])
+        except BudgetError as refusal:  # the catalogue's size depends on the popularity
+            refusals.append(refusal)
+    if not best:
+        raise min(refusals, key=lambda refusal: refusal.smallest)
     for found in plans(best.fit.dataset, options)[1:]:
         if work < effort.work:
             best = better(best, best.fit.dataset, found)

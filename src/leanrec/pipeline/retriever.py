@@ -11,7 +11,7 @@ import torch
 from leanrec.budget.retrieval import EFFORTS, Plan, plan, plans, search
 from leanrec.dataset.events.log import EventLog
 from leanrec.dataset.events.sequences import SequenceDataset
-from leanrec.dataset.events.split import split
+from leanrec.dataset.events.split import has_enough_fresh_events, split
 from leanrec.distributed.group import ProcessGroup
 from leanrec.model import open_engine
 from leanrec.options import TrainOptions
@@ -44,6 +44,7 @@ class Retrieved(NamedTuple):
 
 def _dataset(log: EventLog, options: TrainOptions, world: ProcessGroup) -> SequenceDataset:
     held = split(log, options.repeats, options.seed)
+    _log.info(held.note)
     return SequenceDataset(log, held, options.repeats, world, options.half_life or 0)
 
 
@@ -129,7 +130,7 @@ def _sections(fit: RetrieverFit, found: Plan, scale: float | None = None) -> dic
 def _on_all_events(before: RetrieverFit, options: TrainOptions) -> tuple[RetrieverFit, Plan]:
     """The fit goes on if it can. Otherwise it starts again, for as long as it took before."""
     _log.info("Now learning from the held-out events too. The validation figures are from before.")
-    dataset = before.dataset.whole()
+    dataset = before.dataset.whole
     run = replace(before.run, epochs=before.epochs, earlier=before.prior)
     if before.prior:
         further = {
@@ -140,8 +141,8 @@ def _on_all_events(before: RetrieverFit, options: TrainOptions) -> tuple[Retriev
     return RetrieverFit(dataset, before.recipe, found.table_bytes, run, before.rounds), found
 
 
-def _saved(fit: RetrieverFit, found: Plan, options: TrainOptions) -> Retrieved:
-    """Measure the validated fit as a file, learn what it held out, and add the users."""
+def _measured_and_saved(fit: RetrieverFit, found: Plan, options: TrainOptions) -> Retrieved:
+    """Measure the validated fit as a file, and learn what it held out."""
     validated = fit.dataset
     retriever = _opened(fit, _sections(fit, found))
     scale = _calibrated(retriever, validated)
@@ -149,14 +150,21 @@ def _saved(fit: RetrieverFit, found: Plan, options: TrainOptions) -> Retrieved:
     del retriever
     if validated.split.held.any():
         fit, found = _on_all_events(fit, options)
+    figures["held_out_rows"] = fit.dataset.rows - validated.rows
+    return _saved(fit, found, options, scale, figures)
+
+
+def _saved(
+    fit: RetrieverFit, found: Plan, options: TrainOptions, scale: float, figures: dict[str, float]
+) -> Retrieved:
+    """The file of a fit that has learned all that it may, with its users."""
     dataset = fit.dataset
     recipe = fit.recipe
     sections = _sections(fit, found, scale)
     users = 0 if options.no_users else len(dataset.log.user_keys)
     floats = len(dataset.log.ids) * recipe.width + users * recipe.dim
-    figures |= {
+    figures = figures | {
         "training_rows": dataset.rows,
-        "held_out_rows": dataset.rows - validated.rows,
         "float32_bytes": serialize.fixed_bytes(dataset, recipe, 32) + 4 * floats,
     }
     if users:
@@ -177,7 +185,7 @@ def _saved(fit: RetrieverFit, found: Plan, options: TrainOptions) -> Retrieved:
         raise RuntimeError(f"{recipe.embedding} took more bytes than it claimed")
     if not fit.prior:
         return Retrieved(data, options, f"--embedding {recipe.embedding} cannot go on learning")
-    return Retrieved(data, options, EventWarmStart(options, dataset.log, fit.prior))
+    return Retrieved(data, options, EventWarmStart(options, dataset.log, fit.prior, scale, figures))
 
 
 def train_retriever(
@@ -185,7 +193,7 @@ def train_retriever(
 ) -> Retrieved:
     """The best retriever found for the events."""
     best = search(_dataset(log, options, world), options, run)
-    return _saved(best.fit, best.plan, best.settle(options))
+    return _measured_and_saved(best.fit, best.plan, best.settle(options))
 
 
 def _with_features_of(log: EventLog, earlier: EventWarmStart) -> Prior:
@@ -202,10 +210,19 @@ def update_retriever(
     log: EventLog, earlier: EventWarmStart, options: TrainOptions, run: Run, world: ProcessGroup
 ) -> Retrieved:
     """The earlier retriever, after it has learned the log's fresh events."""
-    dataset = _dataset(log, options, world)
-    found = plans(dataset, options)[0]
     run = replace(run, earlier=_with_features_of(log, earlier))
     rounds = min(EFFORTS[options.effort].rounds, _UPDATE_ROUNDS)
-    return _saved(
-        RetrieverFit(dataset, found.recipe, found.table_bytes, run, rounds), found, options
-    )
+    if log.valid is not None or has_enough_fresh_events(log):
+        dataset = _dataset(log, options, world)
+        found = plans(dataset, options)[0]
+        fit = RetrieverFit(dataset, found.recipe, found.table_bytes, run, rounds)
+        return _measured_and_saved(fit, found, options)
+    _log.info("The new events are too few to validate on. The validation figures are from before.")
+    old = split(replace(log, fresh=np.ones_like(log.fresh)), options.repeats, options.seed)
+    held = old._replace(held=log.fresh)
+    dataset = SequenceDataset(log, held, options.repeats, world, options.half_life or 0).whole
+    found = plans(dataset, options.model_copy(update={"epochs": options.epochs or _LEAST_FURTHER}))[
+        0
+    ]
+    fit = RetrieverFit(dataset, found.recipe, found.table_bytes, run, rounds)
+    return _saved(fit, found, options, earlier.scale, earlier.figures)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,9 +56,9 @@ class _Lists(NamedTuple):
 
 
 def _checked(k: int) -> int:
-    if k < 1:
-        raise OptionError(f"-k must be at least 1, not {k}.")
-    return k
+    if not isinstance(k, Integral) or k < 1:
+        raise OptionError(f"-k must be a whole number of at least 1, not {k!r}.")
+    return int(k)
 
 
 def _listed(lists: Ragged) -> Ragged:

@@ -32,8 +32,10 @@ class SequenceDataset:
     validates_in_sample: bool = False
     """Whether the held-out events are trained on too."""
 
+    @cached_property
     def whole(self) -> "SequenceDataset":
-        return replace(self, validates_in_sample=True)
+        """The same with the held-out events among the training events."""
+        return self if self.validates_in_sample else replace(self, validates_in_sample=True)
 
     @property
     def ordered(self) -> bool:

@@ -36,6 +36,8 @@ class Split(NamedTuple):
     held: np.ndarray
     trial: Trial
     weights: np.ndarray
+    note: str
+    """What was held out, for the user."""
 
 
 def _places(log: EventLog, mask: np.ndarray) -> Ragged:
@@ -56,13 +58,13 @@ def _by_clock(log: EventLog, usable: np.ndarray, most: int) -> np.ndarray | None
 
 def _next_events(
     log: EventLog, targets: np.ndarray, most: int, random: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """The events to hold out, and the places of those that are asked for."""
+) -> tuple[np.ndarray, np.ndarray, str]:
+    """The events to hold out, the places of those that are asked for, and a note."""
     assert log.time
     usable = targets & log.fresh & (np.arange(len(targets)) > log.bounds[log.users])
     if log.has_clock and (held := _by_clock(log, usable, most)) is not None:
-        _log.info("Held out the latest %s events by %r.", f"{held.sum():,}", log.time.name)
-        return held, random.permutation(np.flatnonzero(held & usable))[:most]
+        note = f"Held out the latest {held.sum():,} events by {log.time.name!r}."
+        return held, random.permutation(np.flatnonzero(held & usable))[:most], note
     places, offsets = _places(log, usable)
     lasts = places[offsets[1:][np.diff(offsets) > 0] - 1]
     # Where users have but two events, training needs some of them too.
@@ -70,8 +72,8 @@ def _next_events(
     asked = random.permutation(lasts)[: min(most, -(-len(lasts) // (1 if spare else 3)))]
     starts = log.bounds[1:].copy()
     starts[log.users[asked]] = asked
-    _log.info("Held out the last event by %r of %s users.", log.time.name, f"{len(asked):,}")
-    return np.arange(len(targets)) >= starts[log.users], asked
+    note = f"Held out the last event by {log.time.name!r} of {len(asked):,} users."
+    return np.arange(len(targets)) >= starts[log.users], asked, note
 
 
 def _parts_of_sets(
@@ -88,8 +90,13 @@ def _parts_of_sets(
     ranks = np.arange(len(usable)) - np.searchsorted(owners, owners)
     held = np.zeros(len(used), bool)
     held[usable[ranks < np.maximum(sizes[owners] // _SET_SHARE, 1)]] = True
-    _log.info("Held out a fifth of the items of %s users, at random.", f"{len(users):,}")
     return held
+
+
+def has_enough_fresh_events(log: EventLog) -> bool:
+    """Whether an update's own events can validate it."""
+    usable = log.fresh & (np.diff(log.bounds)[log.users] > 1) & (log.weights > 0)
+    return len(np.unique(log.users[usable & first_times(log.users, log.items)])) >= 2 * _ENOUGH
 
 
 def split(log: EventLog, repeats: bool, seed: int) -> Split:
@@ -105,7 +112,7 @@ def split(log: EventLog, repeats: bool, seed: int) -> Split:
     most = int(np.clip(_SCORED // len(log.ids), _LEAST_QUERIES, _MOST_QUERIES))
     held = ~everything
     if log.time and log.valid is None:
-        held, asked = _next_events(log, targets, most, random)
+        held, asked, note = _next_events(log, targets, most, random)
         places = Ragged.of_slices(np.arange(len(used)), log.bounds[log.users[asked]], asked)
         wanted = Ragged(log.items[asked], np.arange(len(asked) + 1))
         weights = log.weights[asked]
@@ -118,6 +125,8 @@ def split(log: EventLog, repeats: bool, seed: int) -> Split:
             weights = np.ones(len(users))
         counts = np.bincount(users, minlength=len(log.user_keys))
         asked = random.permutation(np.flatnonzero(counts))[:most]
+        note = f"Held out a fifth of the items of {len(asked):,} users, at random."
+        note = note if log.valid is None else f"Validating on {len(asked):,} users' later events."
         wanted = Ragged.of(items[np.argsort(users, kind="stable")], counts).take(asked)
         places = _places(log, used & ~held).take(asked)
         weights = np.bincount(users, weights, len(counts))[asked] / counts[asked]
@@ -130,4 +139,5 @@ def split(log: EventLog, repeats: bool, seed: int) -> Split:
     histories = Ragged(log.items[places.items], places.offsets)
     seen = no_lists(len(asked)) if repeats else histories.sorted(distinct=True)
     askers = Askers(np.full(len(asked), MISSING), histories)
-    return Split(used, targets, held, Trial(askers, wanted.sorted(distinct=True), seen), weights)
+    trial = Trial(askers, wanted.sorted(distinct=True), seen)
+    return Split(used, targets, held, trial, weights, note)

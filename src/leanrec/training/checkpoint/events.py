@@ -25,6 +25,10 @@ class EventWarmStart:
     """They leave nothing open."""
     log: EventLog
     prior: Prior
+    scale: float
+    """The queries' length, as calibration set it."""
+    figures: dict[str, float]
+    """Of the last validation."""
 
     def state(self) -> State:
         log = self.log
@@ -33,6 +37,8 @@ class EventWarmStart:
             "schema": log.schema.model_dump(mode="json"),
             "time": log.time and log.time.model_dump(mode="json"),
             "ids": log.ids,
+            "scale": self.scale,
+            "figures": self.figures,
             "columns": [[c.column.model_dump(mode="json"), c.features] for c in log.item_columns],
         }
         return {
@@ -61,4 +67,5 @@ class EventWarmStart:
             ),
             **{name: state[f"log/{name}"] for name in _ARRAYS},
         )
-        return cls(TrainOptions.parse(**notes["options"]), log, prior_from(state, events))
+        options = TrainOptions.parse(**notes["options"])
+        return cls(options, log, prior_from(state, events), notes["scale"], notes["figures"])

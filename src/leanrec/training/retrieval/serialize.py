@@ -80,7 +80,7 @@ def encode_users(
         not dataset.schema.columns[0].whole and math.isfinite(budget),
         keeps_rows=True,
     )
-    variance = float(weights @ np.sum(queries @ table.metric * queries, 1)) / 2
+    variance = float(weights @ np.sum(queries @ table.metric * queries, 1)) / 2 + 1e-9
     found = packed_within([table], budget, _USER_ERROR * variance)
     if not found:
         table.keeps_rows = False

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import leanrec
+from leanrec.dataset.events.synthetic import shop_log
 
 OPTIONS = {
     "label": "label",
@@ -21,10 +22,10 @@ OPTIONS = {
 }
 
 
-def start(folder, *extra):
+def start(folder, *extra, options=OPTIONS):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    flags = [f"--{name}={value}" for name, value in OPTIONS.items()]
+    flags = [f"--{name}={value}" for name, value in options.items()]
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
     return [
         subprocess.Popen(
@@ -71,3 +72,17 @@ def test_uneven_ranks_match_one_process_and_resume_after_one_is_killed(model, lo
     )
     assert together.inspect()["columns"]["user"]["ids"] == 60
     assert together.evaluate(fresh)["auc"] == pytest.approx(alone.evaluate(fresh)["auc"], abs=0.006)
+
+
+def test_two_ranks_train_a_retriever_as_well_as_one(tmp_path):
+    events = shop_log(1500, 11).to_pandas()
+    earlier, later = events[events["step"] < 10], events[events["step"] == 10]
+    (tmp_path / "rows").mkdir()
+    earlier.to_parquet(tmp_path / "rows" / "events.parquet")
+    options = {"user": "user", "item": "item", "time": "step", "model": "retriever", "dim": 16}
+    options |= {"epochs": 6, "budget": "30KB"}
+    for process in start(tmp_path, options=options):
+        assert process.communicate(timeout=300) and process.returncode == 0
+    models = leanrec.load(tmp_path / "model"), leanrec.train(earlier, **options, quiet=True)
+    together, alone = (model.evaluate(later, events=earlier)["recall@10"] for model in models)
+    assert together > 0.9 * alone > 0.25

@@ -10,11 +10,12 @@ import numpy as np
 import onnx
 import onnxruntime
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 import leanrec
 from leanrec.dataset.events.synthetic import AISLES, START, news_log, shop_log
-from leanrec.features.catalogue import keys_of
+from leanrec.features import cells
 from leanrec.kernels.ids.hashing import PADDING
 
 EVENTS = {"user": "user", "item": "item", "quiet": True}
@@ -24,6 +25,10 @@ ORDERED = ONE_FIT | {"time": "step"}
 
 def items(rows):
     return [row["item"] for row in rows]
+
+
+def keys_of(ids):
+    return cells.keys(pa.array(ids))
 
 
 def aisle(item):
@@ -96,12 +101,24 @@ def test_no_users_holds_nothing_about_anyone(unordered, shop):
             ask(unordered)
 
 
+@pytest.mark.parametrize("numbered", [False, True])
+def test_stray_spaces_make_no_new_user_or_item(shop, numbered):
+    clean = shop[0][:4000].copy()
+    for name in ("user", "item") if numbered else ():
+        clean[name] = pd.factorize(clean[name])[0].astype(str)
+    spaces = np.where(np.arange(4000) % 9, "", " ")
+    loose = clean.assign(user=clean["user"] + spaces, item=spaces + clean["item"])
+    model = leanrec.train(clean, **ORDERED | {"epochs": 1})
+    assert leanrec.train(loose, **ORDERED | {"epochs": 1})._data == model._data
+    assert model.recommend(events=loose, k=1) == model.recommend(events=clean, k=1)
+
+
 def test_filters(ordered, stock):
     def allowed(where):
         return set(items(ordered.recommend("u1", 2000, where=where)))
 
     assert allowed({"Aisle": "hats"}) == set(stock[stock["aisle"] == "hats"]["item"])
-    assert allowed(["aisle=hats", "aisle=pens", "price=20.5"]) == {"hats-20", "pens-40"}
+    assert allowed(["aisle=hats", "aisle=pens", "price=2.05e1"]) == {"hats-20", "pens-40"}
     assert allowed("brands=solo") == {"hats-7"} and allowed({"aisle": "nothing"}) == set()
     assert len(allowed({"brands": "all"})) == 1199
     assert set(map(aisle, items(ordered.similar("hats-1", where="aisle=pens")))) == {"pens"}

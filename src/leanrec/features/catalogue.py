@@ -9,10 +9,10 @@ from typing import NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
-from leanrec.features import cells as reading
 from leanrec.features.examples import Ragged
 from leanrec.features.schema import Column
 from leanrec.kernels.ids import bits
+from leanrec.kernels.ids.hashing import MISSING
 from leanrec.storage.keyindex import KeyIndex
 from leanrec.storage.section import Tree, encode, expect
 
@@ -61,9 +61,17 @@ def _as_steps(ids: list[int | str]) -> object:
     return {"steps": np.diff(np.array(ids, np.int64), prepend=0).tolist()}
 
 
-def keys_of(ids: list[int | str]) -> np.ndarray:
+def keys_of(column: Column, ids: list[int | str]) -> np.ndarray:
     """The key of each item's ID."""
-    return reading.keys(pa.array(map(str, ids), pa.large_string(), size=len(ids)))
+    return column.keys(pa.array(map(str, ids), pa.large_string(), size=len(ids)))[0]
+
+
+def tag_keys(column: Column, cells: pa.Array) -> np.ndarray:
+    """The keys of an item column's cells. A number with no buckets is known by its very value."""
+    if column.role != "numeric" or column.edges:
+        return column.keys(cells)[0]
+    values = column.values(cells) + 0.0  # -0 is 0
+    return np.where(np.isnan(values), MISSING, values.view(np.int64))
 
 
 class Attribute(NamedTuple):
@@ -77,6 +85,8 @@ class Attribute(NamedTuple):
 class Catalogue:
     """An item's number is its place in `ids`, the real IDs. Lists are at most 255 long."""
 
+    column: Column
+    """The items', as the schema has it."""
     ids: list[int | str]
     popularity: np.ndarray
     """Each item's events on a logarithmic scale, in a byte."""
@@ -120,7 +130,7 @@ class Catalogue:
 
     @cached_property
     def keys(self) -> np.ndarray:
-        return keys_of(self.ids)
+        return keys_of(self.column, self.ids)
 
     @cached_property
     def _lookup(self) -> tuple[KeyIndex, np.ndarray]:
@@ -182,7 +192,7 @@ class Catalogue:
         )
 
     @classmethod
-    def from_state(cls, state: Tree) -> Self:
+    def from_state(cls, state: Tree, column: Column) -> Self:
         """The catalogue that `state` describes. Raises ValueError if it is inconsistent."""
         ids = json.loads(zlib.decompress(state["ids"]))
         if isinstance(ids, dict):
@@ -195,6 +205,7 @@ class Catalogue:
         if not ids or len(users.starts) != 2 or state["history_length"] not in range(1, 256):
             raise ValueError("an inconsistent catalogue")
         return cls(
+            column,
             ids,
             expect(state["popularity"], "u1", len(ids)),
             users,

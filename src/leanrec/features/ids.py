@@ -26,7 +26,7 @@ def _all_match(cells: pa.Array, pattern: str) -> bool:
     return all(pc.all(pc.match_substring_regex(part, pattern)).as_py() for part in parts)
 
 
-def _tidy(cells: pa.Array) -> pa.Array:
+def tidy(cells: pa.Array) -> pa.Array:
     """Text without spaces around it, and with its accents composed (NFC)."""
     if reading.is_number(cells):
         return cells
@@ -47,7 +47,7 @@ def _tidy(cells: pa.Array) -> pa.Array:
 def held_by(cells: pa.Array, counts: np.ndarray) -> Holds:
     """What the distinct, filled cells of an ID column are. Each is in `counts` rows."""
     written = cells
-    cells = _tidy(cells)
+    cells = tidy(cells)
     # A few spaces are slips. Many are how these IDs are written, and may tell them apart.
     if counts[pc.not_equal(written, cells).to_numpy(False)].sum() > _SLIPS * counts.sum():
         return "exact"
@@ -100,7 +100,7 @@ def keys(
     if holds == "duration":
         cells = pa.array(durations.seconds(cells))
     elif is_tidied(holds):
-        cells = _tidy(cells)
+        cells = tidy(cells)
     if holds == "interval":  # pandas writes (0, 3] as (0.0, 3.0] when a value is missing
         cells = pc.replace_substring_regex(reading.text(cells), r"\.0([,)\]])", r"\1")
     found = reading.keys_by(cells, rule(holds, whole))

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from leanrec.errors import ModelFileError
-from leanrec.features.catalogue import Catalogue
+from leanrec.features.catalogue import ITEM, Catalogue
 from leanrec.features.counters import Counters
 from leanrec.features.schema import Schema
 from leanrec.modelfile.encoder import RETRIEVER, Encoder
@@ -175,7 +175,9 @@ class ModelFile:
             numbers = dict(zip((*_RATES, *RECORDED), about["numbers"].tolist(), strict=True))
             schema = Schema(**about["schema"])
             recipe = StoredRecipe(**about["recipe"], **{key: numbers.pop(key) for key in _RATES})
-            catalogue = Catalogue.from_state(trees["catalogue"]) if "catalogue" in trees else None
+            catalogue = None
+            if "catalogue" in trees:
+                catalogue = Catalogue.from_state(trees["catalogue"], schema.columns[ITEM])
             encoder = None
             if recipe.model == RETRIEVER:
                 encoder = Encoder.from_state(trees["dense"], recipe.dim, recipe.hidden)

@@ -23,6 +23,7 @@ from leanrec.storage.tiered import Group, half_range, step_codes, step_sizes
 
 _ROUNDS = 3
 _MOST_TIERS = 12
+_PROHIBITIVE = 1e12  # a price at which no bit is worth having
 _REST_OF_FILE = 1000  # bytes, at the least
 # The best uniform steps for a unit Gaussian at 1 to 8 bits, each also tried narrower and wider.
 _GAUSSIAN_STEPS = np.array([1.596, 0.996, 0.586, 0.335, 0.188, 0.104, 0.057, 0.031])
@@ -204,7 +205,7 @@ def allocate(
         if taken <= budget and (miss <= 1 or high == math.inf):
             best = shares
         close = taken > 0.997 * budget or harm < 1.1 * tolerance
-        if (miss <= 1 and close) or high < 1.01 * low:
+        if (miss <= 1 and close) or high < 1.01 * low or price > _PROHIBITIVE:
             break
         if low and high < math.inf:
             price = min(max(price * miss * 1.003, low**0.8 * high**0.2), low**0.2 * high**0.8)

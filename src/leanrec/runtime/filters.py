@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from leanrec.errors import OptionError, choices
-from leanrec.features.catalogue import Catalogue
+from leanrec.features.catalogue import Catalogue, tag_keys
 from leanrec.features.cells import in_column
 from leanrec.features.names import plain
 from leanrec.io import frames
@@ -39,7 +39,7 @@ def _having(catalogue: Catalogue, name: str, values: list[Any]) -> np.ndarray:
         wanted = np.empty(0, np.int64)
         if plain(column.name) == plain(name) and not column.edges:
             with in_column(column.name):
-                wanted = column.keys(frames.values(values))[0]
+                wanted = tag_keys(column, frames.values(values))
         chosen.append(np.isin(np.array(keys, np.int64), wanted))
     tags = catalogue.tags
     return np.diff(tags.where(np.concatenate(chosen)[tags.items]).offsets) > 0

@@ -13,6 +13,7 @@ from leanrec.errors import DataError, OptionError
 from leanrec.features.catalogue import HISTORY, ITEM, USER
 from leanrec.features.cells import Cells, in_column
 from leanrec.features.examples import Ragged
+from leanrec.features.ids import tidy
 from leanrec.features.schema import Schema
 from leanrec.io import frames
 from leanrec.io.paths import is_data_name
@@ -110,7 +111,7 @@ class Recommender:
 
     def _ids_of(self, events: Events) -> list[Any]:
         """The users' IDs. Where all of training's were integers, so are those that can be."""
-        texts = events.ids.to_pylist()
+        texts = tidy(events.ids).to_pylist()
         if not self._schema.columns[USER].whole:
             return texts
         pairs = zip(events.users.tolist(), texts, strict=True)

@@ -10,7 +10,7 @@ from leanrec.dataset.infer import roles
 from leanrec.dataset.infer.amounts import LabelCounts
 from leanrec.dataset.scan import Scanned, scan_whole, separators
 from leanrec.errors import DataError
-from leanrec.features.catalogue import Attribute
+from leanrec.features.catalogue import Attribute, tag_keys
 from leanrec.features.cells import in_column
 from leanrec.features.examples import Ragged
 from leanrec.features.names import plain
@@ -37,7 +37,7 @@ class ItemColumn(NamedTuple):
     def of(self, scanned: Scanned, rows: int) -> "ItemColumn":
         """The same reading of a table's column, with row numbers for items."""
         with in_column(scanned.name):
-            keys = self.column.keys(scanned.cells)[0][scanned.codes]
+            keys = tag_keys(self.column, scanned.cells)[scanned.codes]
         owners = np.arange(rows)
         if scanned.offsets is not None:
             owners = owners.repeat(np.diff(scanned.offsets))
@@ -45,7 +45,7 @@ class ItemColumn(NamedTuple):
 
 
 def _readings(scanned: Scanned, rows: int, role: Any, options: DataOptions) -> list[ItemColumn]:
-    """None, unless items share its values. Buckets cannot filter, so a few numbers are IDs too."""
+    """None, unless items share its values. Buckets cannot filter, so a few numbers stay exact."""
     counts = np.bincount(scanned.codes, minlength=len(scanned.keys))
     label_counts = LabelCounts(counts, np.zeros(len(counts)), Binary())
     nothing = np.empty(0, np.int64)
@@ -53,7 +53,7 @@ def _readings(scanned: Scanned, rows: int, role: Any, options: DataOptions) -> l
         column = roles.describe(scanned, label_counts, role, options)
         found = [ItemColumn(column, True, nothing, nothing)]
         if column.role == "numeric" and len(counts) <= _FEW_VALUES:
-            exact = roles.describe(scanned, label_counts, "categorical", options)
+            exact = column.model_copy(update={"edges": ()})
             found.append(ItemColumn(exact, False, nothing, nothing))
     found = [one.of(scanned, rows) for one in found]
     if role == "categorical" or len(np.unique(found[0].keys)) < len(found[0].keys):

@@ -21,6 +21,7 @@ from leanrec.features import cells as reading
 from leanrec.features import times
 from leanrec.features.catalogue import ITEM, USER, Catalogue, keys_of
 from leanrec.features.cells import in_column
+from leanrec.features.ids import tidy
 from leanrec.features.schema import Column, Schema
 from leanrec.io.paths import all_files
 from leanrec.io.sources import Source
@@ -85,6 +86,7 @@ class EventLog:
     def catalogue(self, events: np.ndarray, repeats: bool) -> Catalogue:
         """A catalogue of no users, in which each item has these many `events`."""
         return Catalogue(
+            self.schema.columns[ITEM],
             self.ids,
             Catalogue.popularity_of(events),
             KeyIndex.build([np.empty(0, np.int64)], [False]),
@@ -116,7 +118,8 @@ def _names(source: Source, options: DataOptions) -> list[str | None]:
 
 
 def _id_column(parts: list[Scanned]) -> Column:
-    return Column(name=parts[0].name, whole=all(map(roles.integer_valued, parts)))
+    whole = all(roles.integer_valued(replace(part, cells=tidy(part.cells))) for part in parts)
+    return Column(name=parts[0].name, whole=whole, holds="number" if whole else "text")
 
 
 def _keys(column: Column, scanned: Scanned) -> np.ndarray:
@@ -128,13 +131,13 @@ def _keys(column: Column, scanned: Scanned) -> np.ndarray:
 def _listed(column: Column, parts: list[Scanned], ids: list[int | str]) -> list[int | str]:
     """The `ids`, and then the parts' other items. Those are sorted, and so take fewer bytes."""
     tally = Tally()
-    tally.add(keys_of(ids))
+    tally.add(keys_of(column, ids))
     firsts = tally.add(np.concatenate([_keys(column, part) for part in parts]))[1]
-    texts = pa.concat_arrays([part.cells for part in parts]).take(firsts)
+    texts = tidy(pa.concat_arrays([part.cells for part in parts]).take(firsts))
     if not column.whole:
         return [*ids, *sorted(texts.to_pylist())]
-    texts = pc.replace_substring_regex(texts, r"^([+-]?\d+)\.0+$", r"\1")
-    integers = pc.match_substring_regex(texts, r"^\s*[+-]?\d+\s*$")
+    texts = pc.replace_substring_regex(texts, r"^(-?\d+)\.0+$", r"\1")
+    integers = pc.match_substring_regex(texts, r"^(0|-?[1-9]\d*)$")
     others = texts.filter(pc.invert(integers)).to_pylist()
     return [*ids, *sorted(map(int, texts.filter(integers).to_pylist())), *sorted(others)]
 
@@ -223,7 +226,7 @@ def read_log(
     columns = old.schema.columns
     ids = _listed(columns[ITEM], listed, old.ids)
     known_items = Tally()
-    known_items.add(keys_of(ids))
+    known_items.add(keys_of(columns[ITEM], ids))
     known_users = Tally()
     known_users.add(old.user_keys)
 

@@ -13,7 +13,6 @@ from leanrec.distributed.group import ProcessGroup
 from leanrec.errors import DataError
 from leanrec.features.catalogue import HISTORY_LENGTH, keys_of
 from leanrec.features.examples import Examples, Layout, Ragged
-from leanrec.features.schema import Column
 from leanrec.options import DataOptions
 from leanrec.storage.keyindex import KeyIndex
 
@@ -71,7 +70,7 @@ def pair_dataset(
     """Without validation events, users' last ones are held out."""
     user_column, item_column = log.schema.columns
     user_keys = log.user_keys
-    item_keys = keys_of(log.ids)
+    item_keys = keys_of(item_column, log.ids)
     users = log.users
     bounds = log.bounds
     random = np.random.default_rng(options.seed)
@@ -97,7 +96,7 @@ def pair_dataset(
 
     schema = log.schema
     if with_history:
-        history = Column(name="history", role="list", whole=item_column.whole)
+        history = item_column.model_copy(update={"name": "history", "role": "list"})
         schema = schema.changed(
             columns=(*schema.columns, history), histories=(("history", item_column.name),)
         )

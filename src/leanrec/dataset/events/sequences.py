@@ -13,7 +13,7 @@ from leanrec.dataset.vocab.vocabulary import Vocabulary
 from leanrec.distributed.group import SINGLE, ProcessGroup
 from leanrec.features.catalogue import ITEM, Catalogue
 from leanrec.features.examples import Ragged
-from leanrec.features.schema import Column, Schema
+from leanrec.features.schema import Schema
 
 HISTORY_LENGTH = 100
 _POPULARITY_WEIGHT = 0.8  # the vectors also learn some of it, unless it changes with the hour
@@ -45,7 +45,7 @@ class SequenceDataset:
     def schema(self) -> Schema:
         schema = self.log.schema
         item = schema.columns[ITEM]
-        history = Column(name="history", role="list", whole=item.whole)
+        history = item.model_copy(update={"name": "history", "role": "list"})
         return schema.changed(
             columns=(*schema.columns, history), histories=(("history", item.name),)
         )

@@ -135,12 +135,12 @@ class Finder(Constants):
     def _sorted(self) -> Tensor:
         """Every set's values, end to end, with the top bit flipped so that they sort as int64."""
         unary = (self.high.long()[:, None] >> torch.arange(8)).flatten() & 1
-        ones = torch.onnx.ops.symbolic(
-            "NonZero", (unary,), dtype=torch.int64, shape=(1, self._count)
-        )
+        # Each 1 writes its place. A runtime would not fold `NonZero`, whose shape it cannot know.
+        ranks = unary.cumsum(0) * unary
+        ones = unary.new_zeros(self._count + 1).scatter(0, ranks, torch.arange(len(unary)))[1:]
         places = torch.arange(self._count)
         sets = _groups(self.starts, self._count)
-        zeros = torch.cat([ones.new_zeros(1), ones[0] - places])  # before each one
+        zeros = torch.cat([ones.new_zeros(1), ones - places])  # before each one
         firsts = pick(self.starts, sets)
         widths = pick(self.widths, sets)
         highs = zeros[1:] - pick(zeros, firsts)

@@ -6,6 +6,7 @@ import numpy as np
 
 from leanrec.backbones.retriever import RetrieverNetwork
 from leanrec.dataset.events.sequences import SequenceDataset
+from leanrec.features.catalogue import USER
 from leanrec.modelfile.contents import RANKED, RECORDED, describe
 from leanrec.modelfile.encoder import Encoder, encoder_shapes
 from leanrec.nn import Embedder, allocation
@@ -71,20 +72,20 @@ def encode_users(
     metric = np.atleast_2d(np.cov(retriever.table.vectors(items).T, aweights=shares, bias=True))
     metric += np.eye(len(metric)) * (1e-3 * metric.trace() / len(metric) + 1e-12)
     metric *= len(metric) / metric.trace()
-    # A user who is dropped gets the popular items, which is worse than the mean query would be.
+    keys = dataset.log.user_keys[users]
+    lossy = not dataset.schema.columns[USER].whole and math.isfinite(budget)
+    # A user who is dropped gets the popular items. So all are kept, if their keys leave room.
+    key_bytes = section.size(KeyIndex.build([keys], [lossy]).state())
     table = allocation.Table(
         np.vstack([np.zeros_like(queries[0]), queries]),
         np.append(weights.sum() * 1e-6, weights).astype(np.float32),
         metric.astype(np.float32),
-        dataset.log.user_keys[users],
-        not dataset.schema.columns[0].whole and math.isfinite(budget),
-        keeps_rows=True,
+        keys,
+        lossy,
+        keeps_rows=key_bytes + len(keys) < budget - least_user_bytes(len(metric)),
     )
     variance = float(weights @ np.sum(queries @ table.metric * queries, 1)) / 2 + 1e-9
     found = packed_within([table], budget, _USER_ERROR * variance)
-    if not found:
-        table.keeps_rows = False
-        found = packed_within([table], budget, _USER_ERROR * variance)
     index, groups = found or _no_users(queries.shape[1])
     embedder = Embedder(index, TableEmbedding.of(TieredRows.pack(groups)), 32)
     return section.encode(embedder.state()), index.rows - 1

@@ -39,6 +39,12 @@ def measured(recommend, later, shape, most=None):
     return np.concatenate([quality(recommend(b), wanted[b]) for b in blocks]).mean(0).tolist()
 
 
+def best(scores, seen, k):
+    scores[seen.nonzero()] = -np.inf
+    some = np.argpartition(-scores, k, 1)[:, :k]
+    return np.take_along_axis(some, np.argsort(-np.take_along_axis(scores, some, 1), 1), 1)
+
+
 def fitted(make):
     def fit(events, shape, k):
         seen, model = matrix(events, shape), make()
@@ -53,6 +59,26 @@ def als(factors=64, alpha=1, regularization=0.01, iterations=10):
     return lambda: AlternatingLeastSquares(factors, regularization, **options)
 
 
+def neighbours(kind, count, latest=None, stretch=None):
+    """From a user's `latest` items, with neighbours counted within a `stretch` of events."""
+
+    def fit(events, shape, k):
+        seen = baskets = asking = matrix(events, shape)
+        if latest:
+            events = events.sort_values(["user_id", "position"])
+            asking = matrix(events.groupby("user_id").tail(latest), shape)
+        if stretch:
+            groups = events.groupby(
+                [events.user_id, events.groupby("user_id").cumcount() // stretch]
+            )
+            baskets = matrix(events.assign(user_id=groups.ngroup()), (groups.ngroups, shape[1]))
+        model = kind(count)
+        model.fit(baskets.astype(float), show_progress=False)
+        return lambda users: best((asking[users] @ model.similarity).toarray(), seen[users], k)
+
+    return fit
+
+
 def transitions(events, shape, k):
     """How often each item came straight after the user's last one. Popularity breaks ties."""
     events = events.sort_values(["user_id", "position"])
@@ -63,12 +89,7 @@ def transitions(events, shape, k):
     )
     lasts = events.groupby("user_id").item_id.last()
     popular = seen.getnnz(0) / (shape[0] + 1)
-
-    def recommend(users):
-        scores = counts[lasts[users]].toarray() + popular - 1e9 * seen[users].toarray()
-        return np.argsort(-scores, 1)[:, :k]
-
-    return recommend
+    return lambda users: best(counts[lasts[users]].toarray() + popular, seen[users], k)
 
 
 def best_of(fits, train, test, shape, k):
@@ -89,9 +110,11 @@ def qualities(train, test, shape, k):
     kinds = CosineRecommender, BM25Recommender
     peers = {
         "ALS": [fitted(als(128, a, r, 6)) for a, r in ((2, 10), (15, 10), (40, 50), (100, 200))],
-        "Item neighbours": [fitted(lambda c=c, n=n: c(n)) for c in kinds for n in (20, 200)],
+        "Item neighbours": [neighbours(kind, n) for kind in kinds for n in (50, 500)],
     }
     if "position" in train:
+        windows = (1, None), (3, None), (1, 10), (3, 10)
+        peers["Item neighbours"] += [neighbours(CosineRecommender, 200, *one) for one in windows]
         peers["Transition count"] = [transitions]
     return {name: best_of(fits, train, test, shape, k) for name, fits in peers.items()}
 

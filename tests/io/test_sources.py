@@ -310,3 +310,10 @@ def test_a_wholly_new_column_is_named(model, fresh, caplog, size):
     )
     model.evaluate(rows)
     assert caplog.text.count(f"Column 'user': all {size:,} of its IDs are unseen") == 3
+
+
+def test_a_model_that_keeps_no_keys_warns_of_no_new_column(quick, log, caplog):
+    model = quick(log[:1000], embedding="hash", epochs=1)
+    model.predict(log[:1000])
+    model.evaluate(log[:1000])
+    assert "unseen" not in caplog.text

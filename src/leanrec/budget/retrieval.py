@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from leanrec.budget.plan import methods
+from leanrec.budget.plan import methods, short
 from leanrec.dataset.events import recency
 from leanrec.dataset.events.sequences import SequenceDataset
 from leanrec.errors import BudgetError, OptionError
@@ -32,6 +32,7 @@ _USER_WORTH = 0.8  # the bytes of a user's query, beside an item's vector
 _MOST_USERS_SHARE = 0.5
 _RATE = 0.0025
 _SET_RATE = 0.0015
+_FEW_EPOCHS = 4
 _WIDEST = 128  # to start from. A set takes one query and not one for each event, so twice this.
 _TRENDS = 1.05  # how much better recent popularity must rank, for a fit to try it
 _TIE = 0.003  # of the loss
@@ -61,14 +62,20 @@ class Plan:
 def _recipe(dataset: SequenceDataset, options: TrainOptions, dim: int, tower: bool) -> Recipe:
     rows = len(dataset.log.items)
     batch_size = 2 ** round(math.log2(np.clip(2 * math.sqrt(rows), 64, 4096)))
+    rate = _RATE if dataset.ordered else _SET_RATE
+    if not dataset.ordered:
+        # A short fit does best with more steps, and gentler ones that keep the first vectors.
+        is_short = options.epochs is not None and options.epochs <= _FEW_EPOCHS
+        batch_size *= 2 if is_short else 4
+        rate = short(rate * min(((options.epochs or math.inf) + 1) / (_FEW_EPOCHS + 2), 1))
     return Recipe(
         model=RETRIEVER,
         embedding=str(methods(options)[0]),
         dim=dim,
         hidden=options.hidden or ((min(2 * dim, 128),) if tower else ()),
-        batch_size=options.batch_size or batch_size * (1 if dataset.ordered else 4),
+        batch_size=options.batch_size or batch_size,
         min_count=options.min_count or 1,
-        lr=options.lr or (_RATE if dataset.ordered else _SET_RATE),
+        lr=options.lr or rate,
         l2=options.l2 or 0,
         epochs=options.epochs,
     )

@@ -24,6 +24,10 @@ class Engine(Protocol):
         """`raw` for the rows that `reader` gave. An engine may know a shorter way."""
         return self.raw(reader.inputs(rows), unseen)
 
+    def keyless_fields(self) -> list[int]:
+        """Those in which no ID has a row of its own, as under hashing or a tight budget."""
+        return []
+
 
 class FileEngine(Engine):
     """An engine that runs a model file itself, and so can also be given keys."""
@@ -40,6 +44,11 @@ class FileEngine(Engine):
     def embed(self, keys: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """float32 `[len(keys), width]`, for keys whose vocabularies begin at `starts`."""
         raise NotImplementedError
+
+    def keyless_fields(self) -> list[int]:
+        model = self.model
+        sizes = [np.diff(model.embedders[one].index.starts)[place] for one, place in model.places]
+        return [at for at, vocab in enumerate(model.schema.layout.vocabs) if sizes[vocab] == 1]
 
     def _count_unseen(self, batch: Batch) -> np.ndarray:
         layout = self.model.schema.layout

@@ -1,6 +1,6 @@
 """Scoring labelled rows, and saying how good the scores are, in bounded memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -17,7 +17,8 @@ from leanrec.io.spill import Spilled, SpillFile
 from leanrec.kernels.ids.hashing import mixed
 from leanrec.objectives import Objective, objective_of
 from leanrec.progress import progress
-from leanrec.runtime.novelty import warn_of_new_columns
+from leanrec.runtime.engine import Engine
+from leanrec.runtime.novelty import warn_of_new_columns, watched_fields
 
 EXACT_ROWS = 2_000_000
 _GRID = 2.0**-14  # of raw outputs
@@ -119,7 +120,7 @@ def labelled_rows(
 
 
 def evaluate(
-    raw: Callable[[Inputs, np.ndarray], np.ndarray],
+    engine: Engine,
     schema: Schema,
     source: Source,
     label: Label,
@@ -134,14 +135,14 @@ def evaluate(
         for batch in labelled_rows(schema, source, label.name, weight, schema.decimal, group):
             rows = np.empty(len(batch.labels), _ROW)
             rows["label"] = batch.labels
-            rows["raw"] = raw(batch.inputs, unseen)
+            rows["raw"] = engine.raw(batch.inputs, unseen)
             rows["weight"] = 1 if batch.weights is None else batch.weights
             rows["group"] = 0 if batch.groups is None else batch.groups
             scores.add(rows)
             advance(len(rows))
     if not scores.count:
         raise DataError(f"There are no rows in {source.where}.")
-    warn_of_new_columns(schema, unseen)
+    warn_of_new_columns(schema, watched_fields(schema, engine.keyless_fields()), unseen)
     rows = scores.rows()
     with in_column(str(weight)):
         reading.mean_weight(rows["weight"])

@@ -1,7 +1,7 @@
 """Noticing a column in which a model knows none of the IDs that it is given."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import numpy as np
 
@@ -14,18 +14,20 @@ SIZEABLE = 100
 _log = logging.getLogger(__name__)
 
 
-def _id_fields(schema: Schema) -> list[int]:
+def watched_fields(schema: Schema, keyless: Collection[int]) -> list[int]:
+    """The fields of ID columns, but for those in which the model has kept no key to know."""
     return [
         at
         for at, field in enumerate(schema.fields)
-        if len(field.columns) == 1
+        if at not in keyless
+        and len(field.columns) == 1
         and schema.by_name[field.columns[0]].role in ("categorical", "list")
     ]
 
 
-def warn_of_new_columns(schema: Schema, unseen: np.ndarray) -> None:
+def warn_of_new_columns(schema: Schema, watched: list[int], unseen: np.ndarray) -> None:
     """`unseen` counts each field's IDs that have no row, and all its IDs."""
-    for at in _id_fields(schema):
+    for at in watched:
         if unseen[0, at] == unseen[1, at] >= SIZEABLE:
             _log.warning(
                 "Column %r: all %s of its IDs are unseen, so it does not tell these rows apart. "
@@ -39,10 +41,13 @@ class NewColumns:
     """Scores batches, and counts their unseen IDs only while some column may be wholly new."""
 
     def __init__(
-        self, schema: Schema, raw: Callable[[Inputs, np.ndarray | None], np.ndarray]
+        self,
+        schema: Schema,
+        watched: list[int],
+        raw: Callable[[Inputs, np.ndarray | None], np.ndarray],
     ) -> None:
         self._raw = raw
-        self._fields = _id_fields(schema)
+        self._fields = watched
         self.unseen = np.zeros((2, len(schema.fields)), np.int64)
 
     def _in_doubt(self, unseen: np.ndarray) -> bool:

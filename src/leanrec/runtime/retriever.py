@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from leanrec.features.catalogue import Catalogue
+from leanrec.features.catalogue import USER, Catalogue
 from leanrec.features.examples import Ragged
 from leanrec.features.schema import Inputs
 from leanrec.kernels.forward.top_k import Queries
@@ -136,6 +136,9 @@ class RetrieverEngine(FileEngine):
         assert model.catalogue and model.encoder
         self.name = name
         self.retriever = Retriever(model.catalogue, model.encoder, rows, model.users)
+
+    def keyless_fields(self) -> list[int]:
+        return [] if self.model.users else [USER]
 
     def raw(self, inputs: Inputs, unseen: np.ndarray | None) -> np.ndarray:
         retriever = self.retriever

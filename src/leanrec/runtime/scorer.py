@@ -21,7 +21,7 @@ from leanrec.progress import progress
 from leanrec.results import Evaluation
 from leanrec.runtime.engine import Engine
 from leanrec.runtime.evaluation import evaluate
-from leanrec.runtime.novelty import SIZEABLE, NewColumns, warn_of_new_columns
+from leanrec.runtime.novelty import SIZEABLE, NewColumns, warn_of_new_columns, watched_fields
 from leanrec.storage.atomic import replacing
 
 
@@ -37,6 +37,7 @@ class Scorer:
         self._schema = schema
         self._objective = objective_of(schema)
         self._engine = engine
+        self._watched = watched_fields(schema, engine.keyless_fields())
 
     def __reduce__(self) -> tuple[type, tuple[bytes]]:
         return type(self), (self._data,)
@@ -85,7 +86,7 @@ class Scorer:
         schema = self._schema.written_as(dialect)
         source = self._source(rows, kept, dialect, schema.commas_with())
         types = {name: source.common_type(name) for name in kept}
-        watch = NewColumns(schema, self._engine.raw)
+        watch = NewColumns(schema, self._watched, self._engine.raw)
         with progress("Scoring") as advance:
             for cells in source.batches([*self._needed(source), *kept]):
                 inputs = schema.read(self._complete(cells))
@@ -93,7 +94,7 @@ class Scorer:
                 columns = [as_type(cells[name], types[name] or cells[name].type) for name in kept]
                 yield columns, self._objective.predict(raw)
                 advance(len(raw))
-        warn_of_new_columns(schema, watch.unseen)
+        warn_of_new_columns(schema, self._watched, watch.unseen)
 
     @spelled_out
     def score_batches(
@@ -125,7 +126,7 @@ class Scorer:
                 )
             counts = np.zeros((2, len(self.fields)), np.int64)
             raw = self._engine.raw_of_plain(plain, self._reader, counts)
-            warn_of_new_columns(self._schema, counts)
+            warn_of_new_columns(self._schema, self._watched, counts)
             return self._objective.predict(raw)
         batches = self._batches(rows, [], FileOptions.parse(**file_options), unseen)
         return np.concatenate([np.empty(0), *(scores for _, scores in batches)])
@@ -149,4 +150,4 @@ class Scorer:
         schema = self._schema.written_as(dialect)
         named = [name for name in (known.name, group, weight) if name]
         source = self._source(rows, named, dialect, schema.commas_with(weight))
-        return cast(Evaluation, evaluate(self._engine.raw, schema, source, known, group, weight))
+        return cast(Evaluation, evaluate(self._engine, schema, source, known, group, weight))

@@ -53,7 +53,7 @@ def dataset(rows):
     return Dataset(schema, vocabulary, Shards.of(train), examples(BATCH, 1), rows, 0.25)
 
 
-def start_fit(data, model, embedding="table"):
+def start_fit(data, model, embedding="table", device=CPU):
     recipe = Recipe(
         model="deepfm" if MODELS[model] else "fm",
         embedding=embedding,
@@ -65,7 +65,7 @@ def start_fit(data, model, embedding="table"):
         l2=1e-6,
         epochs=1,
     )
-    return Fit(data, recipe, None, Run(CPU))
+    return Fit(data, recipe, None, Run(device))
 
 
 def step_speed(fit, steps):

@@ -123,8 +123,28 @@ def on_cpu_instead(function, device_type="cpu", *args, **kwargs):
     return function("cpu", *args, **kwargs)
 
 
+class RealGpu(TorchFunctionMode):
+    """`calls` counts the operations on it."""
+
+    calls = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.calls += any(tensor.is_cuda for tensor in tensors_in(args))
+        return function(*args, **kwargs or {})
+
+
 @pytest.fixture
-def gpu(monkeypatch):
+def gpu(request):
+    """The machine's own GPU if it has one, and otherwise the pretend one."""
+    if torch.cuda.is_available():
+        with RealGpu() as real:
+            yield real
+    else:
+        yield request.getfixturevalue("pretend_gpu")
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch):
     """During the test there is one GPU, which has bfloat16."""
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)

@@ -1,4 +1,4 @@
-"""The CUDA path, on the pretend GPU of `conftest.py`."""
+"""The CUDA path, on a real GPU or else on the pretend one of `conftest.py`."""
 
 import pickle
 
@@ -42,19 +42,19 @@ RECIPES = {
         lambda there, here: there.new_zeros(2) * there.cpu(),
     ],
 )
-def test_the_pretend_gpu_has_the_rules_of_cuda(gpu, breach):
+def test_the_pretend_gpu_has_the_rules_of_cuda(pretend_gpu, breach):
     there, here = torch.ones(2, device="cuda"), torch.ones(2)
     assert (there + here.to(there.device) * here.sum())[here.long()].cpu().numpy().sum() == 6
     with pytest.raises(RuntimeError, match="pretend GPU"):
         breach(there, here)
-    assert gpu.breaches.pop()
+    assert pretend_gpu.breaches.pop()
 
 
-def test_it_catches_a_network_that_leaves_its_batches_on_the_cpu(gpu, quick, log, monkeypatch):
+def test_it_catches_batches_that_are_left_on_the_cpu(pretend_gpu, quick, log, monkeypatch):
     monkeypatch.setattr(Network, "device", torch.device("cpu"))
     with pytest.raises(RuntimeError):
         quick(log[:1000], embedding="table")
-    assert gpu.breaches.pop()
+    assert pretend_gpu.breaches.pop()
 
 
 def check_scores(model, rows, folder):

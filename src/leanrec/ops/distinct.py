@@ -1,7 +1,5 @@
 """A batch's distinct IDs, as tensors."""
 
-from itertools import pairwise
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,13 +9,21 @@ from leanrec.kernels.data.batches import translate
 from leanrec.kernels.ids.distinct import distinct_arrays
 from leanrec.ops.tensors import array, use_kernels
 
+_HALF_RANGE = 2**31
+
 
 def distinct_torch(ids: Tensor, bounds: np.ndarray) -> tuple[Tensor, np.ndarray, Tensor]:
-    """`distinct` in PyTorch alone."""
-    parts = [ids[start:stop].unique(return_inverse=True) for start, stop in pairwise(bounds)]
-    starts = np.cumsum([0, *(len(values) for values, _ in parts)])
-    inverse = torch.cat([own + start for (_, own), start in zip(parts, starts, strict=False)])
-    return torch.cat([values for values, _ in parts]).long(), starts, inverse.int()
+    """`distinct` in PyTorch alone. All the segments go through one sort, as a GPU prefers."""
+    ranked = None
+    if ids.dtype == torch.int64:  # too wide to share a number with its segment
+        ranked, ids = ids.unique(return_inverse=True)
+    lengths = torch.from_numpy(np.diff(bounds)).to(ids.device)
+    firsts = torch.arange(len(bounds), device=ids.device) << 32
+    tags = firsts[:-1].repeat_interleave(lengths, output_size=len(ids))
+    pairs, inverse = (tags + _HALF_RANGE + ids).unique(return_inverse=True)
+    values = (pairs & (2**32 - 1)) - _HALF_RANGE
+    starts = torch.searchsorted(pairs, firsts).cpu().numpy()
+    return values if ranked is None else ranked[values], starts, inverse.int()
 
 
 def distinct(ids: Tensor, bounds: np.ndarray) -> tuple[Tensor, np.ndarray, Tensor]:

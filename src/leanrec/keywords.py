@@ -36,6 +36,7 @@ class UpdateKeywords(_RunKeywords, total=False):
     """What `update` takes."""
 
     items: Any
+    join: Any
     out: FilePath | None
     budget: str | int | None
     distributed: bool | None
@@ -45,6 +46,10 @@ class CompareKeywords(_RunKeywords, total=False):
     """What `compare` takes, beside its own parameters."""
 
     config: FilePath | None
+    objective: str | Sequence[str] | Mapping[str, str] | None
+    tweedie_power: float | None
+    join: Any
+    metric: Literal["loss", "gauc"] | None
     positive: str | float | None
     weight: str | None
     group: str | None
@@ -56,6 +61,7 @@ class CompareKeywords(_RunKeywords, total=False):
     history: str | Sequence[Sequence[str]] | None
     cross: str | Sequence[Sequence[str]] | None
     counter: str | Sequence[Sequence[str]] | None
+    fold: str | Sequence[str] | None
     drop: str | Sequence[str] | None
     optimism: Sequence[float] | None
     effort: Literal["low", "normal", "high"] | None

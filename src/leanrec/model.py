@@ -1,7 +1,7 @@
 """`Model`: a model file, ready to score raw rows on whichever engine suits it."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, Unpack, cast
 
@@ -16,10 +16,19 @@ from leanrec.io.sources import Source
 from leanrec.keywords import FileKeywords, spelled_out
 from leanrec.modelfile import config
 from leanrec.modelfile.accounts import accounts
-from leanrec.modelfile.contents import RANKED, ModelFile
-from leanrec.options import FileOptions
-from leanrec.results import Evaluation, Inspection, Metrics, Recipe, Recommendation, SimilarItem
+from leanrec.modelfile.contents import RANKED, ModelFile, headline_keys
+from leanrec.options import FileOptions, comma_separated
+from leanrec.results import (
+    TITLES,
+    Evaluation,
+    Inspection,
+    Metrics,
+    Recipe,
+    Recommendation,
+    SimilarItem,
+)
 from leanrec.runtime.engine import FileEngine
+from leanrec.runtime.explanation import Explainer
 from leanrec.runtime.filters import Where
 from leanrec.runtime.kernel_engine import KernelEngine
 from leanrec.runtime.pair_ranker import PairRanker
@@ -29,6 +38,8 @@ from leanrec.runtime.scorer import Scorer
 from leanrec.sizes import format_size
 from leanrec.storage import container, outputs
 from leanrec.storage.atomic import replacing
+
+_PARTS_AT_ONCE = 4_000_000
 
 
 def _retriever_engine(
@@ -96,24 +107,25 @@ class Model(Scorer):
 
     def __repr__(self) -> str:
         recipe = self._file.recipe
-        auc = self.metrics["auc"]
+        name = self._objective.recorded[0]
+        quality = f"validation {TITLES[name]} {self._file.figures['auc']:.4f}"
         size = format_size(self.nbytes)
-        return (
-            f"<leanrec.Model {recipe.embedding} {recipe.model}, {size}, validation AUC {auc:.4f}>"
-        )
+        return f"<leanrec.Model {recipe.embedding} {recipe.model}, {size}, {quality}>"
 
     @property
     def metrics(self) -> Metrics:
         """Its quality on the validation rows, from before it learned those rows."""
         figures = self._file.figures
-        names = ["auc", "log_loss", *(name for name in RANKED if name in figures)]
-        return cast(Metrics, {"rows": int(figures["rows"])} | {n: figures[n] for n in names})
+        values = iter(map(figures.__getitem__, headline_keys(self._schema)))
+        own = [{name: next(values) for name in part.kept_metrics} for part in self._objective.parts]
+        ranked = {name: figures[name] for name in RANKED if name in figures}
+        return cast(Metrics, self._objective.grouped(own, rows=int(figures["rows"])) | ranked)
 
     def _needed(self, source: Source) -> list[str]:
-        return self._recommender.needed(source) if self._recommender else self._schema.names
+        return self._recommender.needed(source) if self._recommender else super()._needed(source)
 
     def _complete(self, cells: Cells) -> Cells:
-        return self._recommender.complete(cells) if self._recommender else cells
+        return self._recommender.complete(cells) if self._recommender else super()._complete(cells)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model's file. If that fails, a file already at `path` stays as it was.
@@ -140,8 +152,10 @@ class Model(Scorer):
         rows: Any,
         group: str | None = None,
         *,
-        label: str | None = None,
+        label: str | Sequence[str] | None = None,
         weight: str | None = None,
+        by: str | None = None,
+        out: str | os.PathLike[str] | None = None,
         events: Any = None,
         exclude: Any = None,
         k: int = 10,
@@ -149,19 +163,71 @@ class Model(Scorer):
     ) -> Evaluation:
         """Quality on labelled rows or, for a model trained on events, on held-out events.
 
-        `label` is needed only if that column has another name here. Events are ranked among all
-        the items. `events` are the users' earlier ones, which are read as `recommend` reads them.
-        The items that a user has in the events `exclude` are only left out.
+        `label` is needed only if the labels have other names here. `by` is a column for whose
+        values, or days, the figures are also given, and `out` an HTML page to write.
+
+        Events are ranked among all the items. `events` are the users' earlier ones, which are read
+        as `recommend` reads them. The items that a user has in the events `exclude` are only left
+        out.
         """
-        if self._schema.label:
+        if self._schema.labels:
             if exclude is not None or events is not None:
                 raise OptionError("--events and --exclude are for a model trained on events.")
-            return super().evaluate(rows, group, label=label, weight=weight, **file_options)
-        if group or label or weight:
-            raise OptionError("--group, --label and --weight are for a model trained on labels.")
+            return super().evaluate(
+                rows, group, label=label, weight=weight, by=by, out=out, **file_options
+            )
+        if group or label or weight or by or out:
+            raise OptionError(
+                "--group, --label, --weight, --by and --out are for a model trained on labels."
+            )
         dialect = FileOptions.parse(**file_options)
         request = Request(k=k, events=events, exclude=exclude, dialect=dialect)
         return cast(Evaluation, self._events().evaluate(rows, request))
+
+    @property
+    def explanation_columns(self) -> list[str]:
+        """What `explain` gives: for each output, the baseline and then each column's part."""
+        names = [*self._schema.names, *(self._schema.dropped or ())]
+        names.insert(0, "baseline" + "_" * ("baseline" in names))
+        return [name + output.removeprefix("score") for output in self.outputs for name in names]
+
+    @spelled_out
+    def explain_batches(
+        self, rows: Any, keep: Sequence[str] | str = (), **file_options: Unpack[FileKeywords]
+    ) -> Iterator[pa.RecordBatch]:
+        """`explain` in batches, for more rows than memory holds."""
+        if self._file.encoder:
+            raise OptionError("A retriever's score is one dot product, and has no parts by column.")
+        names = self.explanation_columns
+        kept = list(dict.fromkeys(comma_separated(keep)))
+        titles = [f"{name}_value" if name in names else name for name in kept]
+        explainer = Explainer(self._engine)
+        unused = len(self._schema.dropped or ())
+        step = _PARTS_AT_ONCE // len(names) + 1
+        for columns, inputs in self._inputs(rows, kept, FileOptions.parse(**file_options)):
+            examples = self._engine.examples(inputs)
+            for at in range(0, len(examples), step):
+                baseline, parts = explainer.explain(examples.slice(at, at + step))
+                parts = np.pad(parts, ((0, 0), (1, unused), (0, 0)))
+                parts[:, 0] = baseline
+                own = [column[at : at + step] for column in columns]
+                yield pa.record_batch([*own, *parts.T.reshape(len(names), -1)], [*titles, *names])
+
+    @spelled_out
+    def explain(
+        self, rows: Any, keep: Sequence[str] | str = (), **file_options: Unpack[FileKeywords]
+    ) -> pa.Table:
+        """Why each row scores as it does: a `baseline`, and each column's part.
+
+        They add up to the raw output: a logit, a number in its label's units, or the log of a
+        mean. With several outputs, each has its own columns, which end as its name does. A column
+        in `keep` that also has a part comes as `NAME_value`.
+        """
+        if batches := list(self.explain_batches(rows, keep, **file_options)):
+            return pa.concat_tables(
+                [pa.table(batch) for batch in batches], promote_options="permissive"
+            )
+        return pa.table({name: np.empty(0) for name in self.explanation_columns})
 
     def _events(self) -> Recommender:
         if self._recommender is None:
@@ -273,7 +339,12 @@ class Model(Scorer):
             "float32_bytes": int(self._file.figures["float32_bytes"]),
             "format_version": self._file.version,
             "engine": self._engine.name,
-            "label": self._schema.label.name if self._schema.label else None,
+            "label": ",".join(self.labels) or None,
+            "objectives": self.labels,
+            "outputs": self.outputs,
+            "importance": self._engine.importance(),
+            "folded": {join.key: list(join.folded) for join in self._schema.joins or ()},
+            "dropped": list(self._schema.dropped or ()),
             "training_rows": int(self._file.figures["training_rows"]),
             "held_out_rows": int(self._file.figures["held_out_rows"]),
             "validation": self.metrics,

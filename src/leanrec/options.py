@@ -5,7 +5,7 @@ import codecs
 import os
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -35,6 +35,28 @@ def _groups(value: Any) -> Any:
     return groups
 
 
+def _objectives(value: Any) -> Any:
+    if isinstance(value, dict):
+        value = [f"{column}={name}" for column, name in value.items()]
+    found = []
+    for one in comma_separated(value):
+        column, equals, name = str(one).rpartition("=")
+        if (name := name.strip().lower()) not in get_args(ObjectiveName):
+            raise ValueError(choices(name, get_args(ObjectiveName)))
+        found.append(column.strip() + equals + name)
+    return found
+
+
+def _tables(value: Any) -> Any:
+    """One table may be a list of dicts."""
+    is_list = isinstance(value, list | tuple)
+    is_rows = is_list and all(isinstance(row, dict) for row in value)
+    has_cells = is_rows and any(
+        isinstance(cell, str | int | float) for row in value[:1] for cell in list(row.values())[:1]
+    )
+    return tuple(value) if is_list and not has_cells else (value,)
+
+
 def _separator(value: str) -> str:
     value = {"\\t": "\t", "tab": "\t"}.get(value, value)
     if not 0 < len(value.encode()) <= 4 or set(value) & set('"\r\n'):
@@ -58,6 +80,7 @@ def _read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
     return {name.replace("-", "_"): value for name, value in values.items()}
 
 
+ObjectiveName = Literal["binary", "multiclass", "regression", "poisson", "tweedie"]
 Width = Annotated[int, Field(ge=1, le=8192)]
 Names = Annotated[tuple[str, ...], BeforeValidator(comma_separated)]
 Pairs = Annotated[tuple[tuple[str, str], ...], BeforeValidator(_pairs)]
@@ -108,8 +131,15 @@ class FileOptions(BaseModel):
 class DataOptions(FileOptions):
     """How a log becomes training and validation examples."""
 
-    label: str | None = None
-    """The column to predict. It has two classes."""
+    label: str | tuple[str, ...] | None = None
+    """The column to predict, or several for one model."""
+    objective: Annotated[tuple[str, ...], BeforeValidator(_objectives)] = ()
+    """binary, multiclass, regression, poisson or tweedie, or COL=NAME for one label. Two classes,
+    text and decimals need none."""
+    tweedie_power: float | None = Field(None, gt=1, lt=2)
+    """A tweedie label's variance is in proportion to this power of its mean: 1.5 by default."""
+    join: Annotated[tuple[Any, ...], BeforeValidator(_tables)] = ()
+    """A table whose first column is a key of the log. The model keeps what it needs of it."""
     user: str | None = None
     """In a log of events with no label: who acted."""
     item: str | None = None
@@ -127,7 +157,9 @@ class DataOptions(FileOptions):
     weight: str | None = None
     """A column of weights, for rows or for events."""
     group: str | None = None
-    """Without --valid, hold out whole groups of this column."""
+    """The column whose groups GAUC is taken in. Without --valid, whole groups are held out."""
+    metric: Literal["loss", "gauc"] = "loss"
+    """loss or gauc: what the search chooses by. gauc is the mean AUC within each --group."""
     time: str | None = None
     """The time of each row. Without --valid, the latest rows are held out."""
     categorical: Names = ()
@@ -145,9 +177,34 @@ class DataOptions(FileOptions):
     seed: int = Field(0, ge=0, lt=2**63)
     """The same seed, threads and machine give the same file."""
 
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The columns to predict."""
+        return tuple(comma_separated(self.label or ()))
+
+    @property
+    def validation_group(self) -> str | None:
+        """The column whose groups the validation rows must keep."""
+        if self.metric == "gauc" and not self.group:
+            raise OptionError("--metric gauc needs --group: the column whose groups are ranked.")
+        return self.group if self.metric == "gauc" else None
+
+    def objective_for(self, label: str) -> str | None:
+        """What `--objective` says of one of the `labels`."""
+        given = dict(one.rpartition("=")[::2] for one in self.objective)
+        return given.get(label, given.get(""))
+
     def named(self) -> builtins.list[str]:
         """Every column that an option names."""
-        single = (self.label, self.user, self.item, self.weight, self.group, self.time)
+        whole = [self.label] if isinstance(self.label, str) else []  # a name may hold a comma
+        single = (
+            *dict.fromkeys([*self.labels, *whole]),
+            self.user,
+            self.item,
+            self.weight,
+            self.group,
+            self.time,
+        )
         paired = [name for pair in (*self.history, *self.cross) for name in pair]
         listed = (*self.categorical, *self.numeric, *self.list, *self.ignore)
         return [*filter(None, single), *listed, *paired]
@@ -166,10 +223,12 @@ class TrainOptions(DataOptions):
     counter: Annotated[tuple[tuple[str, ...], ...], BeforeValidator(_groups)] | None = None
     """Two or more columns with colons between them, for a feature that says how often the same
     values were positive and negative."""
+    fold: Names | None = None
+    """Columns of --join tables to fold into their key's vectors. The others are stored by key."""
     drop: Names = ()
     """Columns that are read, and then left out as a search left them out."""
-    optimism: tuple[Annotated[float, Field(ge=0)], Annotated[float, Field(ge=0)]] = (0, 0)
-    """What the search that chose these options did to the validation AUC and log loss."""
+    optimism: tuple[Annotated[float, Field(ge=0)], ...] = (0, 0)
+    """What the search that chose these options did to each label's two validation figures."""
     embedding: str = "auto"
     """The embedding method, as NAME or NAME:option=value,..."""
     columns: dict[str, str] = {}

@@ -2,6 +2,31 @@
 
 from typing import Any, Literal, NotRequired, TypedDict
 
+TITLES = {
+    "auc": "AUC",
+    "gauc": "GAUC",
+    "average_precision": "average precision",
+    "log_loss": "log loss",
+    "normalised_entropy": "normalised entropy",
+    "accuracy": "accuracy",
+    "rmse": "RMSE",
+    "mae": "MAE",
+    "r2": "R squared",
+    "deviance": "deviance",
+    "d2": "deviance explained",
+    "calibration": "calibration",
+    "recall": "recall",
+    "ndcg": "NDCG",
+    "coverage": "coverage",
+}
+"""What people call each metric."""
+
+
+def heading(metric: str) -> str:
+    """Its title at the start of a line."""
+    return TITLES[metric][0].upper() + TITLES[metric][1:]
+
+
 _Ranked = TypedDict(
     "_Ranked",
     {"recall@10": float, "ndcg@10": float, "popular_recall@10": float, "popular_ndcg@10": float},
@@ -9,9 +34,20 @@ _Ranked = TypedDict(
 )
 
 
-class Metrics(_Ranked):
+class _OtherMetrics(TypedDict, total=False):
+    accuracy: float
+    rmse: float
+    mae: float
+    r2: float | None
+    deviance: float
+    d2: float | None
+    labels: dict[str, dict[str, Any]]
+
+
+class Metrics(_Ranked, _OtherMetrics):
     """`Model.metrics`: quality on the validation rows, before the model learned them.
 
+    Each objective has two figures of its own. With several labels, `labels` has each one's.
     A retriever also has recall and NDCG among all the items, and those of the popular items.
     """
 
@@ -25,13 +61,15 @@ class _Ranking(TypedDict):
     auc: float | None
 
 
-class Quality(_Ranking):
-    """Quality on labelled rows. A figure is None where the rows lack a class that it needs.
+class Quality(_Ranking, _OtherMetrics):
+    """Quality on labelled rows. A figure is None where the rows leave it undefined.
 
-    `normalised_entropy` is the log loss over that of the base rate, and `calibration` is predicted
-    over actual positives.
+    Each objective has its own keys, and with several labels, `labels` has each one's figures.
+    `normalised_entropy` is the log loss over that of the base rates. `r2` and `d2` are the share of
+    a constant's loss that the model saves. `calibration` is the predicted over the actual mean.
     """
 
+    average_precision: float | None
     log_loss: float
     normalised_entropy: float | None
     calibration: float | None
@@ -40,11 +78,15 @@ class Quality(_Ranking):
 class LabelledEvaluation(Quality):
     """`evaluate` on labelled rows.
 
-    `gauc` is the mean AUC within groups, and `unseen` each field's share of IDs that have no row.
+    `gauc` is the mean AUC within groups. `unseen` is each field's share of IDs or numbers that
+    training did not have, and `shift` the share of each column's values that have moved since.
+    `by` has the figures of each slice.
     """
 
     gauc: float | None
     unseen: dict[str, float]
+    shift: dict[str, float]
+    by: NotRequired[dict[str, Quality]]
 
 
 _AtTen = TypedDict("_AtTen", {"recall@10": float, "ndcg@10": float, "coverage": float})
@@ -112,13 +154,15 @@ class Parts(TypedDict):
     dense: int
     catalogue: int
     counters: int
+    joins: int
     header: int
 
 
 class ColumnBytes(TypedDict):
     """A column's `bytes`, which are those of its `keys` and its `rows`, and its number of `ids`.
 
-    A column that uses another's embedding takes no bytes, and `shares` names that other.
+    A column that uses another's embedding takes no bytes, and `shares` names that other. One from a
+    side table has its key as `joined_on`.
     """
 
     role: str
@@ -128,6 +172,7 @@ class ColumnBytes(TypedDict):
     keys: int
     rows: int
     shares: NotRequired[str]
+    joined_on: NotRequired[str]
 
 
 class Accounts(TypedDict):
@@ -142,6 +187,8 @@ class Inspection(Accounts):
 
     `float32_bytes` is the size of the same network with a plain table. `held_out_rows` are those
     of the `training_rows` that were learned after `validation` was measured on them.
+    `importance` is each column's share of the parts that `explain` gives. `folded` has the side
+    columns that are folded into each key, and `dropped` the columns that the search left out.
     """
 
     bytes: int
@@ -149,6 +196,11 @@ class Inspection(Accounts):
     format_version: int
     engine: Literal["kernel", "torch"]
     label: str | None
+    objectives: dict[str, str]
+    outputs: list[str]
+    importance: dict[str, float]
+    folded: dict[str, list[str]]
+    dropped: list[str]
     training_rows: int
     held_out_rows: int
     validation: Metrics
@@ -164,12 +216,15 @@ class Slice(_Ranking):
 
 
 class Measures(Quality):
-    """`Quality`, with a 95% interval for the AUC.
+    """`Quality`, with a 95% interval for the comparison's `metric`, such as `auc_interval`.
+
+    With several labels, those figures are the first one's. `loss` is that of all of them.
 
     `slices` are the rows whose rarest ID was `frequent`, `rare` and `unseen` in training.
-    `reliability` is the predicted and the actual rate in each tenth of the scores.
+    `reliability` is the predicted and the actual mean in each tenth of the scores.
     """
 
+    loss: float
     auc_interval: list[float]
     slices: dict[str, Slice]
     reliability: list[list[float]]
@@ -198,6 +253,7 @@ class Comparison(TypedDict):
     """`compare`. `best` is an index into `models`, and `command` trains that model."""
 
     label: str
+    metric: str
     training_rows: int
     measured_rows: int
     measured_on: str

@@ -24,3 +24,10 @@ def format_size(size: int) -> str:
         if size >= scale:
             return f"{size / scale:,.1f} {unit}"
     return f"{size} B"
+
+
+def format_figure(value: float | None) -> str:
+    """A metric to four decimals, or to five digits if that says more or is shorter."""
+    if value is None:
+        return "none"
+    return f"{value:.4f}" if value == 0 or 0.001 <= abs(value) < 100 else f"{value:.5g}"

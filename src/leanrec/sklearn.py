@@ -1,18 +1,18 @@
-"""`LeanRecClassifier`: leanrec as a scikit-learn estimator."""
+"""`LeanRecClassifier` and `LeanRecRegressor`: leanrec as scikit-learn estimators."""
 
 from typing import Any, Self
 
 import numpy as np
 
 import leanrec
-from leanrec.errors import DataError, extra
+from leanrec.errors import extra
 from leanrec.io import frames
 from leanrec.options import comma_separated
 
 with extra("sklearn"):
-    from sklearn.base import BaseEstimator, ClassifierMixin
+    from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
     from sklearn.utils import Tags
-    from sklearn.utils.multiclass import check_classification_targets, type_of_target
+    from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.validation import (
         _check_sample_weight,
         check_array,
@@ -34,18 +34,14 @@ def _seed(random_state: Any) -> Any:
     return random_state
 
 
-class LeanRecClassifier(ClassifierMixin, BaseEstimator):
-    """A two-class model of raw columns, within `budget` bytes.
-
-    The parameters are those of `leanrec.train`, and `options` takes any of its others. `X` is a
-    data frame, or an array whose columns are called `x0`, `x1` and so on. An array of floats is
-    numeric, and any other is categorical. The trained `leanrec.Model` is `model_`.
-    """
+class _Estimator(BaseEstimator):
+    """What the two estimators share."""
 
     def __init__(
         self,
         budget: str | int | None = None,
         *,
+        objective: str | None = None,
         embedding: str = "auto",
         model: str = "auto",
         effort: str = "normal",
@@ -63,6 +59,7 @@ class LeanRecClassifier(ClassifierMixin, BaseEstimator):
         options: dict[str, Any] | None = None,
     ) -> None:
         self.budget = budget
+        self.objective = objective
         self.embedding = embedding
         self.model = model
         self.effort = effort
@@ -81,7 +78,6 @@ class LeanRecClassifier(ClassifierMixin, BaseEstimator):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.classifier_tags.multi_class = False
         tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.categorical = True
         return tags
 
@@ -97,18 +93,15 @@ class LeanRecClassifier(ClassifierMixin, BaseEstimator):
         names = getattr(self, "feature_names_in_", [f"x{at}" for at in range(len(columns))])
         return dict(zip(names, columns, strict=True))
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Train on `X` and the labels `y`. Some of the rows are held out for validation."""
-        columns = self._columns(X, fitting=True)
-        y = column_or_1d(y, warn=True)
-        check_consistent_length(X, y)
-        check_classification_targets(y)
-        if (kind := type_of_target(y, input_name="y")) != "binary":
-            raise DataError(f"Only binary classification is supported. The target is {kind}.")
-        self.classes_, labels = np.unique(y, return_inverse=True)
+    def _train(
+        self, X: Any, columns: dict[str, Any], labels: np.ndarray, weights: Any, objective: str
+    ) -> None:
+        """`labels` has a column for each label."""
+        check_consistent_length(X, labels)
         given = self.get_params(deep=False)
         seed = _seed(given.pop("random_state"))
         others = given.pop("options") or {}
+        given["objective"] = self.objective or objective
         options = given | {"quiet": True, "seed": seed} | others
         if not hasattr(X, "columns"):
             named = {name for role in _ROLES for name in comma_separated(options.get(role) or ())}
@@ -116,19 +109,68 @@ class LeanRecClassifier(ClassifierMixin, BaseEstimator):
                 if name not in named:
                     role = "numeric" if values.dtype.kind == "f" else "categorical"
                     options[role] = [*comma_separated(options[role] or ()), name]
-        if sample_weight is not None:
-            columns[_WEIGHT] = _check_sample_weight(sample_weight, y)
+        if weights is not None:
+            columns[_WEIGHT] = _check_sample_weight(weights, labels)
             options["weight"] = _WEIGHT
-        self.model_ = leanrec.train(columns | {_LABEL: labels}, _LABEL, **options)
+        names = [f"(label {at})" for at in range(labels.shape[1])]
+        names = names if len(names) > 1 else [_LABEL]
+        rows = columns | dict(zip(names, labels.T, strict=True))
+        self.model_ = leanrec.train(rows, ",".join(names), **options)
+
+    def _scores(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        return self.model_.predict(self._columns(X, fitting=False))
+
+
+class LeanRecClassifier(ClassifierMixin, _Estimator):
+    """A model of two or more classes from raw columns, within `budget` bytes.
+
+    The parameters are those of `leanrec.train`, and `options` takes any of its others. `X` is a
+    data frame, or an array whose columns are called `x0`, `x1` and so on. An array of floats is
+    numeric, and any other is categorical. The trained `leanrec.Model` is `model_`.
+    """
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train on `X` and the labels `y`. Some of the rows are held out for validation."""
+        columns = self._columns(X, fitting=True)
+        y = column_or_1d(y, warn=True)
+        check_classification_targets(y)
+        self.classes_, labels = np.unique(y, return_inverse=True)
+        objective = "multiclass" if len(self.classes_) > 2 else "binary"
+        self._train(X, columns, labels[:, None], sample_weight, objective)
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """`[rows, 2]`: the probability of each of `classes_`."""
-        check_is_fitted(self)
-        scores = self.model_.predict(self._columns(X, fitting=False))
-        return np.c_[1 - scores, scores]
+        """`[rows, classes]`: the probability of each of `classes_`."""
+        scores = self._scores(X)
+        return np.c_[1 - scores, scores] if scores.ndim == 1 else scores
 
     def predict(self, X: Any) -> np.ndarray:
-        """The likelier class of each row."""
-        likelier = self.predict_proba(X).argmax(1)
-        return self.classes_[likelier]
+        """The likeliest class of each row."""
+        likeliest = self.predict_proba(X).argmax(1)
+        return self.classes_[likeliest]
+
+
+class LeanRecRegressor(RegressorMixin, _Estimator):
+    """A model of one number or several, with the parameters of `LeanRecClassifier`.
+
+    `objective` is `regression` by default, or `poisson`, `tweedie`, or `binary` for probabilities.
+    """
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train on `X` and `y`. Where `y` has several columns, NaN is a missing label."""
+        columns = self._columns(X, fitting=True)
+        if y is None:
+            raise ValueError("This estimator requires y to be passed, but the target y is None.")
+        y = check_array(y, ensure_2d=False, dtype=float, ensure_all_finite="allow-nan")
+        self._train(X, columns, y.reshape(len(y), -1), sample_weight, "regression")
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """`[rows]`, or `[rows, labels]` if there are several."""
+        return self._scores(X)

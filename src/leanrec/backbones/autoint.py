@@ -9,7 +9,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from leanrec.backbones.backbone import Backbone, Shape
+from leanrec.backbones.backbone import Backbone, Shape, Terms
 from leanrec.backbones.fields import Fields
 
 
@@ -21,7 +21,8 @@ class AutoInt(Backbone, name="autoint"):
         self.settings["heads"] = [2 - width % 2 for width in shape.hidden]
         sizes = pairwise([shape.dim, *shape.hidden])
         self.layers = nn.ModuleList(nn.Linear(a, 4 * b, bias=False) for a, b in sizes)
-        self.out = nn.Linear(shape.fields * shape.hidden[-1], 1, bias=False)
+        self.out = nn.Linear(shape.fields * shape.hidden[-1], shape.outputs, bias=False)
+        self.terms = Terms(shape, pairwise=False)
 
     def forward(self, fields: Fields) -> Tensor:
         values = fields.stacked()
@@ -33,4 +34,4 @@ class AutoInt(Backbone, name="autoint"):
             else:
                 mixed = nn.functional.scaled_dot_product_attention(query, key, value, scale=1.0)
             values = (mixed + skip).relu().transpose(1, 2).flatten(2)
-        return self.out(values.flatten(1)).squeeze(1) + fields.linear()
+        return self.out(values.flatten(1)).squeeze(1) + self.terms(fields)

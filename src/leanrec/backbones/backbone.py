@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from leanrec.backbones.fields import Fields
@@ -20,6 +21,7 @@ class Shape:
     layout: Layout
     dim: int
     hidden: tuple[int, ...]
+    outputs: int = 1
 
     @property
     def fields(self) -> int:
@@ -27,7 +29,10 @@ class Shape:
 
 
 class Backbone(nn.Module):
-    """Embedded fields in, `[batch]` raw outputs out. It does not know how they were embedded."""
+    """Embedded fields in, raw outputs out. It does not know how they were embedded.
+
+    It gives `[batch]`, or `[batch, outputs]` if there are several.
+    """
 
     registry: ClassVar[dict[str, type["Backbone"]]] = {}
     name: ClassVar[str]
@@ -69,8 +74,38 @@ def backbone_named(name: str) -> type[Backbone]:
     return Backbone.registry[name]
 
 
+class Terms(nn.Module):
+    """The sum of the linear weights and, if it is `pairwise`, of each pair of fields' dot product.
+
+    With several outputs, each has its own weight for each float of a row in those sums.
+    """
+
+    def __init__(self, shape: Shape, pairwise: bool) -> None:
+        super().__init__()
+        self.pairwise = pairwise
+        self.readout = None
+        if shape.outputs > 1:
+            self.readout = nn.Parameter(self._first_readout(shape, pairwise))
+
+    @staticmethod
+    def _first_readout(shape: Shape, pairwise: bool) -> Tensor:
+        """An output starts with a float of its own for a linear weight, while there are enough."""
+        outputs = shape.outputs
+        width = shape.dim + 1
+        linear = torch.eye(outputs, width).flip(1)
+        linear += torch.randn(outputs, width) * (0.05 if outputs <= width else width**-0.5)
+        products = 1 + torch.randn(outputs, shape.dim * pairwise) / 2
+        products[:, max(width - outputs, width // 2) :] = 0
+        return torch.cat([linear, products], 1)
+
+    def forward(self, fields: Fields) -> Tensor:
+        if self.readout is not None:
+            return fields.read_out(self.readout)
+        return fields.linear() + fields.pairwise() if self.pairwise else fields.linear()
+
+
 class Tower(nn.Module):
-    """Linear layers with ReLU between them, from the fields side by side down to one number.
+    """Linear layers with ReLU between them, from the fields side by side down to the outputs.
 
     `extra` more inputs can join the first layer.
     """
@@ -79,7 +114,9 @@ class Tower(nn.Module):
         super().__init__()
         self.first = nn.Linear(shape.fields * shape.dim, shape.hidden[0])
         self.extra = nn.Linear(extra, shape.hidden[0], bias=False) if extra else None
-        self.rest = nn.ModuleList(nn.Linear(*sizes) for sizes in pairwise([*shape.hidden, 1]))
+        self.rest = nn.ModuleList(
+            nn.Linear(*sizes) for sizes in pairwise([*shape.hidden, shape.outputs])
+        )
 
     def forward(self, fields: Fields, extra: Tensor | None = None) -> Tensor:
         values = fields.through(self.first)

@@ -21,7 +21,7 @@ class DeepAndCross(Backbone, name="dcn"):
             nn.Sequential(nn.Linear(width, rank, bias=False), nn.Linear(rank, width))
             for _ in range(_CROSSES)
         )
-        self.out = nn.Linear(width, 1, bias=False)
+        self.out = nn.Linear(width, shape.outputs, bias=False)
         self.tower = Tower(shape)
 
     def forward(self, fields: Fields) -> Tensor:

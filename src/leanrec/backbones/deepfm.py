@@ -5,6 +5,7 @@ Guo et al., DeepFM: A Factorization-Machine based Neural Network for CTR Predict
 
 from torch import Tensor
 
+from leanrec.backbones.backbone import Shape, Terms
 from leanrec.backbones.fields import Fields
 from leanrec.backbones.mlp import MLP
 
@@ -12,5 +13,9 @@ from leanrec.backbones.mlp import MLP
 class DeepFM(MLP, name="deepfm"):
     has_linear = True
 
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
+        self.terms = Terms(shape, pairwise=True)
+
     def forward(self, fields: Fields) -> Tensor:
-        return fields.linear() + fields.pairwise() + super().forward(fields)
+        return self.terms(fields) + super().forward(fields)

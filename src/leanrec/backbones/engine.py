@@ -22,7 +22,7 @@ def load_network(model: ModelFile) -> Network:
     recipe = model.recipe
     backbone = backbone_named(recipe.model)
     with torch.device("meta"):
-        head = Head(backbone(Shape(layout, recipe.dim, recipe.hidden)))
+        head = Head(backbone(Shape(layout, recipe.dim, recipe.hidden, model.objective.outputs)))
     load_weights(head, model.dense)
     embedders = list(map(Embedder.of_stored, model.embedders))
     embedder = Mixed.of(embedders, model.choices)

@@ -28,6 +28,15 @@ def pair_products(vectors: Tensor) -> Tensor:
     return (vectors @ vectors.mT).flatten(1).index_select(1, left * count + right)
 
 
+def read_out_torch(rows: Tensor, weights: Tensor) -> Tensor:
+    """`kernels.forward.readout`, from `[batch, fields, width]` to `[batch, outputs]`."""
+    summed = rows.sum(1)
+    if axes := weights.shape[1] - rows.shape[2]:
+        products = 0.5 * (summed * summed - (rows * rows).sum(1))
+        summed = torch.cat([summed, products[:, :axes]], 1)
+    return nn.functional.linear(summed, weights).float()
+
+
 class Items:
     """The items of a batch's lists. `vectors` is `[items, dim]`, and `lengths` is `[batch, 1]`.
 
@@ -81,6 +90,11 @@ class Fields:
     def pairwise(self) -> Tensor:
         """`[batch]`: the sum of the dot products of all pairs of fields."""
         return self._sums[1]
+
+    def read_out(self, weights: Tensor) -> Tensor:
+        """`[batch, outputs]`: those two sums, with each output's weight for each float of a row."""
+        rows = take(self.matrix, self.index.T.flatten())
+        return read_out_torch(rows.unflatten(0, self.index.T.shape), weights)
 
     def stacked(self) -> Tensor:
         """`[batch, fields, dim]`"""

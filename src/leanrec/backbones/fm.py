@@ -5,7 +5,7 @@ Rendle, Factorization Machines, ICDM 2010.
 
 from torch import Tensor
 
-from leanrec.backbones.backbone import Backbone
+from leanrec.backbones.backbone import Backbone, Shape, Terms
 from leanrec.backbones.fields import Fields
 
 
@@ -13,5 +13,9 @@ class FactorisationMachine(Backbone, name="fm"):
     has_linear = True
     has_hidden = False
 
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
+        self.terms = Terms(shape, pairwise=True)
+
     def forward(self, fields: Fields) -> Tensor:
-        return fields.linear() + fields.pairwise()
+        return self.terms(fields)

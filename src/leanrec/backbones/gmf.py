@@ -16,7 +16,9 @@ class GeneralisedFactorisation(Backbone, name="gmf"):
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
-        self.weight = nn.Parameter(torch.ones(shape.dim))
+        several = shape.outputs > 1
+        first = torch.randn(shape.dim, shape.outputs) if several else torch.ones(shape.dim)
+        self.weight = nn.Parameter(first)
         self.item = shape.layout.histories[0][1] if shape.layout.histories else 1
 
     @classmethod

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from leanrec.backbones.backbone import Backbone
+from leanrec.backbones.backbone import Backbone, Shape, Terms
 from leanrec.backbones.fields import Fields
 
 
@@ -11,5 +11,9 @@ class LogisticRegression(Backbone, name="lr"):
     has_vectors = False
     has_hidden = False
 
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
+        self.terms = Terms(shape, pairwise=False)
+
     def forward(self, fields: Fields) -> Tensor:
-        return fields.linear()
+        return self.terms(fields)

@@ -1,5 +1,7 @@
 """A whole model, defined once for training and prediction: IDs to vectors to a raw output."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -28,14 +30,15 @@ class Head(nn.Module):
     def __init__(self, backbone: Backbone) -> None:
         super().__init__()
         self.backbone = backbone
-        self.bias = nn.Parameter(torch.zeros(1))
-        self.scale = nn.Parameter(torch.ones(1), requires_grad=False)
+        self.bias = nn.Parameter(torch.zeros(backbone.shape.outputs))
+        self.scale = nn.Parameter(torch.ones(backbone.shape.outputs), requires_grad=False)
 
     def forward(self, fields: Fields) -> Tensor:
         return torch.addcmul(self.bias, self.backbone(fields), self.scale)
 
-    def rescale(self, scale: float, shift: float) -> None:
-        """From now on give `scale * raw + shift`."""
+    def rescale(self, scale: Any, shift: Any) -> None:
+        """From now on give `scale * raw + shift`. Each is a number, or one for each output."""
+        scale, shift = (torch.as_tensor(one).to(self.bias) for one in (scale, shift))
         self.scale.detach().mul_(scale)
         self.bias.detach().mul_(scale).add_(shift)
 
@@ -109,13 +112,13 @@ class Network(nn.Module):
         if not self.kernel_head:
             return self.head(fields)
         numbers = head_kernels.NO_NUMBERS if batch.numbers is None else batch.numbers
-        out = empty(batch.size)
+        out = empty(batch.size, len(self.head.bias))
         matrix, index = array(fields.matrix), array(fields.index)
         head_kernels.score(matrix, index, numbers, self.kernel_head, out.numpy())
-        return out
+        return out.squeeze(1)
 
     def raw(self, examples: Examples) -> np.ndarray:
         """float32 raw outputs, never computed in a lower precision."""
         with usual_defaults(), torch.no_grad():
             parts = [self(batch).cpu().numpy() for batch in examples.batches(_BATCH)]
-        return np.concatenate([np.empty(0, np.float32), *parts])
+        return np.concatenate(parts) if parts else empty(0, len(self.head.bias)).squeeze(1).numpy()

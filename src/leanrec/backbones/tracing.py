@@ -45,16 +45,23 @@ class Sum:
     rectified: bool = False
     extra: _Extra | None = None
     """What is added to the first layer."""
+    readout: Tensor | None = None
 
     def __add__(self, other: "Sum | _Extra") -> "Sum":
         if isinstance(other, _Extra):
             fits = len(self.layers) == 1 and not (self.rectified or self.extra)
             return replace(self, extra=other) if fits else NotImplemented
         towers = [one for one in (self, other) if one.layers]
-        if len(towers) > 1 or any(one.rectified or len(one.layers[-1][1]) > 1 for one in towers):
+        readouts = [one.readout for one in (self, other) if one.readout is not None]
+        if len(towers) > 1 or len(readouts) > 1 or any(one.rectified for one in towers):
             return NotImplemented
-        terms = self.linear + other.linear, self.pairwise + other.pairwise
-        return Sum(*terms, self.layers + other.layers, extra=self.extra or other.extra)
+        return Sum(
+            self.linear + other.linear,
+            self.pairwise + other.pairwise,
+            self.layers + other.layers,
+            extra=self.extra or other.extra,
+            readout=next(iter(readouts), None),
+        )
 
     def relu_(self) -> "Sum":
         return replace(self, rectified=True) if self.layers else NotImplemented
@@ -72,7 +79,7 @@ class Sum:
         given = args[0]
         if function is not nn.functional.linear or given.linear or given.pairwise:
             return NotImplemented
-        if not given.rectified:
+        if not given.rectified or given.readout is not None:
             return NotImplemented
         return Sum(layers=(*given.layers, args[1:]), extra=given.extra)
 
@@ -89,6 +96,9 @@ class _Symbols:
     def pairwise(self) -> Sum:
         return Sum(pairwise=1)
 
+    def read_out(self, weights: Tensor) -> Sum:
+        return Sum(readout=weights)
+
     def products(self) -> _Extra:
         return _Extra("products")
 
@@ -101,6 +111,8 @@ def trace(backbone: Backbone, extras: bool = False) -> Sum | None:
     try:
         whole = backbone(_Symbols(backbone.shape.layout.numbers > 0)) + Sum()
     except (AttributeError, TypeError):
+        return None
+    if whole.layers and len(whole.layers[-1][1]) != backbone.shape.outputs:
         return None
     weights = [part for layer in whole.layers for part in layer]
     weights += [whole.extra.matrix] if whole.extra else []
@@ -118,4 +130,6 @@ def describe_sum(head: Head) -> Tree | None:
     places = {id(weight): at for at, weight in enumerate(head.parameters())}
     layers = [[places[id(part)] for part in layer] for layer in whole.layers]
     extra = {whole.extra.kind: places[id(whole.extra.matrix)]} if whole.extra else {}
+    if whole.readout is not None:
+        extra["readout"] = places[id(whole.readout)]
     return {"linear": whole.linear, "pairwise": whole.pairwise, "layers": layers, **extra}

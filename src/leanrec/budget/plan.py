@@ -75,15 +75,19 @@ def _columns(dataset: Dataset, options: TrainOptions) -> dict[str, str]:
     return {names[locate(name, names, "the features")]: _concrete(text) for name, text in given}
 
 
-def shapes(options: TrainOptions, model: str, first: int = 0) -> list[tuple[int, tuple[int, ...]]]:
+def shapes(
+    options: TrainOptions, model: str, outputs: int, first: int = 0
+) -> list[tuple[int, tuple[int, ...]]]:
     """The backbone's embedding sizes and hidden layers that the options allow, largest first."""
     backbone = backbone_named(model)
     fixed = next((method for method in methods(options) if method.dim), None)
     if fixed and (options.columns or options.dim not in (None, fixed.dim)):
         raise OptionError(f"{fixed.name} sets the size of every column's embedding to {fixed.dim}.")
+    # A backbone with no vectors has a linear weight for each output, as far as there is room.
+    most = 1024 if backbone.has_vectors else outputs - 1
     allowed = (
         (
-            ((fixed and fixed.dim) or options.dim or dim) * backbone.has_vectors,
+            min((fixed and fixed.dim) or options.dim or dim, most),
             (options.hidden or hidden) * backbone.has_hidden,
         )
         for dim, hidden in _SHAPES[first:]
@@ -113,7 +117,9 @@ def _recipes(dataset: Dataset, options: TrainOptions, model: str) -> list[Recipe
             l2=short(penalty / rows) if options.l2 is None else options.l2,
             epochs=options.epochs,
         )
-        for dim, hidden in shapes(options, model, 1 if dataset.catalogue else 2)
+        for dim, hidden in shapes(
+            options, model, dataset.objective.outputs, 1 if dataset.catalogue else 2
+        )
     ]
 
 

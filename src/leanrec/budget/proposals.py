@@ -8,7 +8,8 @@ import numpy as np
 from leanrec.dataset.counter_features import combined
 from leanrec.dataset.dataset import Dataset
 from leanrec.dataset.vocab.counts import Counts
-from leanrec.features.counters import LEVELS
+from leanrec.features.counters import LEVELS, levels
+from leanrec.features.schema import Schema
 
 _ROWS = 1_000_000
 _PAIRED_COLUMNS = 5
@@ -16,6 +17,7 @@ _CONTEXT_COLUMNS = 16
 _MOST_COUNTERS = 3
 _LEAST_GAIN = 0.01  # of the loss
 _MANY_IDS = 200
+_NO_USE = 0.5  # nats, over all the validation rows
 
 
 class Proposals:
@@ -55,6 +57,22 @@ class Proposals:
         )
         return self._dataset.world.broadcast(tuple(found))
 
+    def useless(self, schema: Schema, rises: np.ndarray, kept: Sequence[str]) -> tuple[str, ...]:
+        """The columns without which the validation loss would be no higher, `kept` aside.
+
+        `rises` is as `Fit.ablations` gives it. Some of many weak columns always look useless by
+        chance. So none is named unless those chosen on half of the rows are useless on the other.
+        """
+        names = [name for name in schema.names if name not in kept]
+        own = np.array([[field.columns == (name,) for field in schema.fields] for name in names])
+        halves = own.reshape(len(names), len(rises)) @ np.add.reduceat(
+            rises, [0, rises.shape[1] // 2], 1
+        )
+        harm = np.sum(halves[:, ::-1][halves < _NO_USE / 2])
+        chosen = [name for name, rise in zip(names, halves.sum(1), strict=True) if rise < _NO_USE]
+        is_sound = harm < _NO_USE * len(chosen) and len(chosen) < len(schema.names)
+        return self._dataset.world.broadcast(tuple(chosen) if is_sound else ())
+
     def _combinations(self) -> list[tuple[str, ...]]:
         """Pairs of the largest columns and, for each of the top two, its whole context."""
         order = list(self._codes).index
@@ -69,24 +87,27 @@ class Proposals:
     def _levels(self, columns: tuple[str, ...]) -> np.ndarray:
         counts = Counts(2)
         keys = combined(self._dataset, self._rows, columns)
-        counts.add(keys, np.ones(len(keys)), self._rows.labels)
+        counts.add(keys, np.ones(len(keys)), self._dataset.objective.high(self._rows.labels))
         rows, sums = counts.of(combined(self._dataset, self._dataset.valid, columns))
-        return self._dataset.objective.levels(rows, sums)
+        return levels(rows, sums)
 
     def counters(self, raw: np.ndarray) -> tuple[tuple[str, ...], ...]:
         """The counters whose levels explain the most of what the validation rows' `raw` misses.
 
-        Each is judged by what one Newton step for each of its levels would save.
+        Each is judged by what one Newton step for each of its levels would save on the first label.
         """
         valid = self._dataset.valid
-        objective = self._dataset.objective
-        raw = objective.calibrated(valid.labels, raw, valid.weights)
-        weights = np.ones(len(valid)) if valid.weights is None else valid.weights
-        found = {columns: self._levels(columns) for columns in self._combinations()}
+        whole = self._dataset.objective
+        raw = whole.calibrated(valid.labels, raw, valid.weights)
+        objective, rows, labels, raw, weights = next(whole.known(valid.labels, raw, valid.weights))
+        if objective.outputs > 1:
+            return ()
+        weights = np.ones(len(labels)) if weights is None else weights
+        found = {columns: self._levels(columns)[rows] for columns in self._combinations()}
         chosen = list[tuple[str, ...]]()
-        least = _LEAST_GAIN * (weights @ objective.loss(valid.labels, raw)) + LEVELS / 2
+        least = _LEAST_GAIN * (weights @ objective.loss(labels, raw)) + LEVELS / 2
         while found and len(chosen) < _MOST_COUNTERS:
-            grads = weights * objective.grad(valid.labels, raw)
+            grads = weights * objective.grad(labels, raw)
             hessians = weights * objective.hessian(raw)
             steps = {}
             gains = {}

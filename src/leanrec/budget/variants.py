@@ -1,11 +1,13 @@
-"""A dataset with counters added and columns dropped, as the options ask."""
+"""A dataset with counters added, and columns folded or dropped, as the options ask."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from leanrec.dataset.counter_features import count, with_counters
 from leanrec.dataset.dataset import Dataset
+from leanrec.dataset.joins.keeping import keep
 from leanrec.dataset.memory import Allowance
 from leanrec.dataset.vocab.counts import Counts
 from leanrec.errors import OptionError
@@ -29,6 +31,8 @@ def counts(
     for at, group in enumerate(options.counter or ()):
         if dataset.catalogue:
             raise OptionError("--counter is for labelled rows, and --user and --item for events.")
+        if dataset.objective.parts[0].outputs > 1:
+            raise OptionError("--counter counts high and low labels, and classes have no order.")
         names = tuple(
             singles[locate(name, singles, "the single-valued features")] for name in group
         )
@@ -50,11 +54,21 @@ def variant(
     schema = dataset.schema
     dropped = {schema.names[locate(name, schema.names, "the features")] for name in options.drop}
     needed = {name for group in (*schema.crosses, *schema.histories, *counted) for name in group}
+    needed |= {join.key for join in schema.joins or ()}
+    side = schema.joined
+    folded = {side[locate(name, side, "the --join tables")] for name in options.fold or ()}
+    dropped |= folded
     if dropped & needed or len(dropped) == len(schema.names) or (dropped and dataset.catalogue):
-        raise OptionError(f"The model cannot do without {', '.join(sorted(dropped))}.")
+        raise OptionError(
+            f"The model cannot do without {', '.join(sorted(dropped & needed or dropped))}."
+        )
     capacity = _COUNTER_SHARE * (options.budget or math.inf)
     capacity = 0.8 * len(within.encoded) if within else capacity
-    return with_counters(dataset.without(dropped), counted, capacity)
+    dataset = keep(dataset, dropped & set(side), options.budget is not None, options.min_count or 2)
+    if unused := [name for name in dataset.schema.names if name in dropped]:
+        dataset = dataset.without(unused)
+        dataset = replace(dataset, schema=dataset.schema.changed(dropped=unused))
+    return with_counters(dataset, counted, capacity)
 
 
 def seen_by(schema: Schema, counters: Counters | None, base: Schema, keys: Examples) -> Examples:

@@ -45,6 +45,9 @@ RowsOut = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="A .csv, .tsv, .jsonl or .parquet file, and not stdout."),
 ]
+Keep = Annotated[
+    list[str] | None, typer.Option(metavar="COLS", help="Columns to copy beside the scores.")
+]
 Device = Annotated[str | None, typer.Option(help=TrainOptions.model_fields["device"].description)]
 Threads = Annotated[int | None, typer.Option(min=1, max=1024, help="Processor threads to use.")]
 
@@ -165,27 +168,53 @@ def predict(
     model: ModelPath,
     data: Data,
     out: RowsOut = None,
-    keep: Annotated[
-        list[str] | None, typer.Option(metavar="COLS", help="Columns to copy beside the scores.")
-    ] = None,
+    keep: Keep = None,
     device: Device = None,
     threads: Threads = None,
     **given: Any,
 ) -> None:
-    """Score rows: a column `score`, in the input's order."""
+    """Score rows: a column `score`, or one for each output, in the input's order."""
     set_for_process(threads)
-    from leanrec.io.paths import check_output
     from leanrec.io.scores import write_scores
 
     loaded = leanrec.load(model, device)
     kept = comma_separated(",".join(keep or ()))
+    _prepare_rows(out, data, model)
+    with notes(True):
+        write_scores(loaded.score_batches(data, kept, **given), [*kept, *loaded.score_columns], out)
+
+
+def _prepare_rows(out: Path | None, *inputs: Any) -> None:
+    from leanrec.io.paths import check_output
+
     if out:
-        check_output(out, data, model)
+        check_output(out, *inputs)
         check_no_model(out)
     else:
         reconfigure_stdout(encoding="utf-8")  # rows are data, and must lose no character
+
+
+@app.command()
+@with_flags(FileOptions.model_fields)
+def explain(
+    model: ModelPath,
+    data: Data,
+    out: RowsOut = None,
+    keep: Keep = None,
+    device: Device = None,
+    threads: Threads = None,
+    **given: Any,
+) -> None:
+    """Say why each row scores as it does: a baseline and each column's part, which add up."""
+    set_for_process(threads)
+    from leanrec.io.scores import write_scores
+
+    loaded = _load_model_file(model, device)
+    kept = comma_separated(",".join(keep or ()))
+    _prepare_rows(out, data, model)
     with notes(True):
-        write_scores(loaded.score_batches(data, kept, **given), [*kept, "score"], out)
+        batches = loaded.explain_batches(data, kept, **given)
+        write_scores(batches, [*kept, *loaded.explanation_columns], out)
 
 
 @app.command()
@@ -194,8 +223,12 @@ def evaluate(
     model: ModelPath,
     data: Data,
     group: Annotated[str | None, _column("Also give the mean AUC within groups (GAUC).")] = None,
-    label: Annotated[str | None, _column("The label, if it has another name here.")] = None,
+    label: Annotated[str | None, _column("The labels, if they have other names here.")] = None,
     weight: Annotated[str | None, _column("Row weights.")] = None,
+    by: Annotated[str | None, _column("Also give the figures by its values, or days.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="An HTML page of quality and drift.")
+    ] = None,
     k: Annotated[int, typer.Option("-k", help="For events: the k of recall@k and NDCG@k.")] = 10,
     events: Earlier = None,
     exclude: Seen = None,
@@ -213,11 +246,11 @@ def evaluate(
         else:
             loaded = _load_model_file(model, device)
             given |= {"events": events, "exclude": exclude, "k": k}
-        result = loaded.evaluate(data, group, label=label, weight=weight, **given)
+        result = loaded.evaluate(data, group, label=label, weight=weight, by=by, out=out, **given)
     if as_json:
         show.as_json(result)
     else:
-        show.evaluation(result)
+        show.evaluation(result, by)
 
 
 @app.command()

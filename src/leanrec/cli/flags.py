@@ -10,26 +10,36 @@ import typer
 from leanrec.options import TrainOptions
 
 NOT_FLAGS = ("columns", "drop", "optimism", "distributed")
-_REPEATED = ("categorical", "numeric", "list", "ignore", "history", "cross", "counter")
+_REPEATED = (
+    "label",
+    "categorical",
+    "numeric",
+    "list",
+    "ignore",
+    "history",
+    "cross",
+    "counter",
+    "objective",
+)
 _METAVARS = {
-    "COL": "label weight group time user item",
-    "COLS": "categorical numeric list ignore names",
+    "COL": "weight group time user item",
+    "COLS": "label categorical numeric list ignore names fold",
     "A:B": "history cross counter",
-    "DATA": "valid items",
+    "DATA": "valid items join",
     "MODEL": "out",
     "SIZE": "budget memory",
     "DIR": "checkpoint",
     "LEVEL": "effort",
-    "NAME": "embedding model",
+    "NAME": "embedding model objective metric",
     "N": "dim batch_size min_count epochs seed threads negatives",
     "N,N": "hidden",
     "HOURS": "half_life",
-    "X": "lr l2 negative_rate",
+    "X": "lr l2 negative_rate tweedie_power",
 }
 _PANELS = {
-    "Result": "label user item out budget valid no_users repeats",
-    "Model": "effort embedding model dim hidden batch_size min_count lr l2 epochs counter "
-    "negatives negative_rate half_life",
+    "Result": "label objective user item out budget valid join no_users repeats",
+    "Model": "effort metric embedding model dim hidden batch_size min_count lr l2 epochs "
+    "counter fold negatives negative_rate half_life tweedie_power",
     "Run": "checkpoint memory seed threads device quiet",
 }
 
@@ -40,7 +50,7 @@ def _among(groups: dict[str, str], name: str, otherwise: str) -> str:
 
 def _flag(name: str) -> inspect.Parameter:
     field = TrainOptions.model_fields[name]
-    kind: Any = list[str] if name in _REPEATED else str
+    kind: Any = list[str] if name in (*_REPEATED, "join") else str
     metavar: str | None = _among(_METAVARS, name, "TEXT")
     if field.annotation is bool:
         kind = bool
@@ -75,6 +85,8 @@ def with_flags(names: Iterable[str]) -> Callable[[Callable[..., None]], Callable
         def run(**values: Any) -> None:
             for name in (flag.name for flag in flags if flag.name in _REPEATED):
                 values[name] = ",".join(values[name] or ()) or None
+            if "join" in values:
+                values["join"] = values["join"] or None
             command(**values)
 
         run.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]

@@ -5,18 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from leanrec.sizes import format_size
+from leanrec.results import TITLES, heading
+from leanrec.sizes import format_figure, format_size
 
-_METRICS = {
-    "auc": "AUC",
-    "gauc": "GAUC",
-    "log_loss": "Log loss",
-    "normalised_entropy": "Normalised entropy",
-    "calibration": "Calibration",
-    "recall": "Recall",
-    "ndcg": "NDCG",
-    "coverage": "Coverage",
-}
+_LISTED = 12  # columns, by importance
 
 
 def _safe(text: object) -> str:
@@ -31,8 +23,8 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]], words: int 
     from rich.table import Table
 
     grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for at, heading in enumerate(headings):
-        grid.add_column(heading, justify="left" if at < words else "right", overflow="fold")
+    for at, title in enumerate(headings):
+        grid.add_column(title, justify="left" if at < words else "right", overflow="fold")
     for row in rows:
         grid.add_row(*map(_safe, row))
     Console(markup=False, emoji=False, highlight=False).print(grid)
@@ -44,7 +36,25 @@ def as_json(result: object) -> None:
 
 
 def _line(title: str, text: object) -> None:
-    print(f"{title:<20}{_safe(text)}")
+    print(f"{_safe(title):<19} {_safe(text)}")
+
+
+def _figures(quality: Mapping[str, Any]) -> str:
+    return ", ".join(f"{TITLES[k]} {format_figure(v)}" for k, v in quality.items() if k in TITLES)
+
+
+def _columns(model: Mapping[str, Any]) -> None:
+    for key, names in model["folded"].items():
+        if names:
+            _line(f"Folded into {key}", ", ".join(names))
+    if model["dropped"]:
+        _line("Of no use", ", ".join(model["dropped"]))
+    used = [
+        f"{n} {share:.0%}" for n, share in model["importance"].items() if n not in model["dropped"]
+    ]
+    if used:
+        more = f", and {len(used) - _LISTED} more" if len(used) > _LISTED else ""
+        _line("Importance", ", ".join(used[:_LISTED]) + more)
 
 
 def _summary(model: Mapping[str, Any]) -> None:
@@ -53,11 +63,14 @@ def _summary(model: Mapping[str, Any]) -> None:
     recipe = recipe | {"hidden": ",".join(map(str, recipe["hidden"])), "columns": None}
     flags = [f"--{k.replace('_', '-')} {v}" for k, v in recipe.items() if v or k == "l2"]
     _line("Recipe", " ".join(flags))
-    figures = f"AUC {quality['auc']:.4f}, log loss {quality['log_loss']:.4f}"
     ranked = "recall@10 {:.4f}, NDCG@10 {:.4f}".format
     if "ndcg@10" in quality:
         figures = ranked(quality["recall@10"], quality["ndcg@10"])
+    else:
+        figures = _figures(quality) or "by label"
     _line("Validation", f"{figures} ({quality['rows']:,} rows)")
+    for name, own in quality.get("labels", {}).items():
+        _line(f"  {name}", _figures(own))
     if "ndcg@10" in quality:
         _line("Popular items", ranked(quality["popular_recall@10"], quality["popular_ndcg@10"]))
     if model["held_out_rows"]:
@@ -73,29 +86,57 @@ def trained(model: Mapping[str, Any], path: Path) -> None:
     roles: dict[str, list[str]] = {}
     for name, column in model["columns"].items():
         roles.setdefault(column["role"], []).append(name)
-    _line("Label", model["label"] or "none: events")
+    labels = ", ".join(f"{name} ({kind})" for name, kind in model["objectives"].items())
+    _line("Label", labels or "none: events")
     for role, names in roles.items():
         _line(f"Role: {role}", ", ".join(names))
+    _columns(model)
     _summary(model)
     _line("Saved", path)
 
 
-def evaluation(result: Mapping[str, Any]) -> None:
-    """What `evaluate` found."""
-    _line("Rows", f"{result['rows']:,}")
-    for key, value in result.items():
+def _quality(figures: Mapping[str, Any], popular: Mapping[str, Any] | None) -> None:
+    _line("Rows", f"{figures['rows']:,}")
+    for key, value in figures.items():
         metric, at, k = key.partition("@")
-        if metric in _METRICS and value is not None:
-            beside = f"   popular items {result['popular'][key]:.4f}" if "popular" in result else ""
-            _line(_METRICS[metric] + at + k, f"{value:.4f}{beside}")
+        if metric in TITLES and value is not None:
+            beside = f"   popular items {popular[key]:.4f}" if popular else ""
+            _line(heading(metric) + at + k, format_figure(value) + beside)
         elif metric == "auc":
             _line("AUC", "undefined: the rows have one class")
+
+
+def _slices(by: str, whole: Mapping[str, Any], slices: Mapping[str, Any]) -> None:
+    wanted = "auc gauc log_loss accuracy deviance rmse mae calibration".split()  # noqa: SIM905
+    metrics = [metric for metric in wanted if whole.get(metric) is not None]
+    print()
+    table(
+        [_safe(by), "Rows", *map(heading, metrics)],
+        (
+            [title, f"{one['rows']:,}", *(format_figure(one[metric]) for metric in metrics)]
+            for title, one in slices.items()
+        ),
+    )
+
+
+def evaluation(result: Mapping[str, Any], by: str | None = None) -> None:
+    """What `evaluate` found."""
+    for at, (name, figures) in enumerate(result.get("labels", {None: result}).items()):
+        if name is not None:
+            print(end="\n" * bool(at))
+            _line("Label", name)
+        _quality(figures, result.get("popular"))
+        if by:
+            slices = result["by"].items()
+            _slices(by, figures, {t: one["labels"][name] if name else one for t, one in slices})
     if "users" in result:
         _line("Users", f"{result['users']:,}, of whom {result['unknown_users']:,} are unknown")
         return
-    if shares := result["unseen"].items():
+    shares = result["unseen"], result["shift"]
+    if names := list(result["shift"] or result["unseen"]):
         print()
-        table(["Column", "IDs with no row"], ((name, f"{share:.1%}") for name, share in shares))
+        rows = ([n, *(f"{own[n]:.1%}" if n in own else "" for own in shares)] for n in names)
+        table(["Column", "Unseen", "Shift"], rows)
 
 
 def recommendations(rows: Sequence[Mapping[str, Any]]) -> None:
@@ -110,6 +151,7 @@ def recommendations(rows: Sequence[Mapping[str, Any]]) -> None:
 def inspection(model: Mapping[str, Any]) -> None:
     """What `inspect` found."""
     _summary(model)
+    _columns(model)
     _line("Engine", model["engine"])
     size = model["bytes"]
     columns = sorted(model["columns"].items(), key=lambda item: -item[1]["bytes"])
@@ -142,15 +184,16 @@ def inspection(model: Mapping[str, Any]) -> None:
 
 def comparison(result: Mapping[str, Any], page: Path) -> None:
     """What `compare` found."""
+    metric = result["metric"]
     table(
-        ["Method", "Budget", "Bytes", "AUC", "95% interval", "Seconds"],
+        ["Method", "Budget", "Bytes", heading(metric), "95% interval", "Seconds"],
         (
             (
                 one["embedding"],
                 format_size(one["budget"]),
                 f"{one['bytes']:,}",
-                f"{one['auc']:.4f}",
-                "{:.4f} to {:.4f}".format(*one["auc_interval"]),
+                format_figure(one[metric]),
+                " to ".join(map(format_figure, one[f"{metric}_interval"])),
                 f"{one['seconds']:.1f}",
             )
             for one in result["models"]

@@ -18,6 +18,7 @@ from leanrec.dataset.scan import Chunk, Scanned
 from leanrec.distributed.group import ProcessGroup
 from leanrec.kernels.ids.fingerprints import fold_cells, fold_lists
 
+STRATA = 2
 _STUDIED_ROWS = 300_000
 _LEAST_GROUPS = 10  # of repeated rows, to judge by
 _MULTIPLES = 0.9  # of the distinct rows. Chance gives at most a half.
@@ -114,7 +115,6 @@ def _are_habits(counts: np.ndarray) -> bool:
 def find(
     chunks: Iterable[tuple[Chunk, np.ndarray]],
     sample: Sequence[Scanned],
-    stratum_count: int,
     rows: int,
     world: ProcessGroup,
 ) -> Copies | None:
@@ -133,7 +133,7 @@ def find(
     prints, strata = map(np.concatenate, zip(*everyone, strict=True))
     distinct, groups = np.unique(prints, return_inverse=True)
     counts = np.array(
-        [np.bincount(groups[strata == at], None, len(distinct)) for at in range(stratum_count)]
+        [np.bincount(groups[strata == at], None, len(distinct)) for at in range(STRATA)]
     )
 
     most = np.array([_common_factor(own[own > 0]) for own in counts])
@@ -143,6 +143,6 @@ def find(
         expected = rows**2 * _probability_of_equality(sample)
         suspect = pairs > _BEYOND_CHANCE * expected and _seldom_disagree(counts)
         if suspect and not _are_habits(counts):
-            usual = [np.median(own[own > 1]) if own.max() > 1 else 1 for own in counts]
+            usual = [np.median(own[own > 1]) if own.max(initial=0) > 1 else 1 for own in counts]
             most = (_LARGEST_UNIT * np.array(usual)).astype(np.int64)
     return Copies(names, most) if most.max() > 1 else None

@@ -10,10 +10,11 @@ import numpy as np
 from leanrec.dataset.dataset import Dataset
 from leanrec.dataset.vocab.counts import Counts, trim
 from leanrec.dataset.vocab.vocabulary import RARE, Vocabulary
-from leanrec.features.counters import LEVELS, Counters
+from leanrec.features.counters import LEVELS, Counters, levels
 from leanrec.features.examples import Examples
 from leanrec.features.fields import combined_keys
-from leanrec.objectives import Objective
+from leanrec.objectives import Binary
+from leanrec.objectives.groups import smoothed_shares
 
 _KEY_BYTES = 2.75  # a fingerprint and a level
 _LEAST_GAIN = 0.001  # nats of training loss, for a combination to be worth storing
@@ -28,7 +29,7 @@ def combined(dataset: Dataset, examples: Examples, columns: Sequence[str]) -> np
 
 
 def count(dataset: Dataset, columns: Sequence[str], most: int, start: np.ndarray | None) -> Counts:
-    """The rows and summed labels of the `most` most frequent combinations, on all ranks.
+    """The rows and the high labels of the `most` most frequent combinations, on all ranks.
 
     `start` is what `Counts.array` gave for earlier rows.
     """
@@ -37,7 +38,7 @@ def count(dataset: Dataset, columns: Sequence[str], most: int, start: np.ndarray
         counts.add(start[0], *start[1:])
     for examples in dataset.train:
         keys = combined(dataset, examples, columns)
-        counts.add(keys, np.ones(len(keys)), examples.labels)
+        counts.add(keys, np.ones(len(keys)), dataset.objective.high(examples.labels))
         trim([counts], most, most // 2)
     counts.merge(dataset.world)
     counts.keep(counts.keys != RARE)
@@ -50,13 +51,15 @@ def _others(
 ) -> np.ndarray:
     """Each training example's level among the other rows, as a new row would find it."""
     rows, sums = counts.of(combined(dataset, examples, columns))
-    return np.where(rows > 0, dataset.objective.levels(rows - 1, sums - examples.labels), 0)
+    others = sums - dataset.objective.high(examples.labels)
+    return np.where(rows > 0, levels(rows - 1, others), 0)
 
 
-def _gains(objective: Objective, rows: np.ndarray, sums: np.ndarray) -> np.ndarray:
+def _gains(rows: np.ndarray, sums: np.ndarray) -> np.ndarray:
     """The nats that each level's examples save by not being taken for level 0's."""
     labels = sums / np.maximum(rows, 1)
-    raw = objective.raw_of(objective.smoothed_means(rows, sums))
+    objective = Binary()
+    raw = objective.raw_of(smoothed_shares(rows, sums))
     return rows * (objective.loss(labels, raw[:1]) - objective.loss(labels, raw)) - 1
 
 
@@ -79,12 +82,13 @@ def with_counters(
         return dataset
     seen = np.zeros((len(counted), 2, LEVELS))
     for examples in dataset.train:
+        high = dataset.objective.high(examples.labels)
         for own, (columns, counts) in zip(seen, counted.items(), strict=True):
             found = _others(dataset, examples, columns, counts)
-            own += np.bincount(found, None, LEVELS), np.bincount(found, examples.labels, LEVELS)
+            own += np.bincount(found, None, LEVELS), np.bincount(found, high, LEVELS)
     seen = dataset.world.all_reduce(seen)
-    whole = [dataset.objective.levels(*counts.sums) for counts in counted.values()]
-    gains = np.array([_gains(dataset.objective, rows, sums) for rows, sums in seen])
+    whole = [levels(*counts.sums) for counts in counted.values()]
+    gains = np.array([_gains(rows, sums) for rows, sums in seen])
     stored = np.array([np.bincount(level, None, LEVELS) for level in whole])
     kept = _worth_storing(gains, stored, capacity)
     masks = [own[level] for own, level in zip(kept, whole, strict=True)]

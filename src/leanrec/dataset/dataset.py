@@ -1,11 +1,14 @@
 """A log that is ready to train on."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from leanrec.dataset.bases import KeyBasis, of_buckets
+from leanrec.dataset.joins.reading import Joined
 from leanrec.dataset.shards import Shards
 from leanrec.dataset.vocab.vocabulary import Vocabulary
 from leanrec.distributed.group import SINGLE, ProcessGroup
@@ -13,7 +16,9 @@ from leanrec.features.catalogue import ITEM, Catalogue
 from leanrec.features.counters import Counters
 from leanrec.features.examples import Examples
 from leanrec.features.schema import Schema
+from leanrec.features.side_tables import SideTable
 from leanrec.objectives import Objective, objective_of
+from leanrec.storage import section
 
 
 def draw_negatives(examples: Examples, pool: np.ndarray, random: np.random.Generator) -> Examples:
@@ -46,8 +51,8 @@ class Dataset:
     valid: Examples
     rows: int
     """The training examples of all the ranks."""
-    mean_label: float
-    """Theirs, by weight."""
+    mean_targets: np.ndarray
+    """Theirs, by weight, for each output."""
     world: ProcessGroup = SINGLE
     source: str = ""
     """Text that changes with any cell that was read, on any rank."""
@@ -56,10 +61,33 @@ class Dataset:
     """For a log of events: the users and items."""
     held_out: HeldOut | None = None
     """None if the user gave the validation rows."""
+    joins: Sequence[Joined] = ()
+    """The side table of each of the schema's joins."""
+    side_tables: Sequence[SideTable] = ()
+    folded: Mapping[str, KeyBasis] = field(default_factory=dict)
+    """These two are what the model keeps of those, once that has been chosen."""
 
-    @property
+    @cached_property
     def objective(self) -> Objective:
         return objective_of(self.schema)
+
+    @cached_property
+    def bases(self) -> dict[int, KeyBasis]:
+        """For each vocabulary of buckets, or of keys with folded columns."""
+        schema = self.schema
+        found = ((c.name, self.folded.get(c.name) or of_buckets(c)) for c in schema.columns)
+        vocabs = schema.layout.vocabs
+        return {vocabs[schema.field_of(name)]: one for name, one in found if one and one.size}
+
+    def encoded_sections(self) -> dict[str, bytes]:
+        """Those of the model's file that are known before training."""
+        known = {"catalogue": self.catalogue, "counters": self.counters}
+        sections = {name: part.encoded for name, part in known.items() if part}
+        return sections | {"joins": self._encoded_joins} if self.side_tables else sections
+
+    @cached_property
+    def _encoded_joins(self) -> bytes:
+        return section.encode({"tables": [table.state() for table in self.side_tables]})
 
     @property
     def validates_in_sample(self) -> bool:
@@ -106,8 +134,8 @@ class Dataset:
             return self
         columns = [column for column in self.schema.columns if column.name not in names]
         schema = self.schema.changed(columns=columns)
-        fields = [self.schema.fields.index(field) for field in schema.fields]
-        vocabs = list(dict.fromkeys(self.schema.layout.vocabs[field] for field in fields))
+        fields = list(map(self.schema.fields.index, schema.fields))
+        vocabs = list(dict.fromkeys(self.schema.layout.vocabs[at] for at in fields))
         numbers = [self.schema.continuous_columns.index(c) for c in schema.continuous_columns]
         kept = np.repeat(np.isin(range(len(self.vocabulary.hashed)), vocabs), self.vocabulary.sizes)
         codes = np.cumsum(kept, dtype=np.int32) - np.int32(1)
@@ -115,7 +143,8 @@ class Dataset:
         def narrowed(examples: Examples) -> Examples:
             continuous = [examples.numbers[:, at] for at in numbers if examples.numbers is not None]
             rest = Examples.of(schema.layout, list(map(examples.field, fields)), continuous)
-            return replace(rest.translate(codes), labels=examples.labels, weights=examples.weights)
+            rest = replace(rest, labels=examples.labels, weights=examples.weights)
+            return replace(rest.translate(codes), groups=examples.groups)
 
         return replace(
             self.mapped(narrowed),

@@ -35,17 +35,16 @@ class Unsplit(NamedTuple):
     weighted: np.ndarray
     """A mask of the sample's rows that weigh anything."""
     chunks: Iterable[tuple[Chunk, np.ndarray]]
-    """This rank's, each with its rows' strata."""
-    stratum_count: int
+    """This rank's, each with its rows' strata: `Objective.high`."""
     world: ProcessGroup
     updating: bool
     """Whether these are an update's rows, which may well be of one day or group."""
 
 
-def _at_random(share: float, stratum_count: int) -> Holdout:
+def _at_random(share: float) -> Holdout:
     def mask(chunk: Chunk, strata: np.ndarray, random: np.random.Generator) -> np.ndarray:
         held = np.zeros(len(strata), bool)
-        for stratum in range(stratum_count):
+        for stratum in range(copies.STRATA):
             rows = np.flatnonzero(strata == stratum)
             count = min(max(round(len(rows) * share), 1), max(len(rows) - 1, 0))
             held[random.choice(rows, count, replace=False)] = True
@@ -63,7 +62,7 @@ def _whole_originals(found: copies.Copies, share: float, seed: int, alone: bool)
             return lots < share
         bars = []
         for stratum in range(len(found.most)):
-            distinct = np.unique(lots[strata == stratum])
+            distinct = np.unique(lots[strata == stratum]) if stratum in strata else [0]
             bars.append(distinct[min(max(round(len(distinct) * share), 1), len(distinct) - 1)])
         return lots < np.array(bars)[strata]
 
@@ -138,7 +137,7 @@ def choose(log: Unsplit, features: Sequence[Column], options: DataOptions) -> Ho
             "Give --valid, --group (such as the user) or --time."
         )
     compared = [columns[feature.name] for feature in features]
-    if copied := copies.find(log.chunks, compared, log.stratum_count, rows, log.world):
+    if copied := copies.find(log.chunks, compared, rows, log.world):
         alone = log.world.size == 1 and sample.share == 1
         return _whole_originals(copied, share, options.seed, alone)
-    return _at_random(share, log.stratum_count)
+    return _at_random(share)

@@ -10,30 +10,36 @@ import pyarrow as pa
 
 from leanrec.dataset import holdout
 from leanrec.dataset.dataset import Dataset, HeldOut
+from leanrec.dataset.infer.amounts import LabelCounts
+from leanrec.dataset.infer.roles import describe
 from leanrec.dataset.infer.schema import (
     declared_roles,
     in_own_spelling,
     infer_schema,
 )
+from leanrec.dataset.joins.reading import Joined, SideSource, open_sides
 from leanrec.dataset.memory import Allowance
-from leanrec.dataset.sample import draw
+from leanrec.dataset.sample import Sample, draw
 from leanrec.dataset.scan import Chunk, scan, separators
 from leanrec.dataset.shards import Shards
 from leanrec.dataset.vocab import numbering
 from leanrec.dataset.vocab.vocabulary import Vocabulary
 from leanrec.distributed.group import SINGLE, ProcessGroup
-from leanrec.errors import DataError
+from leanrec.errors import DataError, OptionError
 from leanrec.features import cells as reading
 from leanrec.features.cells import in_column
 from leanrec.features.examples import Examples
-from leanrec.features.schema import MAX_COLUMNS, Schema
+from leanrec.features.names import plain
+from leanrec.features.schema import MAX_COLUMNS, Column, Join, Schema
 from leanrec.io.paths import all_files
 from leanrec.io.sources import Source
 from leanrec.io.spill import SpillFile, spill_examples
-from leanrec.objectives import objective_of
+from leanrec.objectives import Objective, objective_of
+from leanrec.objectives.inference import check_varied, read_labels
 from leanrec.options import DataOptions
 
 _GONE = 0.1  # of an occurrence
+_ABSENT_KEYS = 200_000  # of a side table, that may get a row though the log lacks them
 
 _log = logging.getLogger(__name__)
 
@@ -45,6 +51,7 @@ class Earlier(NamedTuple):
     vocabulary: Vocabulary
     fade: Callable[[int], float]
     """From the number of new rows to the share of the old counts that is left."""
+    side_tables: Sequence[pa.Table] = ()
 
     def entries(self, rows: int) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each vocabulary's keys and faded counts, without those that have faded away."""
@@ -67,22 +74,41 @@ class Reading:
     earlier: Earlier | None = None
 
 
-def _columns(source: Source, options: DataOptions, kept: Schema | None) -> dict[str, str | None]:
-    """The columns to scan, with their list separators."""
-    splitting = [*filter(None, (options.group, options.time))] if options.valid is None else []
+def _scanned(
+    source: Source, names: Sequence[str], options: DataOptions, kept: Schema | None
+) -> dict[str, str | None]:
+    """Those of the columns `names` that are to be scanned, with their list separators."""
     if kept:
-        others = dict.fromkeys(filter(None, (options.label, options.weight, *splitting)))
-        return others | {c.name: c.separator if c.role == "list" else None for c in kept.columns}
+        features = (kept.by_name.get(name) for name in names)
+        return {c.name: c.separator if c.role == "list" else None for c in features if c}
     declared = declared_roles(options, source)
-    names = [
-        name
-        for name in source.names
-        if name.strip() and (declared.get(name) != "ignored" or name in splitting)
-    ]
+    names = [name for name in names if name.strip() and declared.get(name) != "ignored"]
     if len(names) > MAX_COLUMNS:
         raise DataError(f"There are {len(names):,} columns, and the limit is {MAX_COLUMNS:,}.")
     lists = {name for name, role in declared.items() if role == "list"}
-    return separators(source, names, lists, {*declared, *splitting} - lists)
+    singles = {*declared, options.group, options.time} - lists
+    return separators(source, names, lists & set(names), singles) if names else {}  # type: ignore[arg-type]
+
+
+def _columns(
+    source: Source, options: DataOptions, kept: Schema | None, sides: Sequence[SideSource]
+) -> dict[str, str | None]:
+    """The log's columns to scan, with their list separators."""
+    splitting = [options.group, options.time] if options.valid is None else []
+    others = [*options.labels, options.weight, *splitting, options.validation_group]
+    own = [n for n in kept.names if n not in kept.joined or source.has(n)] if kept else source.names
+    features = _scanned(source, own, options, kept)
+    declared = declared_roles(options, source) if not kept else {}
+    for side in sides:
+        if (role := declared.get(side.key, "categorical")) != "categorical":
+            raise OptionError(f"Column {side.key!r} cannot be both a key of --join and {role}.")
+        if shared := [name for name in side.names if name in others]:
+            raise DataError(
+                f"Column {shared[0]!r} must come from the log alone, and not {side.where}."
+            )
+    singles = dict.fromkeys(filter(None, others))
+    columns = singles | features if kept else features | {n: features.get(n) for n in singles}
+    return columns | dict.fromkeys(side.key for side in sides)
 
 
 class _Log:
@@ -105,9 +131,11 @@ class _Log:
     def read(self, source: Source, columns: dict[str, str | None], into: list[Chunk]) -> None:
         world = self.how.world
         most = self.how.allowance.chunk
-        batches = source.filled_batches(
-            list(columns), [str(self.options.label)], rank=world.rank, world_size=world.size
-        )
+        labels = self.options.labels
+        required = labels if len(labels) == 1 else ()
+        for name in labels:
+            source.name(name)
+        batches = source.filled_batches(list(columns), required, world.rank, world.size)
         for chunk in scan(batches, columns, self._advance, most):
             into.append(chunk)
             if self.how.checksums:
@@ -127,22 +155,47 @@ class _Log:
             return reading.weights(column.cells, decimal)[column.codes]
 
     def labels(self, chunk: Chunk, schema: Schema) -> np.ndarray:
-        assert schema.label
-        with in_column(schema.label.name):
-            column = chunk[schema.label.name]
-            return objective_of(schema).read(column.cells)[column.codes]
+        objective = objective_of(schema)
+        columns = [chunk[name] for name in schema.label_names]
+        read = read_labels(objective, [column.cells for column in columns])
+        return objective.joined([own[one.codes] for own, one in zip(read, columns, strict=True)])
 
-    def settle(self, source: Source) -> "_Settled":
+    def _join(self, sample: Sample, sides: Sequence[SideSource]) -> list[Column]:
+        """Give the sample and every chunk the side tables' columns. Gives the keys' columns."""
+        keys = []
+        for side in sides:
+            column = sample.columns[side.key]
+            if self.how.earlier:
+                key = self.how.earlier.schema.by_name[side.key]
+            else:
+                counts = LabelCounts.unlabelled(np.bincount(column.codes, None, len(column.keys)))
+                with in_column(side.key):
+                    key = describe(column, counts, "categorical", self.options)
+            side.match(key, column, must=not self.how.earlier)
+            keys.append(key)
+            sample.columns.update(side.columns_for(sample.columns))
+            for chunk in (*self.train, *self.valid):
+                side.attach(chunk)
+        return keys
+
+    def settle(self, source: Source, sides: Sequence[SideSource]) -> "_Settled":
         """Decide all that a sample of the rows can."""
         options = self.options
         how = self.how
         earlier = how.earlier
-        sample = draw(self.train, self.valid, str(options.label), how.allowance.chunk, how.world)
+        sample = draw(self.train, self.valid, options.labels, how.allowance.chunk, how.world)
+        keys = self._join(sample, sides)
         schema = (
             earlier.schema.written_as(options)
             if earlier
-            else infer_schema(sample, source, options, how.continuous)
+            else infer_schema(sample, source, options, how.continuous, keys)
         )
+        if sides and not earlier:
+            columns = (tuple(n for n in side.names if n in schema.by_name) for side in sides)
+            joins = [
+                Join(key=one.key, columns=own) for one, own in zip(sides, columns, strict=True)
+            ]
+            schema = schema.changed(joins=joins)
         weights = np.ones(len(sample.given))
         decimal = options.decimal
         if options.weight:
@@ -155,10 +208,8 @@ class _Log:
         rule = None
         if options.valid is None:
             objective = objective_of(schema)
-            chunks = ((one, objective.strata(self.labels(one, schema))) for one in self.train)
-            unsplit = holdout.Unsplit(
-                sample, weights > 0, chunks, objective.stratum_count, how.world, earlier is not None
-            )
+            chunks = ((one, objective.high(self.labels(one, schema))) for one in self.train)
+            unsplit = holdout.Unsplit(sample, weights > 0, chunks, how.world, earlier is not None)
             rule = holdout.choose(unsplit, schema.columns, options)
         # While the whole log is in memory, a method that hashes can have even the rarest keys. A
         # checkpoint counts them too, since they may come again.
@@ -184,7 +235,7 @@ class _Log:
             labels = self.labels(chunk, settled.schema)
             if settled.rule:
                 random = np.random.default_rng([self.options.seed, self.how.world.rank, at])
-                strata = objective_of(settled.schema).strata(labels)
+                strata = objective_of(settled.schema).high(labels)
                 yield chunk, labels, ~settled.rule.mask(chunk, strata, random)
             else:
                 yield chunk, labels, learned
@@ -210,16 +261,24 @@ def _thinned(strata: np.ndarray, share: float, random: np.random.Generator) -> n
 class _Pile:
     """Examples, chunk after chunk, and their totals. With a `spill_file`, they are kept there."""
 
-    def __init__(self, spill_file: SpillFile | None) -> None:
+    def __init__(self, objective: Objective, spill_file: SpillFile | None) -> None:
+        self._objective = objective
         self._spill_file = spill_file
         self._chunks = list[Examples]()
-        self.totals = np.zeros(4)
-        """The rows and the sum of their labels, and both again by weight."""
+        self.rows = 0
+        self.sums = np.zeros((2, objective.outputs))
+        """As `Objective.target_sums` gives them."""
+        self.extremes = [np.empty((0, len(objective.parts)), np.float32)]
+        """Each label's least and greatest value in each chunk, among rows that weigh anything."""
 
     def add(self, examples: Examples) -> None:
         labels = examples.labels
         weights = np.ones(len(labels)) if examples.weights is None else examples.weights
-        self.totals += len(labels), labels.sum(), weights.sum(), (weights * labels).sum()
+        self.rows += len(labels)
+        self.sums += self._objective.target_sums(labels, weights)
+        if len(weighted := labels[weights > 0]):
+            weighted = weighted.reshape(len(weighted), -1)
+            self.extremes.append(np.array([np.fmin.reduce(weighted), np.fmax.reduce(weighted)]))
         self._chunks.append(
             spill_examples(examples, self._spill_file) if self._spill_file else examples
         )
@@ -238,8 +297,8 @@ def _encode(log: _Log, settled: _Settled, numbers: numbering.Numbering) -> Datas
     spared = sum(world.gather(sum(int(np.sum(~mask)) for *_, mask in log.split(settled))))
     random = np.random.default_rng([options.seed, world.rank])
     spill_file = SpillFile(log.how.allowance.buffer // 2) if log.spilled else None
-    train = _Pile(spill_file)
-    held = _Pile(spill_file)
+    train = _Pile(objective, spill_file)
+    held = _Pile(objective, spill_file)
     valids = []
     counts, held_counts = np.zeros((2, len(numbers.vocabulary.keys)))
     for chunk, labels, training in log.split(settled):
@@ -256,31 +315,36 @@ def _encode(log: _Log, settled: _Settled, numbers: numbering.Numbering) -> Datas
             replace(part, labels=labels[own], weights=None if weights is None else weights[own])
             for part, own in zip(unlabelled, parts, strict=True)
         )
+        if name := options.validation_group:
+            groups = chunk[name].keys[chunk[name].codes[other_rows]]
         chunk.readers.clear()  # this was its last use, and the examples can have its memory
         train.add(examples)
         if settled.rule:
             others.count_ids(held_counts)
             held.add(others)
+        if name:
+            others = replace(others, groups=groups)
         if spared > settled.most_valid:
-            strata = objective.strata(others.labels)
+            strata = objective.high(others.labels)
             others = others.take(_thinned(strata, settled.most_valid / spared, random))
         valids.append(others)
         del examples, unlabelled
 
     valid = Examples.join([part for own in world.gather(valids) for part in own])
-    rows, total, weight, weighted_total = world.all_reduce(train.totals).tolist()
-    objective.check_varied(rows, total, "training", "Give more rows, or --valid.")
-    objective.check_varied(weight, weighted_total, "weighted training", "Check --weight.")
+    rows = sum(world.gather(train.rows))
+    totals, weights_of_totals = world.all_reduce(train.sums)
+    extremes = objective.joined(list(np.vstack(world.gather(np.vstack(train.extremes))).T))
+    weighted = "weighted " * bool(options.weight)
+    mend = "Check --weight." if options.weight else "Give more rows, or --valid."
+    check_varied(objective, extremes, f"{weighted}training", mend)
+    counted = valid.labels if valid.weights is None else valid.labels[valid.weights > 0]
     mend = "Give more rows, or other rows as --valid."
-    objective.check_varied(len(valid), valid.labels.sum(), "validation", mend)
-    if valid.weights is not None:
-        weighted = valid.labels[valid.weights > 0]
-        objective.check_varied(len(weighted), weighted.sum(), "weighted validation", mend)
+    check_varied(objective, counted, f"{weighted}validation", mend)
     shard_count = max(len(log.train), 1)
-    empty = valid.slice(0, 0)
+    empty = replace(valid.slice(0, 0), groups=None)
     held_out = None
     if settled.rule:
-        figures = f"{spared:,} of {rows + spared:,.0f}"
+        figures = f"{spared:,} of {rows + spared:,}"
         _log.info("Held out %s rows for validation: %s.", figures, settled.rule.rule)
         held_out = HeldOut(held.shards(shard_count, empty), spared, world.all_reduce(held_counts))
     return Dataset(
@@ -288,12 +352,34 @@ def _encode(log: _Log, settled: _Settled, numbers: numbering.Numbering) -> Datas
         replace(numbers.vocabulary, counts=world.all_reduce(counts)),
         train.shards(shard_count, empty),
         valid,
-        int(rows),
-        weighted_total / weight,
+        rows,
+        totals / np.maximum(weights_of_totals, 1e-30),
         world,
         repr(world.gather(log.checksums)),
         held_out=held_out,
     )
+
+
+def _with_side_keys(
+    admitted: list[np.ndarray], schema: Schema, joins: Sequence[Joined]
+) -> list[np.ndarray]:
+    for joined in joins:
+        vocab = schema.layout.vocabs[schema.field_of(joined.key)]
+        absent = joined.keys[~np.isin(joined.keys, admitted[vocab])]
+        admitted[vocab] = np.concatenate([admitted[vocab], absent[:_ABSENT_KEYS]])
+    return admitted
+
+
+def _sides_of(kept: Schema, sides: list[SideSource]) -> list[SideSource]:
+    """An update's tables, in the order of the model's joins. The last given for a key counts."""
+    by_key = {plain(side.key): side for side in sides}
+    joins = {plain(join.key): join for join in kept.joins or ()}
+    if unknown := by_key.keys() - joins.keys():
+        raise OptionError(f"The model joins no table on {min(unknown)!r}. To add one, train anew.")
+    for key, join in joins.items():
+        by_key[key].key = join.key
+        by_key[key].names = list(join.columns)
+    return [by_key[key] for key in joins]
 
 
 def read_dataset(
@@ -301,24 +387,36 @@ def read_dataset(
 ) -> Dataset:
     """Read a labelled log. `advance` is told of each batch of rows."""
     kept = how.earlier.schema if how.earlier else None
-    hints = [*kept.names, str(options.label)] if kept else options.named()
+    if kept:
+        options = options.model_copy(update={"label": tuple(kept.label_names)})
+    label = options.labels[0]
+    hints = [*kept.names, *options.labels] if kept else options.named()
     commas = kept.written_as(options).commas_with(options.weight) if kept else None
     header = kept.header if kept else ()
-    apart = all_files(options.valid)
-    source = Source(data, hints, options, options.label, header, apart, commas)
+    source = Source(data, hints, options, label, header, all_files(options.valid), commas)
     if not source.names:
         raise DataError(f"There are no rows in {source.where}.")
-    options = options if kept else in_own_spelling(options, source)
-    columns = _columns(source, options, kept)
+    if how.earlier and kept:
+        tables = [*how.earlier.side_tables, *options.join]
+        sides = _sides_of(kept, [SideSource(one, source, options, commas) for one in tables])
+    else:
+        sides = open_sides(options.join, source, options)
+        names = [*source.names, *(n for side in sides for n in side.names if not source.has(n))]
+        options = in_own_spelling(options, names, source.where)
+    columns = _columns(source, options, kept, sides)
     log = _Log(options, how, advance)
+    for side in sides:
+        own = _scanned(side.source, side.names, options, kept)
+        log.checksums.append(
+            side.read(own | {name: columns[name] for name in own.keys() & columns})
+        )
     log.read(source, columns, log.train)
     if options.valid is not None:
-        hints = [*(name for name in columns if name != options.label), str(options.label)]
-        valid = Source(
-            options.valid, hints, options, options.label, source.supplied_header, (), commas
-        )
+        hints = [*(name for name in columns if name != label), label]
+        valid = Source(options.valid, hints, options, label, source.supplied_header, (), commas)
         log.read(valid, columns, log.valid)
-    settled = log.settle(source)
+    settled = log.settle(source, sides)
+    joins = [side.joined(settled.schema) for side in sides]
     rows = sum(how.world.gather(sum(one.rows for one in log.train)))
     earlier = how.earlier.entries(rows) if how.earlier else []
     pa.default_memory_pool().release_unused()
@@ -327,9 +425,10 @@ def read_dataset(
     admitted = numbering.admit(
         settled.schema, log.chunks(), earlier, settled.least_count, most, how.world
     )
+    admitted = _with_side_keys(admitted, settled.schema, joins)
     numbers = numbering.Numbering(settled.schema, admitted, settled.hashed)
     dataset = _encode(log, settled, numbers)
     for vocab, (keys, counts) in enumerate(earlier):
         np.add.at(dataset.vocabulary.counts, numbers.codes(vocab, keys), counts)
     pa.default_memory_pool().release_unused()
-    return replace(dataset, schema=kept) if kept else dataset
+    return replace(dataset, schema=kept or dataset.schema, joins=joins)

@@ -11,6 +11,7 @@ from leanrec.dataset.scan import Chunk, Scanned
 from leanrec.distributed.group import ProcessGroup
 from leanrec.features import cells as reading
 from leanrec.features import times
+from leanrec.features.labels import MAX_CLASSES
 from leanrec.kernels.compiler.jit import in_parallel
 
 _SPELLINGS = 64
@@ -46,7 +47,11 @@ def _part(chunk: Chunk, rows: np.ndarray | None, name: str) -> Scanned:
 
 
 def draw(
-    train: Sequence[Chunk], valid: Sequence[Chunk], label: str, most: int, world: ProcessGroup
+    train: Sequence[Chunk],
+    valid: Sequence[Chunk],
+    labels: Sequence[str],
+    most: int,
+    world: ProcessGroup,
 ) -> Sample:
     """The same sample on every rank, at a cost of at most `most`. A small log is taken whole."""
     chunks = [*train, *valid]
@@ -60,8 +65,9 @@ def draw(
         if not whole:
             # Each class is in the sample, however rare.
             kept = random.random(chunk.rows) < share
-            codes = chunk[label].codes
-            kept[[np.argmax(codes == code) for code in range(min(codes.max(), 7) + 1)]] = True
+            for codes in (chunk[label].codes for label in labels):
+                if codes.max() <= 2 * MAX_CLASSES:
+                    kept[np.unique(codes, return_index=True)[1]] = True
             rows = np.flatnonzero(kept)
         taken = in_parallel(partial(_part, chunk, None if whole else rows), chunk.readers)
         parts.append((taken, np.full(len(rows), at >= len(train))))

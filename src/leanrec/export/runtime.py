@@ -9,18 +9,16 @@ from typing import Any, NoReturn
 
 import numpy as np
 import onnxruntime
-import pyarrow as pa
 
 from leanrec.errors import ModelFileError, OptionError
 from leanrec.export import metadata
 from leanrec.features.catalogue import HISTORY, ITEM
-from leanrec.features.cells import Cells
 from leanrec.features.examples import Ragged
 from leanrec.features.schema import Inputs, Schema
 from leanrec.host.forking import abandon, after_fork
 from leanrec.host.threads import usable_threads
 from leanrec.io.sources import Source
-from leanrec.kernels.ids.hashing import MISSING, PADDING
+from leanrec.kernels.ids.hashing import PADDING
 from leanrec.modelfile.migration import schema_of_version_1
 from leanrec.objectives import objective_of
 from leanrec.runtime.engine import Engine
@@ -29,13 +27,6 @@ from leanrec.sizes import format_size
 from leanrec.storage import container
 
 _KEYS = 32_768  # in one run, whose tensors then stay small
-
-
-def _padded(lists: Ragged) -> np.ndarray:
-    lengths = np.diff(lists.offsets)
-    out = np.full((len(lengths), lengths.max(initial=1)), PADDING)
-    out[np.arange(out.shape[1]) < lengths[:, None]] = lists.items
-    return out
 
 
 _live: weakref.WeakSet[onnxruntime.InferenceSession] = weakref.WeakSet()
@@ -80,6 +71,7 @@ class OnnxEngine(Engine):
                 raise ModelFileError(f"{name} is from a newer leanrec. Upgrade leanrec.")
             described = json.loads(zlib.decompress(base64.b64decode(notes[metadata.SCHEMA])))
             self.schema = Schema(**(schema_of_version_1(described) if version == 1 else described))
+            self._objective = objective_of(self.schema)
 
     @property
     def _session(self) -> onnxruntime.InferenceSession:
@@ -91,9 +83,7 @@ class OnnxEngine(Engine):
     def raw(self, inputs: Inputs, unseen: np.ndarray | None) -> np.ndarray:
         for column in self.schema.columns:
             if column.role == "time":
-                seconds = np.floor(inputs[column.name])
-                whole = np.nan_to_num(seconds).astype(np.int64)
-                inputs = inputs | {column.name: np.where(np.isnan(seconds), MISSING, whole)}
+                inputs = inputs | {column.name: metadata.whole_seconds(inputs[column.name])}
         lengths = [np.diff(one.offsets) for one in inputs.values() if isinstance(one, Ragged)]
         rows = len(lengths[0] if lengths else next(iter(inputs.values())))
         step = _KEYS // (len(inputs) + sum(int(one.max()) for one in lengths)) + 1
@@ -101,15 +91,13 @@ class OnnxEngine(Engine):
         for first in range(0, rows, step):
             last = min(first + step, rows)
             feed = {
-                name: _padded(one.slice(first, last))
+                name: one.slice(first, last).padded(PADDING)
                 if isinstance(one, Ragged)
                 else one[first:last]
                 for name, one in inputs.items()
             }
             parts.append(self._session.run(None, feed)[0])
-        # The graph applies the link, and a float32 prediction can round to the end of its range.
-        predictions = np.concatenate(parts).astype(np.float64).clip(1e-12, 1 - 1e-12)
-        return objective_of(self.schema).raw_of(predictions)
+        return self._objective.raw_of(np.concatenate(parts).astype(np.float64))
 
 
 class ExportedModel(Scorer):
@@ -130,12 +118,8 @@ class ExportedModel(Scorer):
         """A retriever's rows need a user or a history, and not both."""
         names = self._schema.names
         if not self._retrieves or all(map(source.has, names)):
-            return names
+            return super()._needed(source)
         return names[ITEM:] if source.has(names[HISTORY]) else names[:HISTORY]
-
-    def _complete(self, cells: Cells) -> Cells:
-        size = len(next(iter(cells.values())))
-        return dict.fromkeys(self._schema.names, pa.nulls(size)) | cells
 
     def __repr__(self) -> str:
         return f"<leanrec ONNX model, {format_size(self.nbytes)}>"

@@ -1,5 +1,6 @@
 """Encoded rows, and the batches that a network takes."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -76,6 +77,13 @@ class Ragged(NamedTuple):
     def at(self, one: int) -> np.ndarray:
         """The items of one list."""
         return self.items[self.offsets[one] : self.offsets[one + 1]]
+
+    def padded(self, padding: int) -> np.ndarray:
+        """`[lists, longest]`, with at least one column."""
+        lengths = np.diff(self.offsets)
+        out = np.full((len(lengths), lengths.max(initial=1)), padding)
+        out[np.arange(out.shape[1]) < lengths[:, None]] = self.items
+        return out
 
     def owners(self) -> np.ndarray:
         """The list that each item is in."""
@@ -167,10 +175,12 @@ class Examples:
     """`[rows, single-ID fields]`"""
     lists: list[Ragged]
     labels: np.ndarray
-    """float32. Zeros, for rows that are only to be scored."""
+    """As `objectives` has them. Zeros, for rows that are only to be scored."""
     weights: np.ndarray | None = None
     numbers: np.ndarray | None = None
     """float32 `[rows, continuous features]`"""
+    groups: np.ndarray | None = None
+    """For validation by GAUC: a key for each row."""
 
     @classmethod
     def of(
@@ -200,7 +210,8 @@ class Examples:
 
     def _arrays(self) -> dict[str, np.ndarray]:
         """Those that have an entry for each row."""
-        named = {name: getattr(self, name) for name in ("singles", "labels", "weights", "numbers")}
+        names = ("singles", "labels", "weights", "numbers", "groups")
+        named = {name: getattr(self, name) for name in names}
         return {name: values for name, values in named.items() if values is not None}
 
     def changed(self, rows: Callable[[Any], Any], lists: Callable[[Ragged], Ragged]) -> Self:
@@ -257,8 +268,10 @@ class Examples:
         starts = sizes.cumsum(1)
         every = np.empty(places[-1, -1], self.singles.dtype)
         columns = places.take(layout.singles, 1)
-        labels = np.empty(len(picks), self.labels.dtype)
-        take_columns(self.singles, self.labels, picks, bounds, columns, every, labels)
+        labels = np.empty((len(picks), *self.labels.shape[1:]), self.labels.dtype)
+        width = math.prod(labels.shape[1:])
+        given, picked = (one.reshape(len(one), width) for one in (self.labels, labels))
+        take_columns(self.singles, given, picks, bounds, columns, every, picked)
         for at, own in enumerate(ranges):
             ids = every[places[at, 0] : places[at, -1]]
             for field, ragged in zip(layout.lists, lists[at], strict=True):

@@ -5,6 +5,13 @@ from collections.abc import Sequence
 
 from leanrec.errors import DataError, choices
 
+ID_WORDS = {"id", "ids", "uid", "code", "zip", "zipcode", "key", "sku", "ip", "token", "type"}
+ID_WORDS |= {"user", "item", "userid", "itemid", "category"}
+_TIME_WORDS = {"ts", "at", "on", "hour", "day", "dt", "when", "epoch", "unix", "utc", "millis"}
+_TIME_WORDS |= {"created", "updated", "modified", "t", "tstamp", "moment"}
+_TIME_ENDINGS = ("time", "date", "stamp")
+_SPAN_WORDS = {"duration", "elapsed", "latency", "spent", "diff", "delta", "gap", "total", "count"}
+
 
 def typed(name: str) -> tuple[str, str | None]:
     """`user_id:token`, as RecBole's headers have it, as a name and a type."""
@@ -20,6 +27,14 @@ def plain(name: str) -> str:
 def words(name: str) -> list[str]:
     """The words of `eventTime` or `event_time`, in lower case. There is always one."""
     return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)] or [""]
+
+
+def is_like_a_time(name: str) -> bool:
+    """`eventTime`, `ts_ms` and `date_added` are. `time_id` and `time_spent` are not."""
+    own = words(name)
+    if own[-1] in {*ID_WORDS, "candidate"} or _SPAN_WORDS.intersection(own):
+        return False
+    return any(word in _TIME_WORDS or word.endswith(_TIME_ENDINGS) for word in own)
 
 
 def place_of(name: str, columns: Sequence[str]) -> int | None:

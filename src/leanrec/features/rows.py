@@ -19,6 +19,7 @@ from leanrec.errors import DataError
 from leanrec.features import epochs, ids
 from leanrec.features.cells import cell_number, cell_text
 from leanrec.features.examples import Ragged
+from leanrec.features.names import plain
 from leanrec.features.schema import MAX_LIST_LENGTH, Column, Inputs, Schema
 from leanrec.kernels.ids.hashing import CELL_END, ITEM_END, KIND, joined_keys
 
@@ -93,6 +94,9 @@ class RowReader:
             for c in self.ids
         ]
         self._kinds = np.array(kinds, KIND)
+        self._optional = dict.fromkeys(schema.joined)
+        self._names = set(schema.names)
+        self._plain = set(map(plain, schema.joined))
         self._tidied = any(ids.is_tidied(column.holds) for column in self.ids)
         self._respelled = any(column.holds in ("duration", "interval") for column in schema.columns)
 
@@ -100,6 +104,10 @@ class RowReader:
         """The rows, or None unless they are a list of dicts that have only the usual cells."""
         if self._respelled or type(rows) is not list or set(map(type, rows)) != {dict}:
             return None
+        if self._optional:
+            if any(plain(str(name)) in self._plain for name in set().union(*rows) - self._names):
+                return None  # a side table's column, under another spelling
+            rows = [self._optional | row for row in rows]
         try:
             cells = list(chain.from_iterable(map(self._pick, rows)))
             step = len(self.ids)

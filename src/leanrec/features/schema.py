@@ -1,6 +1,6 @@
 """What a model reads from a raw row, and how each column becomes keys."""
 
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -13,9 +13,9 @@ from leanrec.features import durations, epochs, ids, lists, times
 from leanrec.features.cells import Cells, in_column
 from leanrec.features.counters import Counters
 from leanrec.features.examples import Examples, Layout, Ragged
-from leanrec.features.labels import Label
+from leanrec.features.fields import field_keys
+from leanrec.features.labels import MAX_LABELS, Label
 from leanrec.kernels.ids.buckets import bucket_keys
-from leanrec.kernels.ids.hashing import crossed
 from leanrec.options import FileOptions
 
 Role = Literal["categorical", "numeric", "list", "time"]
@@ -36,6 +36,8 @@ class Column(BaseModel):
     """What the cells were in training. Without it, an ID that is not `whole` is its very text."""
     edges: tuple[float, ...] = ()
     """A number's or a time's key is how many of these it is at least."""
+    span: tuple[float, float] | None = None
+    """The range of a numeric column in training. It does not bear on a score."""
     separator: Annotated[str, StringConstraints(min_length=1, max_length=1)] = "|"
     """What stands between a list's items in text."""
     decimal: reading.Decimal | None = None
@@ -123,6 +125,18 @@ class Field(NamedTuple):
     is_list: bool = False
 
 
+class Join(BaseModel):
+    """A side table: the column that is its key, and what became of its other columns."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    key: str
+    columns: tuple[str, ...]
+    """Features of the model. Their values are stored by key, and a row may bring its own."""
+    folded: tuple[str, ...] = ()
+    """What these said is in the key's own vectors, and no row is read for them."""
+
+
 class Schema(BaseModel):
     """A model's columns and the fields made from them."""
 
@@ -134,7 +148,10 @@ class Schema(BaseModel):
     """Each list column that shares the vocabulary of a target column, and that column."""
     counters: tuple[tuple[str, ...], ...] = ()
     """The columns of each counter. Their fields come last."""
-    label: Label | None = None
+    labels: tuple[Label, ...] = ()
+    joins: tuple[Join, ...] | None = None
+    dropped: tuple[str, ...] | None = None
+    """Columns that the search found of no use."""
     header: tuple[str, ...] = ()
     """The names of the training file's columns, if it had no header."""
     continuous: bool = False
@@ -145,6 +162,9 @@ class Schema(BaseModel):
         roles = {column.name: column.role for column in self.columns}
         if (
             not 0 < len(self.columns) == len(roles)
+            or len(self.labels) > MAX_LABELS
+            or any(roles.get(join.key) != "categorical" for join in self.joins or ())
+            or not set(self.joined) <= set(roles)
             or any(len(group) < 2 for group in self.counters)
             or any(roles.get(n, "list") == "list" for g in self.crosses + self.counters for n in g)
             or any(list(column.edges) != sorted(column.edges) for column in self.columns)
@@ -165,7 +185,9 @@ class Schema(BaseModel):
         if not (given := {name: value for name, value in given.items() if value is not None}):
             return self
         columns = tuple(column.model_copy(update=given) for column in self.columns)
-        return self.changed(columns=columns)
+        mark = {"decimal": dialect.decimal} if dialect.decimal else {}
+        labels = tuple(label.model_copy(update=mark) for label in self.labels)
+        return self.changed(columns=columns, labels=labels)
 
     @property
     def decimal(self) -> reading.Decimal | None:
@@ -176,12 +198,22 @@ class Schema(BaseModel):
     def commas_with(self, weight: str | None = None) -> list[str]:
         """The columns in which the text `1.234` may be over a thousand, with any `weight`."""
         features = [column.name for column in self.columns if column.may_group_with_points]
+        features += [label.name for label in self.labels if label.decimal == ","]
         return [*features, weight] if weight and self.decimal == "," else features
 
     @property
     def names(self) -> list[str]:
-        """The columns that a row must have."""
+        """The columns that it reads."""
         return [column.name for column in self.columns]
+
+    @property
+    def joined(self) -> list[str]:
+        """Those that a row need not have, as a side table gives them."""
+        return [name for join in self.joins or () for name in join.columns]
+
+    @property
+    def label_names(self) -> list[str]:
+        return [label.name for label in self.labels]
 
     @cached_property
     def vocabularies(self) -> list[list[Field]]:
@@ -211,7 +243,16 @@ class Schema(BaseModel):
 
     def field_of(self, column: str) -> int:
         """The number of a column's first field."""
-        return [field.columns for field in self.fields].index((column,))
+        return self._first_fields[column,]
+
+    @cached_property
+    def _first_fields(self) -> dict[tuple[str, ...], int]:
+        return {field.columns: at for at, field in reversed(list(enumerate(self.fields)))}
+
+    def number_of(self, field: Field) -> Column | None:
+        """The numeric or time column that alone makes the field, if one does."""
+        column = self.by_name[field.columns[0]]
+        return column if len(field.columns) == 1 and column.role in ("numeric", "time") else None
 
     @property
     def continuous_columns(self) -> list[Column]:
@@ -239,9 +280,6 @@ class Schema(BaseModel):
             c.name: c.buckets(inputs[c.name]) if c.role in ("numeric", "time") else [inputs[c.name]]
             for c in self.columns
         }
-        fields = [reduce(crossed, (parts[n][f.part] for n in f.columns)) for f in self.fields]
-        for counter, field in enumerate(range(-len(self.counters), 0)):
-            assert counters
-            fields[field] = counters.of(counter, fields[field]).astype(np.int64)
+        fields = field_keys(self, lambda name, part: parts[name][part], counters)
         numbers = [column.continuous(inputs[column.name]) for column in self.continuous_columns]
         return Examples.of(self.layout, fields, numbers)

@@ -82,10 +82,11 @@ def _write_text(
 def write_scores(
     batches: Iterator[pa.RecordBatch], names: Sequence[str], path: Path | None
 ) -> None:
-    """Write to `path`, all or nothing, or as CSV to stdout."""
+    """Write to `path`, all or nothing, or as CSV to stdout. `names` serve if there is no batch."""
     # Most faults show in the first batch, and then nothing should have been written.
     first = next(batches, None) or pa.record_batch([pa.array([], pa.float64())] * len(names), names)
     rows = itertools.chain([first], batches)
+    names = first.schema.names
     if path is None:
         _write_text(rows, names, sys.stdout, ".csv")
         return

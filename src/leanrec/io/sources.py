@@ -39,6 +39,14 @@ def _usable(cells: pa.Array) -> pa.Array:
     return cells if kind == cells.type else cells.cast(kind)
 
 
+def _empty_rows(cells: Cells) -> np.ndarray:
+    empty = np.ones(len(next(iter(cells.values()))), bool)
+    for values in cells.values():
+        if empty.any():
+            empty &= blank(values)
+    return empty
+
+
 def _all_names(parts: Sequence[File | Frame]) -> list[str]:
     """The first part's columns, and then those that only later ones have."""
     names = list(parts[0].names)
@@ -80,6 +88,7 @@ class Source:
         self._parts = [part for part in self._parts if part.names] or self._parts[:1]
         self.names = _all_names(self._parts)
         first = self._parts[0]
+        self.in_memory = not paths
         self.where = first.where if len(self._parts) == 1 else ", ".join(map(str, paths))
         self.kinds = first.kinds if isinstance(first, File) else {}
         """The types that a RecBole header gives."""
@@ -195,12 +204,18 @@ class Source:
                 with in_column(name):
                     if not (gaps := blank(cells[name])).any():
                         continue
-                    empty = np.logical_and.reduce([blank(values) for values in cells.values()])
+                    empty = _empty_rows(cells)
                     if len(unfilled := numbers[gaps & ~empty]):
                         raise DataError(
                             f"row {unfilled[0]:,} of {where} has no value. Mend or remove it"
                         )
                 cells = {name: values.filter(~empty) for name, values in cells.items()}
                 numbers = numbers[~empty]
+            if not required:
+                filled = ~_empty_rows(cells)
+                cells = (
+                    cells if filled.all() else {n: one.filter(filled) for n, one in cells.items()}
+                )
+                numbers = numbers[filled]
             if len(numbers):
                 yield cells

@@ -58,6 +58,7 @@ def accounts(model: ModelFile, size: int) -> Accounts:
         methods = model.methods
     counters = schema.fields[len(schema.fields) - len(schema.counters) :]
     columns: dict[str, ColumnBytes] = {}
+    joined = {name: join.key for join in schema.joins or () for name in join.columns}
     for fields, (embedder, place) in zip(schema.vocabularies, places, strict=True):
         spent = spending[embedder]
         first, *others = fields
@@ -70,6 +71,8 @@ def accounts(model: ModelFile, size: int) -> Accounts:
             "keys": spent.keys[place],
             "rows": spent.rows[place],
         }
+        if first.columns[0] in joined and len(first.columns) == 1:
+            columns[first.name]["joined_on"] = joined[first.columns[0]]
         for history in others:
             columns[history.name] = {
                 **columns[first.name],
@@ -83,7 +86,7 @@ def accounts(model: ModelFile, size: int) -> Accounts:
         "keys": sum(sum(spent.keys) for spent in spending),
         "rows": sum(sum(spent.rows) for spent in spending),
         "shared_embedding": sum(spent.shared for spent in spending),
-        **{name: model.sizes.get(name, 0) for name in ("dense", "catalogue", "counters")},
+        **{name: model.sizes.get(name, 0) for name in ("dense", "catalogue", "counters", "joins")},
     }
     parts["header"] = size - sum(parts.values())
     return {"parts": cast(Parts, parts), "columns": columns}

@@ -12,8 +12,8 @@ from leanrec.options import UPDATE_OPTIONS, TrainOptions
 from leanrec.storage.atomic import replacing
 
 _TITLE = "# Written by leanrec. Give it to `leanrec train DATA --out MODEL` as --config.\n"
-_OF_THE_RUN = {"out", "checkpoint", "quiet", "distributed", "device", "valid", "items"}
-_OF_THE_UPDATE = {*UPDATE_OPTIONS, "l2", "drop", "optimism"}
+_OF_THE_RUN = {"out", "checkpoint", "quiet", "distributed", "device", "valid", "items", "join"}
+_OF_THE_UPDATE = {*UPDATE_OPTIONS, "l2", "drop", "fold", "optimism"}
 
 _log = logging.getLogger(__name__)
 
@@ -29,10 +29,12 @@ def _value(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def paths(options: TrainOptions) -> dict[str, str]:
+def paths(options: TrainOptions) -> dict[str, Any]:
     """The options that name other rows by a path."""
     given = {"valid": options.valid, "items": options.items}
-    return {k: os.fspath(v) for k, v in given.items() if isinstance(v, str | os.PathLike)}
+    found = {k: os.fspath(v) for k, v in given.items() if isinstance(v, str | os.PathLike)}
+    joined = [os.fspath(one) for one in options.join if isinstance(one, str | os.PathLike)]
+    return found | {"join": joined} if joined else found
 
 
 def _toml(values: dict[str, Any]) -> str:

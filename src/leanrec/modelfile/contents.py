@@ -11,9 +11,12 @@ from leanrec.errors import ModelFileError
 from leanrec.features.catalogue import ITEM, Catalogue
 from leanrec.features.counters import Counters
 from leanrec.features.schema import Schema
+from leanrec.features.side_tables import SideTable
 from leanrec.modelfile.encoder import RETRIEVER, Encoder
 from leanrec.modelfile.migration import from_version_1
+from leanrec.modelfile.profile import Profile
 from leanrec.modelfile.recipe import StoredRecipe
+from leanrec.objectives import Objective, objective_of
 from leanrec.storage import container, section
 from leanrec.storage.keyindex import KeyIndex
 from leanrec.storage.packed import PackedRows, UniformRows
@@ -22,18 +25,23 @@ from leanrec.storage.sparse import SparseRows  # noqa: F401 (importing a kind of
 from leanrec.storage.tiered import TieredRows  # noqa: F401
 
 RECORDED = ("rows", "auc", "log_loss", "training_rows", "float32_bytes", "held_out_rows")
-"""The figures that a file keeps about its own training. The first three are of validation."""
+"""The figures that a file keeps about its own training. The first three are of validation.
+
+Under another objective, its own two metrics stand for the AUC and the log loss. Those of further
+labels follow at the end.
+"""
 
 RANKED = ("recall@10", "ndcg@10", "popular_recall@10", "popular_ndcg@10")
 """The further figures of a retriever's validation."""
 
 _RATES = ("lr", "l2")
 _PARTS = {
-    "about": {"schema", "recipe", "methods", "numbers", "ranked"},
+    "about": {"schema", "recipe", "methods", "numbers", "ranked", "profile"},
     "dense": {"bits", "shapes", "codes", "floats", "sum", "settings", "side", "encoder"},
     "embedding": {"layer", "keys", "tables", "weights"},
     "users": {"layer", "keys", "tables"},
     "counters": {"keys", "levels"},
+    "joins": {"tables"},
     "catalogue": {
         *("ids", "popularity", "users", "histories", "history_length", "features", "feature_count"),
         *("attributes", "time", "repeats", "leaders"),
@@ -42,12 +50,28 @@ _PARTS = {
 """The sections that this release reads, and what each may hold."""
 
 
+def headline_keys(schema: Schema) -> list[str]:
+    """The keys among the figures of each label's two metrics, in the order of the labels."""
+    further = range(2, 2 * len(schema.labels))
+    return [*RECORDED[1:3], *(f"metric {at}" for at in further)]
+
+
+def recorded_keys(schema: Schema) -> list[str]:
+    """Those of all the figures, but for a retriever's `RANKED`."""
+    return [*RECORDED, *headline_keys(schema)[2:]]
+
+
 def describe(
-    schema: Schema, recipe: StoredRecipe, methods: list[str], figures: dict[str, float]
+    schema: Schema,
+    recipe: StoredRecipe,
+    methods: list[str],
+    figures: dict[str, float],
+    profile: Tree | None = None,
 ) -> Tree:
     """The section `about`. `methods` are in the order of their embedders."""
     # Floats go in an array, so that the section's size is known before their values are.
-    numbers = [*(getattr(recipe, name) for name in _RATES), *(figures[name] for name in RECORDED)]
+    numbers = [getattr(recipe, name) for name in _RATES]
+    numbers += [figures[name] for name in recorded_keys(schema)]
     ranked = [figures[name] for name in RANKED] if recipe.model == RETRIEVER else []
     return {
         "schema": schema.model_dump(exclude_none=True),
@@ -55,6 +79,7 @@ def describe(
         **({"methods": methods} if len(methods) > 1 else {}),
         "numbers": np.array(numbers, np.float64),
         **({"ranked": np.array(ranked, np.float64)} if ranked else {}),
+        **({"profile": profile} if profile else {}),
     }
 
 
@@ -111,6 +136,13 @@ class ModelFile:
     """A retriever's. Its one embedder takes item numbers for keys."""
     users: StoredEmbedder | None
     """A retriever's query for each known user."""
+    side_tables: list[SideTable]
+    """Those of the joins that have stored columns."""
+    profile: Profile | None
+
+    @cached_property
+    def objective(self) -> Objective:
+        return objective_of(self.schema)
 
     @cached_property
     def choices(self) -> list[int]:
@@ -172,8 +204,9 @@ class ModelFile:
             if version == 1:
                 from_version_1(trees)
             about = trees["about"]
-            numbers = dict(zip((*_RATES, *RECORDED), about["numbers"].tolist(), strict=True))
             schema = Schema(**about["schema"])
+            keys = *_RATES, *recorded_keys(schema)
+            numbers = dict(zip(keys, about["numbers"].tolist(), strict=True))
             recipe = StoredRecipe(**about["recipe"], **{key: numbers.pop(key) for key in _RATES})
             catalogue = None
             if "catalogue" in trees:
@@ -185,6 +218,11 @@ class ModelFile:
             counters = None
             if schema.counters:
                 counters = Counters.from_state(trees["counters"], len(schema.counters))
+            joins = [join for join in schema.joins or () if join.columns]
+            states = zip(trees["joins"]["tables"] if joins else [], joins, strict=True)
+            profile = None
+            if "profile" in about:
+                profile = Profile.from_state(about["profile"], schema, objective_of(schema).outputs)
             has_side = catalogue is not None and catalogue.features is not None
             model = cls(
                 version,
@@ -200,6 +238,8 @@ class ModelFile:
                 {key: len(part) for key, part in sections.items()},
                 encoder,
                 StoredEmbedder.from_state(trees["users"]) if "users" in trees else None,
+                [SideTable.from_state(state, join, schema) for state, join in states],
+                profile,
             )
             model._check()
         return model

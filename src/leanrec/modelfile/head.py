@@ -2,14 +2,15 @@
 
 The section's `sum` says how many times the linear and the pairwise term count. Its `layers` are the
 places of each tower layer's matrix and bias among the weights. `products` or `numbers` is the place
-of a matrix that adds those inputs to the first layer. The first two weights are the bias and the
-scale of the whole.
+of a matrix that adds those inputs to the first layer, and `readout` that of the two terms' weights
+for several outputs. The first two weights are each output's bias and scale.
 """
 
 import numpy as np
 
 from leanrec.kernels.compiler.simd import WIDE
 from leanrec.kernels.forward.head import Head
+from leanrec.kernels.forward.readout import NO_READOUT
 from leanrec.modelfile.contents import ModelFile
 from leanrec.storage.section import expect
 from leanrec.storage.weights import unpack_weights
@@ -25,7 +26,11 @@ def kernel_head(model: ModelFile) -> Head | None:
     if (terms := model.dense.get("sum")) is None:
         return None
     weights = unpack_weights(model.dense, model.dense["shapes"])
-    bias, scale = (expect(weight, "f4", 1).item() for weight in weights[:2])
+    outputs = model.objective.outputs
+    bias, scale = (expect(weight, "f4", outputs).astype(float) for weight in weights[:2])
+    readout = NO_READOUT
+    if "readout" in terms:
+        readout = expect(weights[terms["readout"]], "f4", outputs, -1)
     fields = len(model.schema.fields)
     dim = model.recipe.dim
     layers = [(weights[matrix], weights[offset]) for matrix, offset in terms["layers"]]
@@ -39,7 +44,8 @@ def kernel_head(model: ModelFile) -> Head | None:
         inputs = len(expect(matrix, "f4", len(expect(offset, "f4", -1)), inputs))
     if (
         model.width - dim not in ((1,) if terms["linear"] else (0, 1))
-        or (layers and (len(layers) < 2 or inputs != 1))
+        or (layers and (len(layers) < 2 or inputs != outputs))
+        or readout.shape[1] not in (0, model.width, model.width + dim)
         or not all(matrix.size for matrix, _ in layers)
     ):
         raise ValueError("weights that do not match the columns")
@@ -49,7 +55,8 @@ def kernel_head(model: ModelFile) -> Head | None:
         dim,
         given.get("products", 0),
         given.get("numbers", 0),
-        np.array([bias, scale * terms["linear"], scale * terms["pairwise"], scale]),
+        np.column_stack([bias, scale * terms["linear"], scale * terms["pairwise"], scale]),
         np.array([len(offset) for _, offset in layers], np.int64),
         np.concatenate([*hidden, *last, np.empty(0, np.float32)]),
+        readout,
     )

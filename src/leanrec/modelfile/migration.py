@@ -5,6 +5,7 @@ module says what those were when the version was released, so it never follows t
 """
 
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from leanrec.storage.section import Tree
 
 _SCHEMA = {"crosses": [], "histories": [], "counters": [], "header": [], "continuous": False}
 _COLUMN = {"role": "categorical", "whole": False, "edges": [], "separator": "|"}
-_LABEL = {"positive": "1", "negative": "0"}
+_LABEL = {"objective": "binary", "positive": "1", "negative": "0"}
 _CATALOGUE: Tree = {
     "history_length": 20,
     "attributes": None,
@@ -34,9 +35,10 @@ _SUMS = {  # the linear term, the pairwise term and a tower
 
 
 def schema_of_version_1(stored: Tree) -> Tree:
-    """The schema of a model or an export, with nothing left out."""
+    """The schema of a model, an export or a checkpoint, with nothing left out."""
     schema = _SCHEMA | stored | {"columns": [_COLUMN | column for column in stored["columns"]]}
-    return schema | {"label": _LABEL | stored["label"]} if "label" in stored else schema
+    label: Any = schema.pop("label", None)
+    return schema | {"labels": [_LABEL | label] if label else []}
 
 
 def _sum(schema: Schema, recipe: StoredRecipe) -> Tree:

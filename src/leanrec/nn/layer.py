@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from leanrec.host.registry import is_ours, register
+from leanrec.nn.basis import SharedVectors
 from leanrec.nn.rows import Rows
 from leanrec.ops.bags import take
 
@@ -29,6 +30,7 @@ class FusedLookup(NamedTuple):
     """A look-up that is `exp(log_gains[vocabulary]) * mask[rows] * table(rows)`.
 
     With `s`, of the table's shape, the last factor is `shrink(table(rows), s(rows), offset)`.
+    `shared` turns that factor into the vectors that it is part of.
     """
 
     table: Rows
@@ -36,6 +38,7 @@ class FusedLookup(NamedTuple):
     mask: Tensor | None = None
     s: Rows | None = None
     offset: Tensor | None = None
+    shared: SharedVectors | None = None
 
 
 class Layer(nn.Module):

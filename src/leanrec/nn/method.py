@@ -1,7 +1,7 @@
 """The contract of an embedding method: how a layer is sized to a budget, trained and frozen."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Protocol
 
@@ -10,6 +10,7 @@ import torch
 from pydantic import BaseModel, ConfigDict, ValidationError
 from torch import Tensor
 
+from leanrec.dataset.bases import KeyBasis
 from leanrec.dataset.vocab.vocabulary import Vocabulary
 from leanrec.distributed.group import ProcessGroup
 from leanrec.errors import OptionError, choices
@@ -41,6 +42,8 @@ class Site:
     """How many steps a fit will take, if `--epochs` fixes that."""
     unit: int = 0
     """How many of a row's first floats are read as a vector of unit length, as a retriever does."""
+    bases: Mapping[int, KeyBasis] = field(default_factory=dict)
+    """For some vocabularies: what their keys have in common, for a method that can use it."""
 
     @property
     def budgeted(self) -> bool:

@@ -1,6 +1,5 @@
-"""A label of two classes, read as 0 and 1: the logistic link and the log loss."""
+"""A label of two classes, or the probability of one: the logistic link and the log loss."""
 
-import math
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -9,17 +8,19 @@ import pyarrow.compute as pc
 
 from leanrec.errors import DataError
 from leanrec.features import cells as reading
-from leanrec.features import counters
 from leanrec.features.labels import Label
 from leanrec.kernels.forward.link import LOGISTIC
-from leanrec.objectives.metrics import Weights, auc, group_aucs
-from leanrec.objectives.objective import Objective
+from leanrec.objectives import numbers
+from leanrec.objectives.metrics import RankedRows, Tally, auc, average_precision, ratio
+from leanrec.objectives.single import SingleLabel, listing
+from leanrec.options import DataOptions
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _POSITIVE = ("1", "true", "yes", "t", "y")
 _NEGATIVE = ("0", "-1", "false", "no", "f", "n")
+_EVENT = Label(name="event", positive="1", negative="0")
 
 
 def _spelling(cells: pa.Array) -> pa.Array:
@@ -28,48 +29,72 @@ def _spelling(cells: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(words, r"^\+?(-?\d+)([.,]0*)?$", r"\1")
 
 
-def _listing(values: list[str]) -> str:
-    more = ", ..." if len(values) > 6 else ""
-    return ", ".join(repr(value[:40]) for value in values[:6]) + more
+def is_yes_or_no(cells: pa.Array) -> bool:
+    """Whether the distinct cells are 0 and 1, true and false or the like, in any spellings."""
+    values = set(_spelling(cells[:1000]).to_pylist())
+    if not values <= {*_POSITIVE, *_NEGATIVE} or {"-1", "0"} <= values:
+        return False
+    return len({value in _POSITIVE for value in values}) == 2
 
 
-class Binary(Objective):
+def has_two_classes(cells: pa.Array) -> bool:
+    """Whether the distinct cells have at most two, however they are spelled."""
+    return len(_spelling(cells[:1000]).unique()) <= 2 or is_yes_or_no(cells)
+
+
+class Binary(SingleLabel):
     """A raw output is a logit, and a prediction is the probability of the positive class."""
 
     kind = "binary"
     link = LOGISTIC
     loss_name = "log loss"
-    stratum_count = 2
-    concordances = staticmethod(group_aucs)
+    kept_metrics = "auc", "log_loss"
+
+    def __init__(self, label: Label = _EVENT) -> None:
+        super().__init__(label)
 
     @classmethod
-    def infer(cls, name: str, cells: pa.Array, positive: str | None) -> Self:
-        """The objective of the label whose distinct values are `cells`."""
+    def _soft(cls, name: str, cells: pa.Array, counts: np.ndarray, options: DataOptions) -> Self:
+        label, values = numbers.described(name, cls.kind, cells, counts, options)
+        if not ((values >= 0) & (values <= 1)).all():
+            raise DataError(
+                f"it runs from {values.min():g} to {values.max():g}, and a binary label has two "
+                "classes, or probabilities from 0 to 1. Check --label and --objective"
+            )
+        return cls(label)
+
+    @classmethod
+    def infer(cls, name: str, cells: pa.Array, counts: np.ndarray, options: DataOptions) -> Self:
+        positive = options.positive
+        if positive is None and reading.number_share(cells) == 1 and not has_two_classes(cells):
+            return cls._soft(name, cells, counts, options)
         values = sorted(set(_spelling(cells).to_pylist()))
-        if positive is None and values and set(values) <= {*_POSITIVE, *_NEGATIVE}:
-            classes = {"1" if value in _POSITIVE else "0" for value in values}
-            if len(classes) == 2 and not {"-1", "0"} <= set(values):
-                return cls(Label(name=name))
+        chosen = _spelling(pa.array([positive or ""]))[0].as_py()
+        among_several = len(options.labels) > 1 and chosen not in values
+        if (positive is None or among_several) and is_yes_or_no(cells):
+            return cls(Label(name=name, positive="1", negative="0"))
         if len(values) < 2:
-            found = f"only one class, {_listing(values)}" if values else "no values"
+            found = f"only one class, {listing(values)}" if values else "no values"
             raise DataError(f"it has {found}, and a label needs two. Check --label and the data")
         if len(values) > 2:
             raise DataError(
-                f"it has {len(values):,} classes ({_listing(values)}), and a label must have two. "
-                "Check --label, or map the values to 0 and 1"
+                f"it has {len(values):,} classes ({listing(values)}), and a binary label must have "
+                "two. Check --label, or give --objective multiclass"
             )
-        chosen = _spelling(pa.array([positive or ""]))[0].as_py()
+        if positive is None and all(value.startswith(("0.", "0,")) for value in values):
+            return cls._soft(name, cells, counts, options)
         if chosen not in values:
-            raise DataError(f"its classes are {_listing(values)}. Name one with --positive")
+            raise DataError(f"its classes are {listing(values)}. Name one with --positive")
         (other,) = set(values) - {chosen}
         return cls(Label(name=name, positive=chosen, negative=other))
 
     def read(self, cells: pa.Array) -> np.ndarray:
-        """float32: 1 for a positive and 0 for a negative."""
+        """1 for a positive and 0 for a negative."""
         label = self.label
-        assert label
+        if label.positive is None or label.negative is None:
+            return numbers.read(cells, label, 0, 1).astype(np.float32)
         distinct = reading.text(cells).dictionary_encode()
-        meanings: dict[str, int] = {}
+        meanings: dict[str, float] = dict.fromkeys(reading.NOT_A_NUMBER, np.nan)
         for spellings, opposites in ((_POSITIVE, _NEGATIVE), (_NEGATIVE, _POSITIVE)):
             if label.positive in spellings and label.negative in opposites:
                 meanings |= dict.fromkeys(spellings, 1) | dict.fromkeys(opposites, 0)
@@ -82,24 +107,15 @@ class Binary(Objective):
             )
         return np.array([meanings[word] for word in words], np.float32)[distinct.indices.to_numpy()]
 
-    def strata(self, labels: np.ndarray) -> np.ndarray:
-        return labels.astype(np.int64)
+    def is_high(self, labels: np.ndarray) -> np.ndarray:
+        return labels > (0.5 if self.label.mean is None else self.label.mean)
 
-    def check_varied(self, rows: float, total: float, which: str, mend: str) -> None:
-        if not 0 < total < rows:
-            raise DataError(f"The {which} rows do not hold both of the label's classes. {mend}")
-
-    def predict_torch(self, raw: "Tensor") -> "Tensor":
+    def means_torch(self, raw: "Tensor") -> "Tensor":
         return raw.sigmoid()
 
-    def raw_of(self, means: Any) -> Any:
+    def raw_of(self, predictions: np.ndarray, margin: float = 1e-12) -> np.ndarray:
+        means = predictions.clip(margin, 1 - margin)
         return np.log(means / (1 - means))
-
-    def baseline(self, mean: float) -> float:
-        return float(self.raw_of(min(max(mean, 1e-6), 1 - 1e-6)))
-
-    def sampling_shift(self, negative_rate: float) -> float:
-        return math.log(negative_rate)
 
     def loss(self, labels: np.ndarray, raw: np.ndarray) -> np.ndarray:
         logits = raw.astype(np.float64)
@@ -108,32 +124,19 @@ class Binary(Objective):
     def variance(self, means: Any) -> Any:
         return means * (1 - means)
 
-    def metrics(
-        self, labels: np.ndarray, raw: np.ndarray, weights: Weights = None
-    ) -> dict[str, float | None]:
-        """Rows, AUC, log loss, that over the base rate's, and predicted over actual positives."""
-        rate = float(np.average(labels.astype(np.float64), weights=weights))
-        loss = self.mean_loss(labels, raw, weights)
-        entropy = -rate * np.log(rate) - (1 - rate) * np.log1p(-rate) if 0 < rate < 1 else None
-        predicted = float(np.average(self.predict(raw), weights=weights))
+    def _figures(self, labels: np.ndarray, raw: np.ndarray, weights: np.ndarray) -> dict[str, Any]:
+        """`calibration` is predicted over actual positives."""
+        total = weights.sum()
+        rate = ratio(weights @ labels, total) or 0
+        loss = weights @ self.loss(labels, raw)
+        entropy = -rate * np.log(rate) - (1 - rate) * np.log1p(-rate) if 0 < rate < 1 else 0
         return {
-            "rows": len(labels),
             "auc": auc(labels, raw, weights),
-            "log_loss": loss,
-            "normalised_entropy": float(loss / entropy) if entropy else None,
-            "calibration": predicted / rate if rate else None,
+            "average_precision": average_precision(labels, raw, weights),
+            "log_loss": ratio(loss, total),
+            "normalised_entropy": ratio(loss, total * entropy),
+            "calibration": ratio(weights @ self.predict(raw), total * rate),
         }
 
-    def telling_rows(self, rows: float, total: float) -> float:
-        """Those of the rarer class."""
-        return min(total, rows - total)
-
-    def smoothed_means(self, rows: np.ndarray, sums: np.ndarray) -> np.ndarray:
-        return (sums + 0.5) / (rows + 1)
-
-    def group_losses(self, rows: Any, sums: Any) -> np.ndarray:
-        classes = np.array([sums, rows - sums])
-        return -np.sum(classes * np.log(np.maximum(classes, 1) / np.maximum(rows, 1)), 0)
-
-    def levels(self, rows: np.ndarray, sums: np.ndarray) -> np.ndarray:
-        return counters.levels(rows, sums)
+    def tally(self) -> Tally:
+        return RankedRows(self._figures)

@@ -1,136 +1,144 @@
-"""What training and scoring may ask about a label.
+"""What training and scoring may ask about a model's labels.
 
-A network gives a *raw output*, and the link turns that into a *prediction*: the mean label of such
-rows. Each loss is paired with its canonical link, as in a generalised linear model, so its gradient
-is the prediction less the label, and its curvature is the label's variance at that prediction.
+A network gives *raw outputs*, and a link turns each into a *mean*: the mean label of such rows, in
+the unit that the network learns it in. A *prediction* is that in the label's own units.
 
-`labels`, `raw` and `weights` have a value for each row. A *group* of rows, such as those of one ID,
-is known by how many `rows` it has and by the `sums` of their labels.
+`raw` is `[rows]`, or `[rows, outputs]` if there are several. `labels` is float32 `[rows]`, or
+`[rows, labels]` with NaN for a missing one. *Targets* are the labels as the means that a perfect
+model would give, and so have the shape of `raw`. Only classes differ from their targets.
 """
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
-from leanrec.features.labels import Label
 from leanrec.kernels.forward.link import predict
-from leanrec.objectives.metrics import Weights
+from leanrec.objectives.metrics import HIGHER_IS_BETTER, Weights
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-# Priors on the change of scale and of level. A few hundred validation rows know less about the
-# mean label than the training rows do, so they can barely move it.
-_PRECISIONS = np.array([0.15, 0.04]) ** -2
-_MOST_CALIBRATED_ROWS = 200_000
+    from leanrec.objectives.single import SingleLabel
 
 
 class Calibration(NamedTuple):
-    """A calibrated raw output is `scale * raw + shift`."""
+    """A calibrated raw output is `scale * raw + shift`. Both have an entry for each output."""
 
-    scale: float
-    shift: float
+    scale: np.ndarray
+    shift: np.ndarray
+
+
+class Known(NamedTuple):
+    """One label's objective, and the `rows` that have that label, as it takes them."""
+
+    objective: "SingleLabel"
+    rows: np.ndarray | slice
+    labels: np.ndarray
+    raw: np.ndarray
+    weights: Weights
 
 
 class Objective(ABC):
-    """One kind of label. Its methods for tensors need no import of PyTorch."""
+    """One label or several. Its methods for tensors need no import of PyTorch."""
 
-    kind: ClassVar[str]
-    link: ClassVar[int]
-    """The link, as `kernels.forward.link` numbers it."""
-    loss_name: ClassVar[str]
-    outputs: int = 1
-    """Raw outputs for each row."""
-    stratum_count: int
+    loss_name: str
+    parts: Sequence["SingleLabel"]
+    """Each label's own objective."""
+    names: list[str]
+    """Of the outputs, as `predict` writes them."""
+    links: np.ndarray
+    """Each label's, as `kernels.forward.link` takes them."""
 
-    def __init__(self, label: Label | None = None) -> None:
-        self.label = label
+    @property
+    def outputs(self) -> int:
+        return len(self.names)
 
-    # The label.
+    def shaped(self, values: Any) -> Any:
+        """An array or a tensor of `[rows, outputs]`, in the shape of `raw`."""
+        return values.reshape(-1) if len(self.names) == 1 else values
 
-    @abstractmethod
-    def read(self, cells: pa.Array) -> np.ndarray:
-        """The label column's cells as float32. Raises DataError for one that is no label."""
-
-    @abstractmethod
-    def strata(self, labels: np.ndarray) -> np.ndarray:
-        """An int64 below `stratum_count` for each row. A sample should hold some of each."""
+    # The labels.
 
     @abstractmethod
-    def check_varied(self, rows: float, total: float, which: str, mend: str) -> None:
-        """Raise DataError if labels that sum to `total` leave nothing to learn or to measure."""
+    def joined(self, columns: Sequence[np.ndarray]) -> np.ndarray:
+        """The `labels`, from what each of the `parts` has read."""
+
+    @abstractmethod
+    def columns(self, labels: np.ndarray) -> list[np.ndarray]:
+        """The reverse of `joined`."""
+
+    @abstractmethod
+    def known(self, labels: np.ndarray, raw: np.ndarray, weights: Weights) -> Iterator[Known]:
+        """Each label with its own rows."""
+
+    @abstractmethod
+    def targets(self, labels: np.ndarray) -> np.ndarray:
+        """Labels that are targets already stay as they are."""
+
+    def high(self, labels: np.ndarray) -> np.ndarray:
+        """1 where the first label is positive or above its mean, and otherwise 0.
+
+        Samples hold some rows of each kind, and counters count them.
+        """
+        return self.parts[0].is_high(self.columns(labels)[0]).astype(np.int64)
+
+    def target_sums(self, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """`[2, outputs]`: the weighted sum of each output's targets, and the weight of those."""
+        pairs = zip(self.parts, self.columns(labels), strict=True)
+        known = ((part, own, ~np.isnan(own)) for part, own in pairs)
+        return np.hstack([part.sums(own[rows], weights[rows]) for part, own, rows in known])
 
     # The link and the loss.
 
     def predict(self, raw: np.ndarray) -> np.ndarray:
         """The predictions, as float64."""
-        return predict(self.link, raw)
+        return predict(self.links, raw)
+
+    @cached_property
+    def _unit_links(self) -> np.ndarray:
+        links = self.links.copy()
+        links["centre"] = 0
+        links["spread"] = 1
+        return links
+
+    def means(self, raw: np.ndarray) -> np.ndarray:
+        """As float64."""
+        return predict(self._unit_links, np.ascontiguousarray(raw))
 
     @abstractmethod
     def predict_torch(self, raw: "Tensor") -> "Tensor":
         """`predict`, for a tensor."""
 
     @abstractmethod
-    def raw_of(self, means: Any) -> Any:
-        """The raw outputs that predict `means`."""
+    def raw_of(self, predictions: np.ndarray) -> np.ndarray:
+        """The finite raw outputs that give these predictions, or come nearest."""
 
     @abstractmethod
-    def baseline(self, mean: float) -> float:
-        """The finite raw output that a network starts from, given the mean training label."""
-
-    @abstractmethod
-    def sampling_shift(self, negative_rate: float) -> float:
-        """What to add to raw outputs that were learned from only this share of the negatives."""
+    def baseline(self, means: np.ndarray) -> np.ndarray:
+        """The `[outputs]` that a network starts from, given the mean of each one's targets."""
 
     @abstractmethod
     def loss(self, labels: np.ndarray, raw: np.ndarray) -> np.ndarray:
-        """Each row's loss in nats, as float64. A label may also be a prediction, or a mean."""
+        """Each row's loss in nats, as float64. It is never negative."""
 
     @abstractmethod
-    def variance(self, means: Any) -> Any:
-        """The variance of labels with these means, which may be numbers, arrays or tensors."""
+    def grad_torch(self, targets: "Tensor", raw: "Tensor") -> "Tensor":
+        """The derivative of each row's loss by its raw outputs."""
 
-    def grad(self, labels: np.ndarray, raw: np.ndarray) -> np.ndarray:
-        """The derivative of each row's loss by its raw output."""
-        return self.predict(raw) - labels
-
-    def hessian(self, raw: np.ndarray) -> np.ndarray:
-        """The second derivative."""
-        return self.variance(self.predict(raw))
-
-    def grad_torch(self, labels: "Tensor", raw: "Tensor") -> "Tensor":
-        return self.predict_torch(raw) - labels
-
-    def hessian_torch(self, raw: "Tensor") -> "Tensor":
-        return self.variance(self.predict_torch(raw))
+    @abstractmethod
+    def spread_torch(self, raw: "Tensor", signs: "Tensor") -> "Tensor":
+        """Random `signs` of the shape of `raw`, given the covariance of the loss's curvature."""
 
     # Calibration and metrics.
 
+    @abstractmethod
     def calibrate(
-        self, labels: np.ndarray, raw: np.ndarray, weights: Weights, scale: float | None = None
+        self, labels: np.ndarray, raw: np.ndarray, weights: Weights, scale: np.ndarray | None = None
     ) -> Calibration:
         """The positive `scale`, unless it is given, and the `shift` that best fit the labels."""
-        every = len(labels) // _MOST_CALIBRATED_ROWS + 1
-        labels = labels[::every]
-        raw = raw[::every].astype(np.float64)
-        weights = np.ones(len(labels)) if weights is None else weights[::every]
-        pivot = np.average(raw, weights=weights * self.hessian(raw) + 1e-12)
-        inputs = np.array([raw - pivot, np.ones_like(raw)])
-        change = np.array([0.0 if scale is None else scale - 1, 0.0])
-        free = slice(0 if scale is None else 1, None)
-        for _ in range(12):  # Newton's steps
-            means = self.predict(raw + change[0] * inputs[0] + change[1])
-            grad = np.einsum("in,n", inputs, weights * (means - labels)) + _PRECISIONS * change
-            curve = np.einsum("in,jn", inputs * weights * self.variance(means), inputs)
-            curve += np.diag(_PRECISIONS)
-            step = np.linalg.solve(curve[free, free], grad[free]).clip(-0.3, 0.3)
-            change[free] -= step
-            change[0] = max(change[0], -0.9)
-            if np.abs(step).max() < 2e-3:
-                break
-        return Calibration(float(1 + change[0]), float(change[1] - change[0] * pivot))
 
     def calibrated(self, labels: np.ndarray, raw: np.ndarray, weights: Weights) -> np.ndarray:
         """The raw outputs, calibrated on these same rows."""
@@ -143,37 +151,30 @@ class Objective(ABC):
     @abstractmethod
     def metrics(
         self, labels: np.ndarray, raw: np.ndarray, weights: Weights = None
-    ) -> dict[str, float | None]:
+    ) -> dict[str, Any]:
         """The figures that `evaluate` gives. One that these rows leave undefined is None."""
 
-    @abstractmethod
-    def concordances(
-        self, labels: np.ndarray, scores: np.ndarray, weights: Weights, groups: np.ndarray | None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """How well the scores order the labels, and the weight, of each group whose labels vary.
+    def headline(self, labels: np.ndarray, raw: np.ndarray, weights: Weights = None) -> np.ndarray:
+        """Each label's `kept_metrics`, end to end. One that is undefined is 0."""
+        figures = []
+        for part, _, *own in self.known(labels, raw, weights):
+            found = part.metrics(*own)  # type: ignore[arg-type]
+            figures += [found[name] or 0 for name in part.kept_metrics]
+        return np.array(figures, float)
 
-        1 is perfect and 0.5 is chance. Without `groups`, all the rows are one.
-        """
+    @property
+    def recorded(self) -> list[str]:
+        """The names of the `headline` figures."""
+        return [name for part in self.parts for name in part.kept_metrics]
 
-    def concordance(self, labels: np.ndarray, scores: np.ndarray, weights: Weights = None) -> float:
-        """That of all the rows, or 0.5 if their labels do not vary."""
-        values, _ = self.concordances(labels, scores, weights, None)
-        return float(values[0]) if len(values) else 0.5
+    @property
+    def directions(self) -> np.ndarray:
+        """1 for each of those that is better when higher, and otherwise -1."""
+        return np.where(np.isin(self.recorded, HIGHER_IS_BETTER), 1, -1)
 
-    # Groups of rows.
-
-    @abstractmethod
-    def telling_rows(self, rows: float, total: float) -> float:
-        """How many of the rows, whose labels sum to `total`, limit what can be learned."""
-
-    @abstractmethod
-    def smoothed_means(self, rows: np.ndarray, sums: np.ndarray) -> np.ndarray:
-        """Each group's mean label, such that even an empty group has a finite raw output."""
-
-    @abstractmethod
-    def group_losses(self, rows: Any, sums: Any) -> np.ndarray:
-        """Each group's summed loss, if its rows are predicted by their own mean label."""
-
-    @abstractmethod
-    def levels(self, rows: np.ndarray, sums: np.ndarray) -> np.ndarray:
-        """Each group's level as a counter feature, below `features.counters.LEVELS`."""
+    def grouped(self, figures: Sequence[dict[str, Any]], **whole: Any) -> dict[str, Any]:
+        """A result, from each label's figures and those of the `whole`."""
+        if len(self.parts) == 1:
+            return whole | figures[0]
+        names = (part.label.name for part in self.parts)
+        return whole | {"labels": dict(zip(names, figures, strict=True))}

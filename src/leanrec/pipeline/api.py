@@ -1,6 +1,7 @@
 """`train` and `update`: the options checked, a model built, and its file written."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -19,7 +20,9 @@ from leanrec.storage import outputs
 
 @usual_defaults()
 @spelled_out
-def train(data: Any, label: str | None = None, **options: Unpack[TrainKeywords]) -> Model:
+def train(
+    data: Any, label: str | Sequence[str] | None = None, **options: Unpack[TrainKeywords]
+) -> Model:
     """The most accurate model found for a log, within `budget` if one is given.
 
     `data` is a path, a pandas, Polars or Arrow table, or a list of dicts. The options are those of
@@ -59,7 +62,7 @@ def _prepare(options: TrainOptions, *inputs: Any) -> bool:
     """Check the output before any work. Gives whether this process is the one to write it."""
     writes = not (options.distributed and launched().rank)
     if writes and options.out:
-        check_output(options.out, options.valid, options.items, *inputs)
+        check_output(options.out, options.valid, options.items, *options.join, *inputs)
         outputs.check_replaces(options.out, outputs.MODEL)
     return writes
 

@@ -83,9 +83,17 @@ def read(data: Any, options: TrainOptions, world: ProcessGroup = SINGLE, **how: 
         if not options.label:
             raise OptionError("Name the column to predict with --label, or give --user and --item.")
         if options.items is not None:
-            raise OptionError("--items is for events. Put a labelled row's features in the row.")
+            raise OptionError("--items is for events. For labelled rows, give --join.")
         _refuse(options, ("repeats", "no_users", "half_life"), "events, with --user and --item")
-        return read_dataset(data, options, reading, advance)
+        dataset = read_dataset(data, options, reading, advance)
+    kinds = [label.objective for label in dataset.schema.labels]
+    if options.negative_rate < 1 and kinds != ["binary"]:
+        raise OptionError("--negative-rate is for one label of two classes.")
+    if options.metric == "gauc" and "binary" not in kinds:
+        raise OptionError("--metric gauc is for a label of two classes.")
+    if options.tweedie_power and "tweedie" not in kinds:
+        raise OptionError("--tweedie-power is for --objective tweedie.")
+    return dataset
 
 
 def _read_log(data: Any, options: TrainOptions, earlier: EventLog | None = None) -> EventLog:
@@ -135,13 +143,17 @@ def _warm_start(
     dataset = saved.dataset
     schema = dataset.schema.changed(counters=())
     return WarmStart(
-        options.model_copy(update={"drop": (), "optimism": (0, 0)}),
+        options.model_copy(update={"drop": (), "fold": None, "optimism": (0, 0)}),
         schema,
         dataset.vocabulary.select(range(len(schema.vocabularies))),
         [own.array() for own in variants.counts(dataset, options, counts).values()],
         dataset.rows,
         max(horizon, dataset.rows),
         saved.prior,
+        [
+            one.cells(join.columns)
+            for one, join in zip(dataset.joins, schema.joins or (), strict=True)
+        ],
     )
 
 
@@ -154,6 +166,14 @@ def _running(options: TrainOptions) -> Iterator[tuple[Run, ProcessGroup]]:
 
 def build(data: Any, options: TrainOptions) -> Built:
     """The best model found for a raw log."""
+    if (
+        options.label
+        and options.objective
+        and (pair := (options.user, options.item)) != (None,) * 2
+    ):
+        # Ratings: these are two more columns of IDs.
+        ids = (*options.categorical, *filter(None, pair))
+        options = options.model_copy(update={"user": None, "item": None, "categorical": ids})
     with _running(options) as (run, world), opened(options.checkpoint, world) as checkpoint:
         checkpoint.check_options(options)
         log = _read_log(data, options) if _retrieves(options) else read(data, options, world)
@@ -235,7 +255,9 @@ def rebuild(folder: Path, data: Any, changes: dict[str, Any]) -> Built:
                 following = replace(following, options=options)
             checkpoint.finish(source, model, options, following)
             return Built(model, options)
-        earlier = Earlier(warm_start.schema, warm_start.vocabulary, warm_start.fade)
+        earlier = Earlier(
+            warm_start.schema, warm_start.vocabulary, warm_start.fade, warm_start.side_tables
+        )
         dataset = read(data, options, world, earlier=earlier)
         if built := _learned(checkpoint, dataset.source, options):
             return built

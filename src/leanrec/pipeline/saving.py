@@ -1,6 +1,7 @@
 """From the fit that validation chose to the model's file, which has learned every row it may."""
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -13,9 +14,11 @@ from leanrec.dataset.vocab.counts import Counts
 from leanrec.errors import BudgetError
 from leanrec.features.examples import Examples
 from leanrec.model import open_engine
+from leanrec.modelfile.contents import headline_keys
 from leanrec.nn import Site
 from leanrec.nn.methods.table import Table
 from leanrec.options import TrainOptions
+from leanrec.pipeline.profiling import profile_of
 from leanrec.training import serialize
 from leanrec.training.fit import Fit
 from leanrec.training.recipe import Recipe
@@ -41,7 +44,7 @@ class Saved:
     recipe: Recipe
     prior: Prior | None
     epochs: dict[str, float]
-    scale: float
+    scale: np.ndarray
     """Of the raw outputs, as calibration set it."""
     quality: dict[str, float]
     """On the validation rows, before any of them was learned."""
@@ -59,16 +62,14 @@ def _scored(valid: Examples, ids: np.ndarray, raw: Callable[[Examples], np.ndarr
     return np.concatenate([raw(part.translate(ids)) for part in parts])
 
 
-def _quality(data: bytes, dataset: Dataset, options: TrainOptions) -> dict[str, float]:
-    """The figures of a file, and not of the weights that went into it."""
-    engine = open_engine(data, "The new model", "cpu")
-    raw = _scored(dataset.valid, dataset.vocabulary.keys, engine.raw_of_keys)
-    raw -= dataset.objective.sampling_shift(options.negative_rate)
-    found = dataset.objective.metrics(dataset.valid.labels, raw, dataset.valid.weights)
+def _quality(raw: np.ndarray, dataset: Dataset, options: TrainOptions) -> dict[str, float]:
+    objective = dataset.objective
+    figures = objective.headline(dataset.valid.labels, raw, dataset.valid.weights)
+    optimism = np.r_[options.optimism, np.zeros(len(figures))][: len(figures)]
+    figures -= objective.directions * optimism
     return {
         "rows": len(raw),
-        "auc": (found["auc"] or 0) - options.optimism[0],
-        "log_loss": (found["log_loss"] or 0) + options.optimism[1],
+        **dict(zip(headline_keys(dataset.schema), figures.tolist(), strict=True)),
     }
 
 
@@ -86,19 +87,27 @@ def save(fit: Fit, found: Plan, options: TrainOptions, before: Saved | None = No
     raw = _scored(valid, network.ids_of(dataset.vocabulary), network.raw)
     known_scale = before.scale if before else None
     scale, shift = objective.calibrate(valid.labels, raw, valid.weights, known_scale)
-    network.head.rescale(scale, shift + objective.sampling_shift(options.negative_rate))
+    network.head.rescale(scale, shift + math.log(options.negative_rate))
     sections = serialize.encode(dataset, network, found.dense_bits)
 
+    # The figures are those of a file, and not of the weights that went into it.
+    engine = open_engine(
+        serialize.write(dataset.schema, recipe, {}, sections), "The new model", "cpu"
+    )
+    measured = None
     if before:
         quality = before.quality
     else:
-        quality = _quality(serialize.write(dataset.schema, recipe, {}, sections), dataset, options)
+        measured = _scored(valid, dataset.vocabulary.keys, engine.raw_of_keys)
+        measured -= math.log(options.negative_rate)
+        quality = _quality(measured, dataset, options)
+    profile = profile_of(engine, dataset, measured) if dataset.schema.labels else None
     sizes = {
         "training_rows": dataset.rows,
         "float32_bytes": _float32_bytes(dataset, recipe),
         "held_out_rows": dataset.rows - before.dataset.rows if before else 0,
     }
-    data = serialize.write(dataset.schema, recipe, quality | sizes, sections)
+    data = serialize.write(dataset.schema, recipe, quality | sizes, sections, profile)
     if options.budget is not None and len(data) > options.budget:
         raise RuntimeError(f"{recipe.embedding} took more bytes than it claimed")
     return Saved(data, dataset, recipe, fit.prior, fit.epochs, scale, quality)

@@ -1,1 +1,1 @@
-"""`compare`: methods and budgets side by side, as JSON and as one HTML page."""
+"""`compare`: methods and budgets side by side."""

@@ -17,22 +17,24 @@ import numpy as np
 from leanrec.budget.plan import methods
 from leanrec.budget.variants import seen_by
 from leanrec.dataset.dataset import Dataset
+from leanrec.dataset.joins.keeping import keep
 from leanrec.errors import BudgetError, DataError, OptionError, extra
 from leanrec.features.examples import Examples
 from leanrec.features.schema import Schema
+from leanrec.features.side_tables import joined
 from leanrec.host.torch_defaults import usual_defaults
 from leanrec.io.paths import check_output, patterns
 from leanrec.io.sources import Source
 from leanrec.model import open_engine
 from leanrec.modelfile import config
 from leanrec.modelfile.accounts import accounts
-from leanrec.objectives import objective_of
+from leanrec.objectives.inference import check_varied
 from leanrec.ops.hardware import choose_device
 from leanrec.ops.threads import threads
 from leanrec.options import TrainOptions, comma_separated
 from leanrec.pipeline.build import fit_dataset, read
 from leanrec.progress import notes
-from leanrec.report.measures import familiarity, measure
+from leanrec.report.measures import FREQUENT, familiarity, measure
 from leanrec.runtime.evaluation import labelled_rows
 from leanrec.sizes import format_size, parse_size
 from leanrec.storage import outputs
@@ -54,9 +56,9 @@ def _names(embeddings: str | Sequence[str] | None) -> list[str]:
 
 def _halves(dataset: Dataset, seed: int) -> tuple[Dataset, Examples]:
     """The dataset with half of its validation rows, and the other half as keys."""
-    strata = dataset.objective.strata(dataset.valid.labels)
+    strata = dataset.objective.high(dataset.valid.labels)
     random = np.random.default_rng(seed)
-    if np.bincount(strata, minlength=dataset.objective.stratum_count).min() < 2:
+    if np.bincount(strata, minlength=2).min() < 2:
         raise DataError("The validation rows need two of each class. Give more rows, or --test.")
     order = np.lexsort((random.random(len(strata)), strata))
     choosing, measuring = (dataset.valid.take(np.sort(order[at::2])) for at in (0, 1))
@@ -64,30 +66,37 @@ def _halves(dataset: Dataset, seed: int) -> tuple[Dataset, Examples]:
     return replace(dataset, valid=choosing, held_out=None), keys
 
 
-def _read(test: Any, schema: Schema, options: TrainOptions) -> Examples:
+def _read(test: Any, dataset: Dataset, options: TrainOptions) -> Examples:
     """The test rows, as keys."""
-    label = schema.label
-    assert label
-    names = [*schema.names, label.name, *filter(None, [options.weight])]
+    schema = dataset.schema
+    names = [*schema.names, *schema.label_names, *filter(None, [options.weight])]
     commas = schema.commas_with(options.weight)
-    source = Source(test, names, options, label.name, schema.header, commas=commas)
+    source = Source(test, names, options, schema.labels[0].name, schema.header, commas=commas)
     decimal = options.decimal or schema.decimal
+    tables = keep(dataset, (), False, 1).side_tables
     parts = [
-        replace(schema.encode(rows.inputs, None), labels=rows.labels, weights=rows.weights)
-        for rows in labelled_rows(schema, source, label.name, options.weight, decimal)
+        replace(
+            schema.encode(joined(tables, rows.inputs), None),
+            labels=rows.labels,
+            weights=rows.weights,
+        )
+        for rows in labelled_rows(schema, source, options.weight, decimal)
     ]
-    total = sum(part.labels.sum() for part in parts)
-    objective_of(schema).check_varied(
-        sum(map(len, parts)), total, "test", "Give other rows as --test."
-    )
-    return Examples.join(parts)
+    if not parts:
+        raise DataError(f"There are no rows in {source.where}.")
+    rows = Examples.join(parts)
+    check_varied(dataset.objective, rows.labels, "test", "Give other rows as --test.")
+    return rows
 
 
 def command(data: Any, options: TrainOptions) -> str:
     """The `leanrec train` line for these options, quoted for a shell."""
     given = config.settings(options) | config.paths(options)
-    given["ignore"] = [*options.ignore, *options.drop]
+    dropped = [name for name in options.drop if name not in (options.fold or ())]
+    given["ignore"] = [*options.ignore, *dropped]
     words = ["leanrec", "train", *(map(os.fspath, patterns(data)) if patterns(data) else ["DATA"])]
+    for table in given.pop("join", ()):
+        words += ["--join", table]
     for name, value in given.items():
         if isinstance(value, list):
             value = ",".join(":".join(one) if isinstance(one, list) else str(one) for one in value)
@@ -108,7 +117,7 @@ def _one(
     model = engine.model
     raw = engine.raw_of_keys(seen_by(model.schema, model.counters, base, test))
     # The test rows are sampled as the training rows were.
-    raw = raw - np.float64(dataset.objective.sampling_shift(options.negative_rate))
+    raw = raw - np.log(options.negative_rate)
     return {
         "embedding": options.embedding,
         "budget": options.budget,
@@ -124,7 +133,7 @@ def _one(
 @usual_defaults()
 def compare(
     data: Any,
-    label: str | None = None,
+    label: str | Sequence[str] | None = None,
     *,
     budgets: str | Sequence[str | int],
     embeddings: str | Sequence[str] | None = None,
@@ -146,11 +155,11 @@ def compare(
     continuous = [methods(one)[0].continuous for one in each]
     if page := Path(out) if out else None:
         with extra("report"):
-            from leanrec.report.page import render
+            from leanrec.pages.comparison import render
         if page.suffix.lower() == ".json":
             raise OptionError("--out names the HTML page. The JSON is written beside it.")
         for path, kind in ((page, outputs.PAGE), (page.with_suffix(".json"), outputs.COMPARISON)):
-            check_output(path, data, given.valid, test, options.get("config"))
+            check_output(path, data, given.valid, *given.join, test, options.get("config"))
             outputs.check_replaces(path, kind)
 
     models = []
@@ -160,7 +169,7 @@ def compare(
         if test is None:
             dataset, rows = _halves(dataset, given.seed)
         else:
-            rows = _read(test, dataset.schema, given)
+            rows = _read(test, dataset, given)
         # The stage cache lets one teacher serve every budget.
         run = Run(choose_device(given.device), given.seed, StageCache(Path(folder), midway=False))
         for one, numbers in zip(each, continuous, strict=True):
@@ -175,9 +184,11 @@ def compare(
                     )
     if not models:
         raise OptionError(f"No model could be trained. {skipped[-1]['reason']}")
-    best = max(models, key=lambda model: (round(model["auc"], 4), -model["bytes"]))
+    by_auc = dataset.objective.recorded == ["auc", "log_loss"]
+    best = min(models, key=lambda m: (round(-m["auc"] if by_auc else m["loss"], 4), m["bytes"]))
     result = {
-        "label": given.label,
+        "label": ",".join(dataset.schema.label_names),
+        "metric": dataset.objective.recorded[0],
         "training_rows": dataset.rows,
         "measured_rows": len(rows),
         "measured_on": "half of the validation rows" if test is None else "the test rows",
@@ -187,7 +198,10 @@ def compare(
         "command": best["command"],
     }
     if page:
-        texts = {page: render(result), page.with_suffix(".json"): json.dumps(result, indent=2)}
+        texts = {
+            page: render(result, dataset.objective, FREQUENT),
+            page.with_suffix(".json"): json.dumps(result, indent=2),
+        }
         for path, text in texts.items():
             with replacing(path) as stream:
                 stream.write(text.encode())

@@ -5,7 +5,7 @@ that do the same arithmetic in the same order, so both ways give the same digits
 """
 
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -16,10 +16,12 @@ from leanrec.kernels.compiler.workspace import Workspace
 from leanrec.kernels.data.batches import translate
 from leanrec.kernels.forward import plain_rows
 from leanrec.kernels.forward.head import NO_NUMBERS, Head, score
+from leanrec.kernels.forward.joins import join_cells
 from leanrec.kernels.ids.distinct import distinct_arrays
 from leanrec.modelfile.contents import ModelFile
 from leanrec.modelfile.head import kernel_head
 from leanrec.runtime.engine import FileEngine
+from leanrec.runtime.join_plan import join_plan
 from leanrec.runtime.rows import list_means, packed_means
 
 _TABLE_LAYERS = ("TableEmbedding", "LocalEmbedding")
@@ -31,10 +33,13 @@ def _field_plan(model: ModelFile) -> plain_rows.FieldPlan:
     """For the columns in the order in which a `RowReader` gives them."""
     schema = model.schema
     reader = RowReader(schema)
-    sources_by_column = {column.name: (at, 0, 0, 0) for at, column in enumerate(reader.ids)}
+    sources_by_column: dict[str, tuple[Any, ...]] = {
+        column.name: (at, 0, 0, 0, 0, 0) for at, column in enumerate(reader.ids)
+    }
     edges: list[float] = []
     for at, column in enumerate(reader.numeric):
-        sources_by_column[column.name] = -1, at, len(edges), len(edges) + len(column.edges)
+        span = column.span or (-np.inf, np.inf)
+        sources_by_column[column.name] = -1, at, len(edges), len(edges) + len(column.edges), *span
         edges += column.edges
     fields = []
     sources: list[tuple[int, ...]] = []
@@ -42,8 +47,8 @@ def _field_plan(model: ModelFile) -> plain_rows.FieldPlan:
     for at, (field, vocab) in enumerate(zip(schema.fields, schema.layout.vocabs, strict=True)):
         counter = max(at - first_counter, -1)
         fields.append((vocab, counter, len(sources), len(sources) + len(field.columns)))
-        for ids, numbers, first_edge, end_edge in map(sources_by_column.__getitem__, field.columns):
-            sources.append((ids, numbers, field.part, first_edge, end_edge))
+        for ids, numbers, *ranges in map(sources_by_column.__getitem__, field.columns):
+            sources.append((ids, numbers, field.part, *ranges))
     return plain_rows.FieldPlan(
         np.array(fields, plain_rows.FIELD),
         np.array(sources, plain_rows.SOURCE),
@@ -60,12 +65,14 @@ class KernelEngine(FileEngine):
     def __init__(self, model: ModelFile, head: Head) -> None:
         super().__init__(model)
         self._head = head
+        self._shaped = model.objective.shaped
         self._layout = model.schema.layout
         self._index = model.embedders[0].index
         self._table = model.embedders[0].tables["table"]
         if self._table.shape != (self._index.rows, model.width):
             raise ValueError("a table of the wrong shape")
         self._indexes = self._index.tables, (model.counters or model.embedders[0]).index.tables
+        self._joins = join_plan(model) if model.side_tables else None
         self._uncounted = np.zeros((2, len(self._layout.vocabs)), np.int64)
 
     @classmethod
@@ -106,13 +113,14 @@ class KernelEngine(FileEngine):
             matrix = np.concatenate(parts)
             places = np.concatenate(by_field)
         numbers = NO_NUMBERS if batch.numbers is None else batch.numbers
-        out = np.empty(batch.size, np.float32)
+        out = np.empty((batch.size, len(self._head.terms)), np.float32)
         score(matrix, places.reshape(-1, batch.size), numbers, self._head, out)
         return out
 
     def raw_of_keys(self, examples: Examples) -> np.ndarray:
         parts = map(self._score, examples.batches(_BATCH))
-        return np.concatenate([np.empty(0, np.float32), *parts])
+        nothing = np.empty((0, len(self._head.terms)), np.float32)
+        return self._shaped(np.concatenate([nothing, *parts]))
 
     @cached_property
     def _plan(self) -> plain_rows.FieldPlan | None:
@@ -124,9 +132,12 @@ class KernelEngine(FileEngine):
     ) -> np.ndarray:
         if rows.size > _FEW_ROWS or self._plan is None:
             return super().raw_of_plain(rows, reader, unseen)
+        if self._joins:
+            keys, ends, numbers = join_cells(*rows, *self._joins)
+            rows = PlainRows(keys, ends, numbers, rows.size)
         counts = self._uncounted if unseen is None else unseen
         found, places, bounds = plain_rows.table_rows(
             *rows, self._plan, *self._indexes, self._index.starts, counts
         )
         vectors = self._table.read(found, alone=True)
-        return plain_rows.score_rows(vectors, places, bounds, rows.size, self._head)
+        return self._shaped(plain_rows.score_rows(vectors, places, bounds, rows.size, self._head))

@@ -3,15 +3,18 @@
 import os
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Unpack, cast
 
 import numpy as np
 import pyarrow as pa
 
-from leanrec.errors import OptionError
+from leanrec.errors import OptionError, extra
 from leanrec.features.cells import Cells
+from leanrec.features.names import is_like_a_time, place_of
 from leanrec.features.rows import RowReader
-from leanrec.features.schema import Schema
+from leanrec.features.schema import Inputs, Schema
+from leanrec.io.paths import check_output
 from leanrec.io.scores import as_type
 from leanrec.io.sources import Source
 from leanrec.keywords import FileKeywords, spelled_out
@@ -20,8 +23,10 @@ from leanrec.options import FileOptions, comma_separated
 from leanrec.progress import progress
 from leanrec.results import Evaluation
 from leanrec.runtime.engine import Engine
-from leanrec.runtime.evaluation import evaluate
+from leanrec.runtime.evaluation import Evaluator, completed, needed_columns
 from leanrec.runtime.novelty import SIZEABLE, NewColumns, warn_of_new_columns, watched_fields
+from leanrec.runtime.slices import Slicer, as_time
+from leanrec.storage import outputs
 from leanrec.storage.atomic import replacing
 
 
@@ -57,16 +62,32 @@ class Scorer:
         """The inputs of its network: columns, parts of times, crosses and counters."""
         return [field.name for field in self._schema.fields]
 
+    @property
+    def outputs(self) -> list[str]:
+        """The name of each of `predict`'s outputs."""
+        return list(self._objective.names)
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """The columns that it predicts, and the objective of each."""
+        return {label.name: label.objective for label in self._schema.labels}
+
+    @property
+    def pruned(self) -> np.ndarray:
+        """For each of the `fields`: the share of its training IDs that have no row of their own."""
+        profile = self._engine.profile
+        return profile.pruned if profile else np.zeros(len(self.fields))
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model's file. If that fails, a file already at `path` stays as it was."""
         with replacing(path) as stream:
             stream.write(self._data)
 
     def _needed(self, source: Source) -> list[str]:
-        return self._schema.names
+        return needed_columns(self._schema, source)
 
     def _complete(self, cells: Cells) -> Cells:
-        return cells
+        return completed(self._schema, cells)
 
     @cached_property
     def _reader(self) -> RowReader:
@@ -76,46 +97,79 @@ class Scorer:
         self, rows: Any, others: Sequence[str], dialect: FileOptions, commas: Sequence[str]
     ) -> Source:
         schema = self._schema
-        label = schema.label.name if schema.label else None
+        label = next(iter(schema.label_names), None)
         return Source(rows, [*schema.names, *others], dialect, label, schema.header, commas=commas)
+
+    def _inputs(
+        self, rows: Any, kept: list[str], dialect: FileOptions
+    ) -> Iterator[tuple[list[pa.Array], Inputs]]:
+        """The columns `kept`, and the model's inputs."""
+        schema = self._schema.written_as(dialect)
+        source = self._source(rows, kept, dialect, schema.commas_with())
+        types = {name: source.common_type(name) for name in kept}
+        with progress("Scoring") as advance:
+            for cells in source.batches([*self._needed(source), *kept]):
+                columns = [as_type(cells[name], types[name] or cells[name].type) for name in kept]
+                yield columns, schema.read(self._complete(cells))
+                advance(len(next(iter(cells.values()))))
 
     def _batches(
         self, rows: Any, kept: list[str], dialect: FileOptions, unseen: np.ndarray | None
     ) -> Iterator[tuple[list[pa.Array], np.ndarray]]:
         """The columns `kept` and the scores. Unless the caller counts unseen IDs, this does."""
-        schema = self._schema.written_as(dialect)
-        source = self._source(rows, kept, dialect, schema.commas_with())
-        types = {name: source.common_type(name) for name in kept}
-        watch = NewColumns(schema, self._watched, self._engine.raw)
-        with progress("Scoring") as advance:
-            for cells in source.batches([*self._needed(source), *kept]):
-                inputs = schema.read(self._complete(cells))
-                raw = watch.raw(inputs) if unseen is None else self._engine.raw(inputs, unseen)
-                columns = [as_type(cells[name], types[name] or cells[name].type) for name in kept]
-                yield columns, self._objective.predict(raw)
-                advance(len(raw))
-        warn_of_new_columns(schema, self._watched, watch.unseen)
+        watch = NewColumns(self._schema, self._watched, self._engine.raw)
+        for columns, inputs in self._inputs(rows, kept, dialect):
+            raw = watch.raw(inputs) if unseen is None else self._engine.raw(inputs, unseen)
+            yield columns, self._objective.predict(raw)
+        warn_of_new_columns(self._schema, self._watched, watch.unseen)
+
+    @staticmethod
+    def _kept(keep: Sequence[str] | str, written: Sequence[str]) -> list[str]:
+        kept = list(dict.fromkeys(comma_separated(keep)))
+        if taken := [name for name in kept if name in written]:
+            raise OptionError(f"A column called {taken[0]!r} cannot be kept beside the scores.")
+        return kept
+
+    @property
+    def score_columns(self) -> list[str]:
+        """What `score_batches` gives: the `outputs`, and the likeliest of each label's classes."""
+        return list(self.columns_of(np.empty((0, self._objective.outputs))))
+
+    def columns_of(self, scores: np.ndarray) -> dict[str, Any]:
+        """The `score_columns`, from what `predict` gave."""
+        objective = self._objective
+        by_output = scores.reshape(-1, objective.outputs).T
+        columns: dict[str, Any] = {}
+        for part, link in zip(objective.parts, objective.links, strict=True):
+            run = slice(link["first"], link["end"])
+            if classes := part.label.classes:
+                name = f"prediction_{part.label.name}" if len(objective.parts) > 1 else "prediction"
+                columns[name] = np.array(classes, object)[by_output[run].argmax(0)]
+            columns.update(zip(objective.names[run], by_output[run], strict=True))
+        return columns
 
     @spelled_out
     def score_batches(
         self, rows: Any, keep: Sequence[str] | str = (), **file_options: Unpack[FileKeywords]
     ) -> Iterator[pa.RecordBatch]:
-        """The columns `keep` and then `score`, batch by batch, for more rows than memory holds."""
-        kept = list(dict.fromkeys(comma_separated(keep)))
-        if "score" in kept:
-            raise OptionError("A column called 'score' cannot be kept beside the scores.")
+        """The columns `keep` and the `score_columns` in batches, for more than memory holds."""
+        kept = self._kept(keep, self.score_columns)
         for columns, scores in self._batches(rows, kept, FileOptions.parse(**file_options), None):
-            yield pa.record_batch([*columns, scores], [*kept, "score"])
+            found = self.columns_of(scores)
+            yield pa.record_batch([*columns, *found.values()], [*kept, *found])
 
     @spelled_out
     def predict(
         self, rows: Any, *, unseen: np.ndarray | None = None, **file_options: Unpack[FileKeywords]
     ) -> np.ndarray:
-        """The probability of the positive class for each row, in order, as float64.
+        """Each row's prediction, in order, as float64: `[rows]`, or `[rows, outputs]` for several.
+
+        That is a class's probability, or a number in its label's units.
 
         For monitoring, `unseen` is an int64 `[2, len(fields)]` array. Each field's IDs that have no
-        row of their own are added to its first line, and all its IDs to the second. Without it,
-        a warning is logged if many rows have not one known ID in some column.
+        row of their own, or numbers outside the range of training, are added to its first line,
+        and all of them to the second. Without it, a warning is logged if many rows have not one
+        known ID in some column.
         """
         if unseen is not None and (unseen.shape, unseen.dtype) != ((2, len(self.fields)), np.int64):
             raise OptionError(f"unseen must be an int64 array of shape (2, {len(self.fields)}).")
@@ -129,7 +183,8 @@ class Scorer:
             warn_of_new_columns(self._schema, self._watched, counts)
             return self._objective.predict(raw)
         batches = self._batches(rows, [], FileOptions.parse(**file_options), unseen)
-        return np.concatenate([np.empty(0), *(scores for _, scores in batches)])
+        nothing = self._objective.shaped(np.empty((0, self._objective.outputs)))
+        return np.concatenate([nothing, *(scores for _, scores in batches)])
 
     @spelled_out
     def evaluate(
@@ -137,17 +192,60 @@ class Scorer:
         rows: Any,
         group: str | None = None,
         *,
-        label: str | None = None,
+        label: str | Sequence[str] | None = None,
         weight: str | None = None,
+        by: str | None = None,
+        out: str | os.PathLike[str] | None = None,
         **file_options: Unpack[FileKeywords],
     ) -> Evaluation:
-        """Quality on labelled rows. `label` is needed only if that column has another name here."""
+        """Quality and drift on labelled rows, also for each value of the column `by`.
+
+        `label` is needed only if the labels have other names here. `out` is an HTML page to write.
+        """
         dialect = FileOptions.parse(**file_options)
-        known = self._schema.label
-        if known is None:
+        if not self._schema.labels:
             raise OptionError("The export of a model of events only scores. Use the model file.")
-        known = known.model_copy(update={"name": label or known.name})
-        schema = self._schema.written_as(dialect)
-        named = [name for name in (known.name, group, weight) if name]
+        if out:
+            check_output(Path(out), rows)
+            outputs.check_replaces(out, outputs.PAGE)
+            with extra("report"):
+                from leanrec.pages.quality import render
+        schema = _with_labels(self._schema.written_as(dialect), label)
+        named = [name for name in (*schema.label_names, group, weight, by) if name]
         source = self._source(rows, named, dialect, schema.commas_with(weight))
-        return cast(Evaluation, evaluate(self._engine, schema, source, known, group, weight))
+        by = by or (_clock(schema, source) if out else None)
+        slicer = None
+        if by:
+            place = place_of(source.name(by), schema.names)
+            slicer = Slicer(by, None if place is None else schema.columns[place], dialect)
+        evaluator = Evaluator(self._engine, schema, group, slicer)
+        result = evaluator.run(source, weight)
+        if out:
+            details = evaluator.reliabilities(), self._engine.importance()
+            page = render(schema, result, *details, by, bool(slicer and slicer.by_day))
+            with replacing(out) as stream:
+                stream.write(page.encode())
+        return cast(Evaluation, result)
+
+
+def _with_labels(schema: Schema, label: str | Sequence[str] | None) -> Schema:
+    """The schema, for rows whose labels have these names."""
+    if not label:
+        return schema
+    names = (
+        [label] if isinstance(label, str) and len(schema.labels) == 1 else comma_separated(label)
+    )
+    if len(names) != len(schema.labels):
+        raise OptionError(f"--label must name each of these: {', '.join(schema.label_names)}.")
+    pairs = zip(schema.labels, names, strict=True)
+    return schema.changed(labels=[one.model_copy(update={"name": name}) for one, name in pairs])
+
+
+def _clock(schema: Schema, source: Source) -> str | None:
+    """A column by which to show quality over time."""
+    timed = [column.name for column in schema.columns if column.role == "time"]
+    names = [name for name in timed if name not in schema.joined]
+    others = [name for name in source.names if is_like_a_time(name)]
+    if not names and others and (first := next(source.first_batches(others), None)):
+        names = [name for name in others if as_time(name, first[name], FileOptions())]
+    return next(iter(names), None)

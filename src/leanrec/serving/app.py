@@ -127,10 +127,15 @@ class _Service:
         if len(rows) > most:
             raise HTTPException(413, f"rows: there are {len(rows):,}, and the limit is {most:,}.")
         unseen = np.zeros((2, len(model.fields)), np.int64)
-        scores = model.predict(rows, unseen=unseen).tolist()
+        scores = model.predict(rows, unseen=unseen)
         meters.ROWS.inc(len(rows))
-        meters.count_ids(model.fields, unseen)
-        return {"scores": scores}
+        meters.count_ids(model.fields, unseen, model.pruned)
+        if scores.ndim == 1:
+            return {"scores": scores.tolist()}
+        outputs = model.outputs
+        columns = model.columns_of(scores).items()
+        classes = {name: values.tolist() for name, values in columns if name not in outputs}
+        return {"scores": scores.tolist(), "outputs": outputs, **classes}
 
     def recommend(self, model: "Model", body: bytes) -> Any:
         asked = _parse(messages.RecommendRequest, body)

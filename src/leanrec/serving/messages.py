@@ -18,9 +18,15 @@ class PredictRequest(BaseModel):
 
 
 class Scores(BaseModel):
-    """The probability of the positive class for each row, in order."""
+    """Each row's prediction, in order, or a list of them if the model has several `outputs`.
 
-    scores: list[float]
+    A label of classes also has each row's likeliest, as `prediction` or `prediction_LABEL`.
+    """
+
+    model_config = ConfigDict(extra="allow")
+
+    scores: list[float] | list[list[float]]
+    outputs: list[str] | None = None
 
 
 class RecommendRequest(BaseModel):

@@ -90,6 +90,16 @@ class KeyIndex:
         return cls([_sets(*vocabulary) for vocabulary in zip(keys, lossy, strict=True)])
 
     @classmethod
+    def joined(cls, indexes: Sequence["KeyIndex"]) -> Self:
+        """One index of all their vocabularies, end to end."""
+        vocabularies = []
+        for index in indexes:
+            sets = index.values()
+            parts = index._least.tolist(), index._print_bits.tolist(), sets[::2], sets[1::2]
+            vocabularies += [_Sets(*vocabulary) for vocabulary in zip(*parts, strict=True)]
+        return cls(vocabularies)
+
+    @classmethod
     def remap(
         cls, keys: np.ndarray, starts: np.ndarray, kept: np.ndarray | bool, lossy: Sequence[bool]
     ) -> tuple[Self, np.ndarray]:

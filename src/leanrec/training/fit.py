@@ -8,13 +8,14 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from leanrec.backbones import Network, Shape
+from leanrec.backbones import Network
 from leanrec.backbones.lr import LogisticRegression
 from leanrec.backbones.network import Head
 from leanrec.dataset.dataset import Dataset
 from leanrec.nn import Stage
 from leanrec.nn.mixed import Mixed
 from leanrec.nn.side import Side
+from leanrec.training.ablation import ablations
 from leanrec.training.checkpoint.keys import stage_key
 from leanrec.training.hooks import FitHooks
 from leanrec.training.loader import Loader
@@ -38,17 +39,20 @@ class Fit(StagedFit):
         earlier = len(run.earlier.vectors) if run.earlier else 0
         steps = (recipe.epochs or math.inf) * dataset.rows / recipe.batch_size
         sites = [
-            (method, replace(site, earlier=earlier, steps=steps))
+            (
+                method,
+                replace(site, earlier=earlier, steps=steps, bases={} if earlier else site.bases),
+            )
             for method, site in recipe.sites(dataset, budgets)
         ]
         self._choices = recipe.methods(dataset.schema)[1]
         with self._seeded():
             self._parts = [Part(method, site, method.build(site)) for method, site in sites]
-            head = recipe.head(dataset.schema.layout)
+            head = recipe.head(dataset.schema)
             side = None
             if dataset.catalogue and dataset.catalogue.features:
                 side = Side(dataset.catalogue, recipe.width, self.random)
-        head.rescale(1, dataset.objective.baseline(dataset.mean_label))
+        head.rescale(1, dataset.objective.baseline(dataset.mean_targets))
         if run.earlier:
             head.load_state_dict(run.earlier.head)
         self.initial_head = copy.deepcopy(head)
@@ -83,9 +87,10 @@ class Fit(StagedFit):
     def _run_linear(self, stage: Stage) -> None:
         network = self.network
         head = network.head
-        network.head = Head(LogisticRegression(Shape(network.layout, 0, ())))
-        network.head.rescale(1, head.bias.item())
         network.dim = self.recipe.width - 1
+        shape = replace(head.backbone.shape, dim=network.dim, hidden=())
+        network.head = Head(LogisticRegression(shape))
+        network.head.rescale(1, head.bias.detach())
         self._run_stage(stage, math.inf)
         network.head = head
         network.dim = self.recipe.dim
@@ -136,6 +141,10 @@ class Fit(StagedFit):
     def valid_raw(self) -> np.ndarray:
         """The raw outputs of the validation rows, after the last stage that was run."""
         return self._loader.valid_raw(self.network)
+
+    def ablations(self) -> np.ndarray:
+        """`[fields, rows]`: about how much some validation rows' loss would rise without each."""
+        return ablations(self.network, self.dataset.objective, self._loader.valid, self.valid_raw())
 
     def finish(self) -> Network:
         """Run the remaining stages, and give the network in the form that is saved."""

@@ -69,9 +69,12 @@ class FitHooks(StagedHooks):
 
     def use_soft_labels(self) -> None:
         loader = self._sample()
-        parts = map(loader.to_score, loader.dataset.train)
-        predict = self._dataset.objective.predict
-        targets = [predict(self._fit.network.raw(part)).astype(np.float32) for part in parts]
+        objective = self._dataset.objective
+        targets = []
+        for part in map(loader.to_score, loader.dataset.train):
+            means = objective.means(self._fit.network.raw(part)).astype(np.float32)
+            means[np.isnan(objective.targets(part.labels))] = np.nan
+            targets.append(means)
         self._fit.soft_labels = loader.dataset, targets
 
     @property
@@ -88,6 +91,7 @@ class FitHooks(StagedHooks):
 
     def grads(self, embedder: Embedder) -> Iterator[tuple[Ids, Tensor]]:
         loader = self._sample()
+        objective = self._dataset.objective
         size = int(np.clip(loader.dataset.rows // 200, 16, 4096))
         with progress("Measuring", len(loader.dataset.train)) as advance:
             for batch in loader.batches(size, loader.steps_per_epoch(size)):
@@ -96,10 +100,10 @@ class FitHooks(StagedHooks):
                 ((ids, vectors),) = embedder.tap
                 embedder.tap = None
                 # With a random sign for each example, the cross terms of a row's gradient cancel.
-                signs = self._fit.random.choice(np.array([-1, 1], np.float32), batch.size)
+                signs = self._fit.random.choice(np.array([-1, 1], np.float32), raw.shape)
+                signs[np.isnan(objective.targets(batch.labels))] = 0
                 if batch.weights is not None:
-                    signs *= np.sqrt(batch.weights)
-                spread = self._dataset.objective.hessian_torch(raw.detach()).sqrt()
-                push = spread * torch.from_numpy(signs).to(raw.device)
+                    signs *= objective.shaped(np.sqrt(batch.weights)[:, None])
+                push = objective.spread_torch(raw.detach(), torch.from_numpy(signs).to(raw.device))
                 yield ids, torch.autograd.grad(raw, vectors, push)[0]
                 advance(batch.size)

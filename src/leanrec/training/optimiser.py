@@ -10,6 +10,7 @@ from torch import Tensor
 from leanrec.host.torch_internals import fused_adamw
 from leanrec.kernels.compiler.jit import thread_count
 from leanrec.kernels.train import shared
+from leanrec.kernels.train.rows import gather_rows, update_rows
 from leanrec.nn.rows import Rows
 from leanrec.ops.distinct import distinct
 from leanrec.ops.rows import apply_decay, blend, gather, update
@@ -132,6 +133,18 @@ class RowAdagrad:
     def records(self) -> tuple[np.ndarray, float]:
         """The records and the clock, for a kernel that takes the step itself and calls `tick`."""
         return self._records.numpy(), self._clock
+
+    def read_all(self) -> np.ndarray:
+        """The weights of a small table on the CPU, of which every row is in every step."""
+        rows, width = self._table.shape
+        values = np.empty((rows, width), np.float32)
+        gather_rows(self._records.numpy(), np.arange(rows), self._clock, values)
+        return values
+
+    def step_all(self, values: np.ndarray, grads: np.ndarray) -> None:
+        """Step from the `values` that `read_all` gave."""
+        records, clock = self.records
+        update_rows(records, np.arange(len(records)), clock, values, grads, self.tick())
 
     def tick(self) -> float:
         """Count a step, and give its learning rate."""

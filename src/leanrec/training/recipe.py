@@ -1,16 +1,18 @@
 """Every choice that one fit needs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from leanrec.backbones import Shape
 from leanrec.backbones.backbone import backbone_named
 from leanrec.backbones.network import Head
 from leanrec.dataset.dataset import Dataset
-from leanrec.features.examples import Layout, Ragged
+from leanrec.features.examples import Ragged
 from leanrec.features.schema import Schema
 from leanrec.modelfile.encoder import RETRIEVER
 from leanrec.modelfile.recipe import StoredRecipe
 from leanrec.nn.method import Method, Site, parse_method
+from leanrec.objectives import objective_of
 
 
 class Recipe(StoredRecipe):
@@ -43,7 +45,8 @@ class Recipe(StoredRecipe):
                     histories.append(Ragged(items + shift, offsets))
             budget = None if budgets is None else budgets[at]
             site = Site(own, self.width, self.min_count, budget, histories, self.width * has_side)
-            sites.append((method, site))
+            bases = {at: dataset.bases[v] for at, v in enumerate(vocabs) if v in dataset.bases}
+            sites.append((method, replace(site, bases=bases)))
         return sites
 
     @property
@@ -51,9 +54,10 @@ class Recipe(StoredRecipe):
         """Floats per ID."""
         return self.dim + (self.model == RETRIEVER or backbone_named(self.model).has_linear)
 
-    def head(self, layout: Layout) -> Head:
+    def head(self, schema: Schema) -> Head:
         """An untrained backbone."""
-        return Head(backbone_named(self.model)(Shape(layout, self.dim, self.hidden)))
+        shape = Shape(schema.layout, self.dim, self.hidden, objective_of(schema).outputs)
+        return Head(backbone_named(self.model)(shape))
 
     def __str__(self) -> str:
         dim = f", dim {self.dim}" if self.dim else ""

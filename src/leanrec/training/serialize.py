@@ -7,7 +7,8 @@ from leanrec.backbones.network import Head
 from leanrec.backbones.tracing import describe_sum
 from leanrec.dataset.dataset import Dataset
 from leanrec.features.schema import Schema
-from leanrec.modelfile.contents import RECORDED, describe
+from leanrec.modelfile.contents import describe, recorded_keys
+from leanrec.modelfile.profile import Profile
 from leanrec.nn.mixed import parts
 from leanrec.nn.quantized import as_array, shapes_of
 from leanrec.storage import container, section
@@ -17,9 +18,9 @@ from leanrec.storage.weights import pack_weights, weights_template
 from leanrec.training.recipe import Recipe
 
 
-def _about(schema: Schema, recipe: Recipe, figures: dict[str, float]) -> Tree:
-    every = dict.fromkeys(RECORDED, 0.0) | figures
-    return describe(schema, recipe, recipe.methods(schema)[0], every)
+def _about(schema: Schema, recipe: Recipe, figures: dict[str, float], profile: Tree | None) -> Tree:
+    every = dict.fromkeys(recorded_keys(schema), 0.0) | figures
+    return describe(schema, recipe, recipe.methods(schema)[0], every, profile)
 
 
 def _use_of(head: Head) -> Tree:
@@ -28,23 +29,20 @@ def _use_of(head: Head) -> Tree:
     return {name: value for name, value in described.items() if value}
 
 
-def _ready(dataset: Dataset) -> dict[str, bytes]:
-    """The sections that are known before training."""
-    known = {"catalogue": dataset.catalogue, "counters": dataset.counters}
-    return {name: part.encoded for name, part in known.items() if part}
-
-
 def fixed_bytes(dataset: Dataset, recipe: Recipe, bits: Bits) -> int:
     """The most that a file takes beside its embedders."""
     with torch.device("meta"):
-        head = recipe.head(dataset.schema.layout)
+        head = recipe.head(dataset.schema)
     dense = weights_template(shapes_of(head), bits) | _use_of(head)
     if (catalogue := dataset.catalogue) and catalogue.features:
         dense["side"] = UniformRows.size_template(catalogue.feature_count, recipe.width, bits)
-    ready = _ready(dataset)
+    ready = dataset.encoded_sections()
+    profile = None
+    if dataset.schema.labels:
+        profile = Profile.size_template(dataset.schema, dataset.objective.outputs)
     return (
         container.overhead(("about", "dense", "embedding", *ready))
-        + section.size(_about(dataset.schema, recipe, {}))
+        + section.size(_about(dataset.schema, recipe, {}, profile))
         + section.size(dense)
         + sum(map(len, ready.values()))
     )
@@ -57,11 +55,16 @@ def encode(dataset: Dataset, network: Network, bits: Bits) -> dict[str, bytes]:
     if network.side is not None:
         dense["side"] = network.side.state(bits)
     embedding = b"".join(section.encode(part.state()) for part in parts(network.embedder))
-    return {"dense": section.encode(dense), "embedding": embedding, **_ready(dataset)}
+    return {"dense": section.encode(dense), "embedding": embedding, **dataset.encoded_sections()}
 
 
 def write(
-    schema: Schema, recipe: Recipe, figures: dict[str, float], sections: dict[str, bytes]
+    schema: Schema,
+    recipe: Recipe,
+    figures: dict[str, float],
+    sections: dict[str, bytes],
+    profile: Profile | None = None,
 ) -> bytes:
     """The file's bytes."""
-    return container.wrap({"about": section.encode(_about(schema, recipe, figures)), **sections})
+    about = _about(schema, recipe, figures, profile.state() if profile else None)
+    return container.wrap({"about": section.encode(about), **sections})

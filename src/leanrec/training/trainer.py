@@ -73,8 +73,7 @@ class Trainer:
         self._head_step = None
         self._table_step = None
         if isinstance(network, Network) and objective:
-            link = objective.link
-            self._head_step = FusedHeadStep.of(network.head, link, network.dim, self._bfloat16)
+            self._head_step = FusedHeadStep.of(network.head, objective, network.dim, self._bfloat16)
             if self._head_step and world.size == 1:
                 self._table_step = FusedTableStep.of(network, by_table)
 
@@ -111,10 +110,11 @@ class Trainer:
             )
             return fields.matrix, summary_grad(summary, self._head_step.step(summary, batch))
         raw = self._network.head(fields)
-        labels = torch.from_numpy(batch.labels).to(self._device)
-        grad = self._objective.grad_torch(labels, raw.detach())
+        targets = torch.from_numpy(self._objective.targets(batch.labels)).to(self._device)
+        grad = self._objective.grad_torch(targets, raw.detach())
         if batch.weights is not None:
-            grad *= torch.from_numpy(batch.weights).to(self._device)
+            weights = self._objective.shaped(batch.weights[:, None])
+            grad *= torch.from_numpy(weights).to(self._device)
         return raw, grad
 
     def _step_tables(self, last: torch.Tensor, grad: torch.Tensor, size: int) -> None:

@@ -106,7 +106,10 @@ class Prior:
         layer = {}
         if isinstance(embedder.layer, GainedTable):
             layer = {"log_gains": embedder.layer.log_gains.cpu().clone()}
-        if embedder.keyed or layer:
+            vectors = embedder.layer.before_gains().clone()
+            if shared := embedder.layer.shared:
+                fisher = fisher / torch.from_numpy(shared.own(np.arange(len(fisher)))) ** 2
+        elif embedder.keyed:
             vectors = embedder.layer.get_parameter("table.weight").clone()
         else:
             rows = torch.arange(embedder.index.rows, device=next(embedder.parameters()).device)

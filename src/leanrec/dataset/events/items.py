@@ -17,7 +17,6 @@ from leanrec.features.names import plain
 from leanrec.features.schema import Column
 from leanrec.io.sources import Source
 from leanrec.kernels.ids.hashing import MISSING
-from leanrec.objectives import Binary
 from leanrec.options import DataOptions
 
 _MOST_TAGS = 255  # of one item
@@ -47,7 +46,7 @@ class ItemColumn(NamedTuple):
 def _readings(scanned: Scanned, rows: int, role: Any, options: DataOptions) -> list[ItemColumn]:
     """None, unless items share its values. Buckets cannot filter, so a few numbers stay exact."""
     counts = np.bincount(scanned.codes, minlength=len(scanned.keys))
-    label_counts = LabelCounts(counts, np.zeros(len(counts)), Binary())
+    label_counts = LabelCounts.unlabelled(counts)
     nothing = np.empty(0, np.int64)
     with in_column(scanned.name):
         column = roles.describe(scanned, label_counts, role, options)

@@ -26,7 +26,6 @@ from leanrec.features.schema import Column, Schema
 from leanrec.io.paths import all_files
 from leanrec.io.sources import Source
 from leanrec.kernels.ids.tally import Tally
-from leanrec.objectives import Binary
 from leanrec.options import DataOptions
 from leanrec.runtime.events import in_order
 from leanrec.storage.keyindex import KeyIndex
@@ -99,7 +98,7 @@ class EventLog:
 
 def _names(source: Source, options: DataOptions) -> list[str | None]:
     """The user, the item, the time and the weight."""
-    for name in ("label", "positive", "group", "history", "cross"):
+    for name in ("label", "objective", "join", "positive", "group", "history", "cross"):
         if getattr(options, name):
             raise OptionError(f"--{name} is for labelled rows, and --user and --item for events.")
     if not (options.user and options.item):
@@ -147,7 +146,7 @@ def _time_column(scanned: Scanned, options: DataOptions) -> Column:
         if roles.of_time(scanned) != "time":
             return Column(name=scanned.name, role="numeric")
         counts = np.ones(len(scanned.keys))
-        return roles.describe(scanned, LabelCounts(counts, 0 * counts, Binary()), "time", options)
+        return roles.describe(scanned, LabelCounts.unlabelled(counts), "time", options)
 
 
 def _moments(column: Column, scanned: Scanned, options: DataOptions) -> np.ndarray:

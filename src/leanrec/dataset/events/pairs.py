@@ -146,7 +146,7 @@ def pair_dataset(
         train,
         valid,
         len(events) * (1 + options.negatives),
-        1 / (1 + options.negatives),
+        np.array([1 / (1 + options.negatives)]),
         world,
         log.source(world.size),
         catalogue=catalogue,

@@ -2,15 +2,14 @@
 
 import functools
 from dataclasses import dataclass
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from itertools import pairwise
 
 import numpy as np
 
 from leanrec.features import names
-from leanrec.objectives import Objective
+from leanrec.objectives.groups import entropies, smoothed_shares
 
-ID_WORDS = {"id", "ids", "uid", "code", "zip", "zipcode", "key", "sku", "ip", "token", "type"}
-ID_WORDS |= {"user", "item", "userid", "itemid", "category"}
 _AMOUNT_WORDS = {"count", "counts", "cnt", "num", "n", "total", "price", "amount", "age", "qty"}
 _AMOUNT_WORDS |= {"quantity", "duration", "days", "seconds", "minutes", "clicks", "views"}
 _AMOUNT_WORDS |= {"gain", "loss", "cost", "revenue", "spend", "spent", "salary", "income", "fee"}
@@ -20,15 +19,27 @@ _MOST_BUCKETS = 160
 _SURE_NATS = 2  # beyond those that it takes to name a value
 _SURE = 4.0  # standard errors
 _FEW_VALUES = 24
+_SLICES = 200
 
 
 @dataclass
 class LabelCounts:
-    """For each distinct cell of a column: its training rows, and the sum of their labels."""
+    """For each distinct cell of a column: its training rows, and how many answer yes.
+
+    `contrasts` has a line for each question about the labels, as `objectives.groups` describes.
+    """
 
     counts: np.ndarray
-    sums: np.ndarray
-    objective: Objective
+    contrasts: np.ndarray
+
+    @classmethod
+    def unlabelled(cls, counts: np.ndarray) -> "LabelCounts":
+        return cls(counts, np.zeros((1, len(counts))))
+
+    @property
+    def sums(self) -> np.ndarray:
+        """Those of the first question."""
+        return self.contrasts[0]
 
 
 def _by_value(values: np.ndarray, counts: np.ndarray, *more: np.ndarray) -> list[np.ndarray]:
@@ -63,28 +74,35 @@ def bucket_edges(values: np.ndarray, counts: np.ndarray) -> tuple[float, ...]:
     return _edges(values, _even_cuts(counts))
 
 
-def _best_cut(
-    objective: Objective, counts: np.ndarray, sums: np.ndarray
-) -> tuple[float, list[int]]:
-    """The most nats to be saved by halving a bucket or setting one value apart, and the cuts."""
-    nats = objective.group_losses
-    rows = counts.sum()
-    total = sums.sum()
+def span(values: np.ndarray) -> tuple[float, float] | None:
+    """The range of the finite values, rounded outwards to three digits."""
+    if not len(finite := values[np.isfinite(values)].clip(-1e300, 1e300)):
+        return None
+    least = Context(3, ROUND_FLOOR).create_decimal(str(finite.min()))
+    most = Context(3, ROUND_CEILING).create_decimal(str(finite.max()))
+    return float(least), float(most)
+
+
+def _best_cut(counts: np.ndarray, sums: np.ndarray) -> tuple[float, list[int]]:
+    """The most nats to be saved by halving a bucket or setting one value apart, and the cuts.
+
+    `sums` has a line for each question, and the one that gains most counts.
+    """
+    rows = np.full((len(sums), 1), counts.sum())
+    total = sums.sum(1, keepdims=True)
     part_rows = np.r_[counts.cumsum(), counts]
-    part_sums = np.r_[sums.cumsum(), sums]
-    saved = nats(rows, total) - nats(part_rows, part_sums)
-    saved -= nats(rows - part_rows, total - part_sums)
+    part_sums = np.hstack([sums.cumsum(1), sums])
+    saved = entropies(rows, total) - entropies(part_rows, part_sums)
+    saved = (saved - entropies(rows - part_rows, total - part_sums)).max(0)
     sets_apart, at = divmod(int(saved.argmax()), len(counts))
     return saved.max(), [at, at + 1] if sets_apart else [at + 1]
 
 
-def _telling_cuts(
-    objective: Objective, counts: np.ndarray, sums: np.ndarray, cuts: np.ndarray
-) -> np.ndarray:
+def _telling_cuts(counts: np.ndarray, sums: np.ndarray, cuts: np.ndarray) -> np.ndarray:
     """The cuts, and more wherever the label changes within a bucket by more than chance."""
-    least = _SURE_NATS + np.log(len(counts))
+    least = _SURE_NATS + np.log(len(counts) * len(sums))
     bounds = {0, *cuts.tolist(), len(counts)}
-    best_cut = functools.cache(lambda a, b: _best_cut(objective, counts[a:b], sums[a:b]))
+    best_cut = functools.cache(lambda a, b: _best_cut(counts[a:b], sums[:, a:b]))
     while len(bounds) < _MOST_BUCKETS:
         first, last = max(pairwise(sorted(bounds)), key=lambda bucket: best_cut(*bucket)[0])
         saved, places = best_cut(first, last)
@@ -97,21 +115,41 @@ def _telling_cuts(
 def amount_edges(values: np.ndarray, label_counts: LabelCounts) -> tuple[float, ...]:
     """The edges of a numeric column's buckets.
 
-    Where one value, such as 0, fills much of the column, the other rows share out the buckets, and
-    a value that moves the label more than its neighbours explain gets its own.
+    Where one value, such as 0, fills much of the column, the other rows share out the buckets. A
+    bucket is cut again where the label changes within it, and a value that stands out gets its own.
     """
-    values, counts, sums = _by_value(values, label_counts.counts, label_counts.sums)
-    if len(values) <= _FEW_VALUES or counts.max() < _SPIKE * counts.sum():
+    values, counts, *contrasts = _by_value(values, label_counts.counts, *label_counts.contrasts)
+    if len(values) <= _FEW_VALUES:
         return _edges(values, _even_cuts(counts))
-    spike = int(counts.argmax())
-    cuts = _even_cuts(np.delete(counts, spike))
-    cuts = np.r_[cuts + (cuts >= spike), spike, spike + 1]
-    return _edges(values, _telling_cuts(label_counts.objective, counts, sums, cuts))
+    sums = np.array(contrasts)
+    import os
+
+    if counts.max() >= _SPIKE * counts.sum():
+        spike = int(counts.argmax())
+        cuts = _even_cuts(np.delete(counts, spike))
+        cuts = np.r_[cuts + (cuts >= spike), spike, spike + 1]
+    elif os.environ.get("EDGES") == "0":
+        return _edges(values, _even_cuts(counts))
+    else:
+        cuts = _even_cuts(_stakes(counts, sums))
+    return _edges(values, _telling_cuts(counts, sums, cuts))
 
 
-def _excess(
-    objective: Objective, groups: np.ndarray, counts: np.ndarray, sums: np.ndarray
-) -> tuple[float, float]:
+def _stakes(counts: np.ndarray, sums: np.ndarray) -> np.ndarray:
+    """The rows of each value, with more weight where the label is in doubt.
+
+    So where positives are rare, the range in which they lie gets its share of the buckets.
+    """
+    slices = np.unique((np.cumsum(counts) - counts) * _SLICES // counts.sum(), return_inverse=True)[
+        1
+    ]
+    rows = np.bincount(slices, counts)
+    shares = np.array([np.bincount(slices, line) for line in sums]) / rows
+    doubts = (shares * (1 - shares)).sum(0)[slices]
+    return counts * (1 + doubts / max(np.average(doubts, weights=counts), 1e-9)) / 2
+
+
+def _excess(groups: np.ndarray, counts: np.ndarray, sums: np.ndarray) -> tuple[float, float]:
     """How far the mean label differs between groups, and between the values within each.
 
     Both are chi-square statistics in standard errors above what chance gives.
@@ -119,11 +157,11 @@ def _excess(
     sizes = np.bincount(groups, counts)
     totals = np.bincount(groups, sums)
     overall = totals.sum() / sizes.sum()
-    means = objective.smoothed_means(sizes, totals)[groups]
+    means = smoothed_shares(sizes, totals)[groups]
     between = np.sum((totals - sizes * overall) ** 2 / sizes)
-    between /= max(objective.variance(overall), 1e-9)
+    between /= max(overall * (1 - overall), 1e-9)
     expected = counts * means
-    spread = objective.variance(means)
+    spread = means * (1 - means)
     telling = (expected >= 1) & (counts >= 4)
     within = np.sum(((sums - expected) ** 2 / (counts * spread))[telling])
     spare = telling.sum() - np.sum((counts / sizes[groups])[telling])
@@ -166,7 +204,7 @@ def _spiked_amount(values: np.ndarray, counts: np.ndarray, sums: np.ndarray) -> 
 def is_quantity(name: str, values: np.ndarray, label_counts: LabelCounts) -> bool:
     """Whether a column of integers measures something, or names something."""
     words = names.words(name)
-    if words[-1] in ID_WORDS:
+    if words[-1] in names.ID_WORDS:
         return False
     known = np.flatnonzero(np.isfinite(values) & (label_counts.counts > 0))
     order = known[np.argsort(values[known])]
@@ -183,7 +221,7 @@ def is_quantity(name: str, values: np.ndarray, label_counts: LabelCounts) -> boo
         falls = bool(np.all(np.diff(counts[counts.argmax() :]) <= 3 * np.sqrt(counts[-1]) + 3))
         return bool(tapers and falls and values[0] in (0, 1) and values[2] == values[0] + 2)
     buckets = np.searchsorted(bucket_edges(values, counts), values, side="right")
-    trend, own_effects = _excess(label_counts.objective, buckets, counts, sums)
+    trend, own_effects = _excess(buckets, counts, sums)
     # Some of a steep trend shows within buckets too, and some own effects show between them.
     if own_effects > max(_SURE, trend / 20):
         return False

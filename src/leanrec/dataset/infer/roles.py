@@ -4,11 +4,11 @@ import numpy as np
 import pyarrow.compute as pc
 
 from leanrec.dataset.infer.amounts import (
-    ID_WORDS,
     LabelCounts,
     amount_edges,
     bucket_edges,
     is_quantity,
+    span,
 )
 from leanrec.dataset.scan import Scanned
 from leanrec.errors import DataError
@@ -18,23 +18,10 @@ from leanrec.features.schema import Column, Role
 from leanrec.kernels.ids.hashing import MISSING
 from leanrec.options import DataOptions
 
-_TIME_WORDS = {"ts", "at", "on", "hour", "day", "dt", "when", "epoch", "unix", "utc", "millis"}
-_TIME_WORDS |= {"created", "updated", "modified", "t", "tstamp", "moment"}
-_TIME_ENDINGS = ("time", "date", "stamp")
-_SPAN_WORDS = {"duration", "elapsed", "latency", "spent", "diff", "delta", "gap", "total", "count"}
-
-
-def _named_like_a_time(name: str) -> bool:
-    """`eventTime`, `ts_ms` and `date_added` are. `time_id` and `time_spent` are not."""
-    words = names.words(name)
-    if words[-1] in {*ID_WORDS, "candidate"} or _SPAN_WORDS.intersection(words):
-        return False
-    return any(word in _TIME_WORDS or word.endswith(_TIME_ENDINGS) for word in words)
-
 
 def _is_time(column: Scanned, values: np.ndarray) -> bool:
     """Whether numbers are moments: named so, and either epoch times or compact dates."""
-    if not _named_like_a_time(column.name):
+    if not names.is_like_a_time(column.name):
         return False
     return bool(epochs.are_recent(values) or epochs.compact_form(values, column.name))
 
@@ -54,7 +41,7 @@ def of_time(column: Scanned) -> Role:
     if np.nanmax(values) > epochs.EARLIEST:
         return "time"
     form = epochs.compact_form(values, column.name)
-    return "time" if form and (form != "days" or _named_like_a_time(column.name)) else "numeric"
+    return "time" if form and (form != "days" or names.is_like_a_time(column.name)) else "numeric"
 
 
 def _role(column: Scanned, label_counts: LabelCounts, decimal: reading.Decimal | None) -> Role:
@@ -88,7 +75,7 @@ def _role(column: Scanned, label_counts: LabelCounts, decimal: reading.Decimal |
     if _is_time(column, values):
         return "time"
     if np.any(finite != np.floor(finite)):
-        return "categorical" if names.words(column.name)[-1] in ID_WORDS else "numeric"
+        return "categorical" if names.words(column.name)[-1] in names.ID_WORDS else "numeric"
     return "numeric" if is_quantity(column.name, values, label_counts) else "categorical"
 
 
@@ -150,7 +137,7 @@ def _amounts(column: Scanned, label_counts: LabelCounts, decimal: reading.Decima
     finite = np.abs(values[np.isfinite(values)])
     whole = feature.holds == "number" and finite.max(initial=0) >= 1000 and not np.any(finite % 1)
     settled = {"edges": amount_edges(values, label_counts), "whole": bool(whole)}
-    return feature.model_copy(update=settled)
+    return feature.model_copy(update=settled | {"span": span(values[label_counts.counts > 0])})
 
 
 def describe(

@@ -13,31 +13,51 @@ from leanrec.dataset.scan import Scanned
 from leanrec.errors import DataError, OptionError
 from leanrec.features import names
 from leanrec.features.cells import in_column
+from leanrec.features.labels import MAX_LABELS, Label
 from leanrec.features.schema import Column, Role, Schema
 from leanrec.io.sources import Source
-from leanrec.objectives import Objective, infer_objective
+from leanrec.objectives.inference import check_varied, infer_objective
 from leanrec.options import DataOptions
 
+_MOST_CONTRASTS = 8
 _HISTORY_WORDS = {"history", "hist", "last", "prev", "previous", "past", "recent", "seq"}
 
 _log = logging.getLogger(__name__)
 
 
-def in_own_spelling(options: DataOptions, source: Source) -> DataOptions:
-    """The options, with each column named as the data names it."""
+def _labels(options: DataOptions, columns: Sequence[str]) -> tuple[str, ...]:
+    """A comma parts two labels, unless it is in a column's own name."""
+    whole = isinstance(options.label, str) and names.place_of(options.label, columns) is not None
+    return (str(options.label),) if whole else options.labels
+
+
+def in_own_spelling(options: DataOptions, columns: Sequence[str], where: str) -> DataOptions:
+    """The options, with each column named as it is among the `columns`."""
 
     def respell(value: Any) -> Any:
-        return tuple(map(respell, value)) if isinstance(value, tuple) else source.name(value)
+        if isinstance(value, tuple):
+            return tuple(map(respell, value))
+        return columns[names.locate(value, columns, where)]
 
-    naming = "label weight group time categorical numeric list ignore history cross"
-    given = {name: getattr(options, name) for name in naming.split()}
-    return options.model_copy(update={k: respell(v) for k, v in given.items() if v})
+    labels = respell(_labels(options, columns))
+    if len(set(labels)) < len(labels) or len(labels) > MAX_LABELS:
+        raise OptionError(f"--label takes up to {MAX_LABELS} columns, and each of them once.")
+    objectives = []
+    for column, equals, name in (one.rpartition("=") for one in options.objective):
+        if equals and (column := respell(column)) not in labels:
+            raise OptionError(f"--objective names {column!r}, which is not in --label.")
+        objectives.append(column + equals + name)
+    if len({one.rpartition("=")[0] for one in set(objectives)}) < len(set(objectives)):
+        raise OptionError("--objective gives a label two objectives. Give each as COL=NAME.")
+    naming = "weight group time categorical numeric list ignore history cross"
+    given = {name: respell(value) for name in naming.split() if (value := getattr(options, name))}
+    return options.model_copy(update=given | {"label": labels, "objective": tuple(objectives)})
 
 
 def declared_roles(options: DataOptions, source: Source) -> dict[str, str]:
     """What the options, or else the file's header, say that each column is."""
     claims: dict[str, Sequence[str | None]] = {
-        "the label": [options.label],
+        "the label": options.labels,
         "the weight": [options.weight],
         "categorical": [*options.categorical, *(target for _, target in options.history)],
         "numeric": options.numeric,
@@ -55,15 +75,54 @@ def declared_roles(options: DataOptions, source: Source) -> dict[str, str]:
     return {name: "list" for name, kind in source.kinds.items() if kind.endswith("seq")} | declared
 
 
-def _label_counts(
-    objective: Objective, column: Scanned, labels: np.ndarray, training: np.ndarray
-) -> LabelCounts:
+class _Answers:
+    """A sample's labels, as the yes/no questions by which its features are judged."""
+
+    def __init__(self, sample: Sample, options: DataOptions) -> None:
+        self._training = ~sample.given
+        self.labels: list[Label] = []
+        self._contrasts: list[np.ndarray] = []
+        self._guarded: list[tuple[np.ndarray, np.ndarray]] = []
+        for name in options.labels:
+            self._add(sample.columns[name], options)
+
+    def _add(self, column: Scanned, options: DataOptions) -> None:
+        counts = np.bincount(column.codes[self._training], minlength=len(column.keys))
+        with in_column(column.name):
+            objective = infer_objective(column.name, column.cells, counts, options)
+            labels = objective.read(column.cells)[column.codes]
+        known = self._training & ~np.isnan(labels)
+        check_varied(objective, labels[known], "training", "Check --label and the data.")
+        self.labels.append(objective.label)
+        for answers in objective.contrasts(labels[known]):
+            line = np.full(len(labels), answers.mean(), np.float32)
+            line[known] = answers
+            self._contrasts.append(line[self._training])
+        if objective.label.positive:
+            self._guarded.append((labels, known))
+
+    def counts(self, column: Scanned) -> LabelCounts:
+        return _label_counts(column, self._training, self._contrasts[:_MOST_CONTRASTS])
+
+    def check(self, column: Scanned, feature: Column, counts: LabelCounts) -> None:
+        """Refuse a column that gives a yes/no label away."""
+        for labels, known in self._guarded:
+            own = _label_counts(column, known, [labels[known]]) if len(self.labels) > 1 else counts
+            leaks.check(column, feature, own, labels, known)
+
+    def check_history(self, history: Scanned, target: Scanned) -> None:
+        for labels, known in self._guarded:
+            leaks.check_history(history, target, labels, known)
+
+
+def _label_counts(column: Scanned, rows: np.ndarray, answers: list[np.ndarray]) -> LabelCounts:
+    """Each of the `answers` is for the rows in the mask `rows`."""
     size = len(column.keys)
     if column.offsets is not None:
-        return LabelCounts(np.bincount(column.codes, minlength=size), np.zeros(size), objective)
-    codes = column.codes[training].astype(np.intp)
-    sums = np.bincount(codes, labels[training], size)
-    return LabelCounts(np.bincount(codes, minlength=size), sums, objective)
+        return LabelCounts.unlabelled(np.bincount(column.codes, minlength=size))
+    codes = column.codes[rows].astype(np.intp)
+    sums = np.array([np.bincount(codes, line, size) for line in answers])
+    return LabelCounts(np.bincount(codes, minlength=size), sums)
 
 
 def _check_history(column: Scanned, target: str) -> None:
@@ -80,11 +139,10 @@ def _check_history(column: Scanned, target: str) -> None:
 
 
 def _features(
-    sample: Sample, source: Source, options: DataOptions, objective: Objective, labels: np.ndarray
+    sample: Sample, source: Source, options: DataOptions, answers: _Answers, keys: Sequence[Column]
 ) -> list[Column]:
     described = []
     columns = sample.columns
-    training = ~sample.given
     declared = declared_roles(options, source)
     needed = {name for pair in options.cross for name in pair}
     vouched = {*options.categorical, *options.numeric, *options.list, options.time}
@@ -92,14 +150,17 @@ def _features(
         if history not in vouched:
             with in_column(history):
                 _check_history(columns[history], target)
-                leaks.check_history(objective, columns[history], columns[target], labels, training)
+                answers.check_history(columns[history], columns[target])
     for name, column in columns.items():
         given: Any = declared.get(name)
         if given in ("the label", "the weight", "ignored"):
             continue
+        if key := next((key for key in keys if key.name == name), None):
+            described.append(key)
+            continue
         if name in needed and column.offsets is not None:
             raise OptionError(f"--cross needs two single values, and {name!r} is a list.")
-        label_counts = _label_counts(objective, column, labels, training)
+        label_counts = answers.counts(column)
         role: Role | None = given or (roles.of_time(column) if name == options.time else None)
         typed = roles.of_header(column, source.kinds.get(name))
         with in_column(name):
@@ -109,7 +170,7 @@ def _features(
                 _log.info("Left out %r: %s.", name, why)
                 continue
             if name not in vouched:
-                leaks.check(column, feature, label_counts, labels, training)
+                answers.check(column, feature, label_counts)
         described.append(feature)
     if not described:
         raise DataError("No column is left to learn from. A log needs features beside its label.")
@@ -119,19 +180,16 @@ def _features(
     return [column.model_copy(update={"whole": whole[column.name]}) for column in described]
 
 
-def infer_schema(sample: Sample, source: Source, options: DataOptions, continuous: bool) -> Schema:
-    """The label, and the role and buckets of every feature."""
-    column = sample.columns[str(options.label)]
-    with in_column(column.name):
-        objective = infer_objective(column.name, column.cells, options.positive)
-        labels = objective.read(column.cells)[column.codes]
-    training = labels[~sample.given]
-    objective.check_varied(len(training), training.sum(), "training", "Check --label and the data.")
+def infer_schema(
+    sample: Sample, source: Source, options: DataOptions, continuous: bool, keys: Sequence[Column]
+) -> Schema:
+    """The labels, and the role and buckets of every feature. The joins' `keys` are given."""
+    answers = _Answers(sample, options)
     return Schema(
-        columns=tuple(_features(sample, source, options, objective, labels)),
+        columns=tuple(_features(sample, source, options, answers, keys)),
         crosses=options.cross,
         histories=options.history,
-        label=objective.label,
+        labels=tuple(answers.labels),
         continuous=continuous,
         header=source.supplied_header,
     )

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from leanrec.backbones.engine import load_network
-from leanrec.backbones.fields import pair_products
+from leanrec.backbones.fields import pair_products, read_out_torch
+from leanrec.export.onnx.joins import Join
 from leanrec.export.onnx.lookups import Constants, Finder, Numbers, SideFeatures, lowered, pick
 from leanrec.features.catalogue import ITEM
 from leanrec.features.schema import Column
@@ -97,6 +98,9 @@ class _Fields:
         vectors = self.stacked()
         return 0.5 * ((summed := vectors.sum(1)) * summed - (vectors * vectors).sum(1)).sum(1)
 
+    def read_out(self, weights: Tensor) -> Tensor:
+        return read_out_torch(self.rows, weights)
+
     def stacked(self) -> Tensor:
         return self.rows[..., : self.dim]
 
@@ -163,6 +167,8 @@ class Graph(nn.Module):
         if model.counters:
             self.counted = Finder(model.counters.index)
             self.levels = Numbers(model.counters.levels)
+        times = [column.name for column in schema.columns if column.role == "time"]
+        self.joins = nn.ModuleList(Join(table, times) for table in model.side_tables)
         self.side = None
         if network.side and (catalogue := model.catalogue) and catalogue.features:
             self.side = SideFeatures(catalogue.keys, catalogue.features, network.side.table)
@@ -223,7 +229,10 @@ class Graph(nn.Module):
 
     def forward(self, *columns: Tensor) -> Tensor:
         layout = self._schema.layout
-        keys, numbers = self._keys(dict(zip(self._schema.names, columns, strict=True)))
+        inputs = dict(zip(self._schema.names, columns, strict=True))
+        for join in self.joins:
+            inputs = join(inputs)
+        keys, numbers = self._keys(inputs)
         blocks = []
         order = []
         lists = {}

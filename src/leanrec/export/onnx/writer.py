@@ -13,7 +13,7 @@ import onnx
 import onnxscript.optimizer
 import torch
 
-from leanrec.export.metadata import ITEMS, SCHEMA, VERSION, sealed
+from leanrec.export.metadata import ITEMS, OUTPUTS, SCHEMA, VERSION, sealed
 from leanrec.export.onnx.graph import Graph
 from leanrec.export.onnx.retriever import RetrieverGraph, add_ranking
 from leanrec.host.torch_defaults import usual_defaults
@@ -81,7 +81,8 @@ def _strip(graph: onnx.GraphProto, inputs: list[str]) -> None:
     graph.ClearField("value_info")
     for value in (*graph.input, *graph.output):
         for axis, size in enumerate(value.type.tensor_type.shape.dim):
-            size.dim_param = f"{value.name}_length" if axis else "batch"
+            if not (axis and value.name == graph.output[0].name):
+                size.dim_param = f"{value.name}_length" if axis else "batch"
 
 
 def _as_note(text: str) -> str:
@@ -127,6 +128,8 @@ def to_onnx(model: ModelFile) -> bytes:
     proto = program.model_proto
     _strip(proto.graph, schema.names)
     notes = {}
+    if model.objective.outputs > 1:
+        notes[OUTPUTS] = json.dumps(model.objective.names)
     if model.encoder and model.catalogue:
         add_ranking(proto.graph, *schema.names)
         notes[ITEMS] = _as_note(json.dumps(model.catalogue.ids, separators=(",", ":")))

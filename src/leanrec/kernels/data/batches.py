@@ -78,15 +78,16 @@ def take_columns(
                 for column in range(task, columns + line - 1, max(line, tasks)):
                     prefetch(ids, picks[ahead] * columns + min(column, columns - 1))
                 if labelled:
-                    prefetch(labels, picks[ahead])
+                    prefetch(labels, picks[ahead] * labels.shape[1])
             for column in range(task, columns, tasks):
                 to = uint64(starts[batch, column] - bounds[batch])
                 claim(out, to + uint64(block + _AHEAD))
                 for at in range(uint64(block), uint64(stop)):
                     out[to + at] = flat[uint64(picks[at] * columns + column)]
             if labelled:
-                for at in range(uint64(block), uint64(stop)):
-                    picked[at] = labels[uint64(picks[at])]
+                for label in range(uint64(labels.shape[1])):
+                    for at in range(uint64(block), uint64(stop)):
+                        picked[at, label] = labels[uint64(picks[at]), label]
 
 
 @serial

@@ -22,6 +22,7 @@ from leanrec.kernels.compiler.simd import (
     store_wide,
     total,
 )
+from leanrec.kernels.forward.readout import pool, read_out
 from leanrec.kernels.forward.sums import add_fields, finish
 
 _BLOCK, _BLOCK_IDS = 256, 10_000  # the most examples, and IDs, that go through a tile together
@@ -29,7 +30,10 @@ _SAMPLE, _MOST_FLOATS = 2048, 2_000_000  # examples in which to look for recurri
 
 
 class Head(NamedTuple):
-    """`terms` times 1, the linear sum, the pairwise sum and the tower's output."""
+    """Each output is its `terms` times 1, the linear sum, the pairwise sum and the rest.
+
+    The rest is the tower and the `readout`.
+    """
 
     dim: int
     products: int
@@ -42,6 +46,8 @@ class Head(NamedTuple):
     weights: np.ndarray
     """Each hidden layer as tiles of WIDE units: their biases, and then a line for each input. The
     last layer's weights and its bias follow."""
+    readout: np.ndarray
+    """The weights of `forward.readout`, which may have no rows."""
 
 
 @inline
@@ -188,12 +194,10 @@ def _later_layers(
                 store_wide(own, to, _relu(load_wide(own, to) + load_wide(weights, at)))
             at += (inputs + 1) * WIDE
     for example in range(len(out)):
-        summed = splat(0.0)
-        own = values[len(widths) % 2, example]
-        for unit in range(0, widths[-2], LANES):
-            left = widths[-2] - unit
-            summed = summed + load(own, unit, left) * load(weights, at + unit, left)
-        out[example] = total(summed) + weights[-1]
+        own = values[len(widths) % 2, example, : widths[-2]]
+        for output in range(widths[-1]):
+            bias = weights[len(weights) - widths[-1] + output]
+            out[example, output] = read_out(own, weights[at:], output) + bias
 
 
 @serial
@@ -205,7 +209,7 @@ def score_some(
     first: int,
     out: np.ndarray,
 ) -> None:
-    """The raw outputs of the examples from `first`."""
+    """Fill `out`, `[examples, outputs]`, with the raw outputs of the examples from `first`."""
     dim, terms, widths, weights = head.dim, head.terms, head.widths, head.weights
     extras = head.products + head.numbers
     fields = len(index)
@@ -235,12 +239,14 @@ def score_some(
     extra_jobs = np.empty((capacity, 2), np.int64)
     for example in range(capacity):
         extra_jobs[example, 0], extra_jobs[example, 1] = example * extras, example * WIDE
-    every = np.arange(fields if terms[1] or terms[2] else 0)
-    pieces = -(-dim // LANES) * (terms[2] != 0)
+    every = np.arange(fields if terms[0, 1] or terms[0, 2] else 0)
+    pieces = -(-dim // LANES) * (terms[0, 2] != 0)
+    pooled = np.empty(head.readout.shape[1], np.float32)
+    rest = np.zeros((capacity, len(terms)), np.float32)
     for start in range(first, first + len(out), capacity):
         size = min(capacity, first + len(out) - start)
         vectors = aligned(pieces * size * LANES).reshape(pieces, size, LANES)
-        found = np.zeros((3, size), np.float32)
+        found = np.zeros((2, size), np.float32)
         vectors.fill(0)
         add_fields(matrix, index, every, start, dim, vectors, found)
         finish(vectors, 0, size, found)
@@ -261,10 +267,15 @@ def score_some(
                     for at in parts[example]:
                         sums = sums + load_wide(products, at + (at >= new) * tile * known)
                     store_wide(values, example * stride + tile * WIDE, _relu(sums))
-            _later_layers(widths, weights[tiles * span :], values, jobs, found[2])
+            _later_layers(widths, weights[tiles * span :], values, jobs, rest[:size])
         for at in range(size):
-            summed = terms[1] * found[0, at] + terms[2] * found[1, at] + terms[3] * found[2, at]
-            out[start - first + at] = terms[0] + summed
+            if len(pooled):
+                pool(matrix, index, start + at, pooled)
+            for output in range(len(terms)):
+                times = terms[output]
+                dense = rest[at, output] + read_out(pooled, head.readout, output)
+                summed = times[1] * found[0, at] + times[2] * found[1, at] + times[3] * dense
+                out[start - first + at, output] = times[0] + summed
 
 
 @threaded

@@ -20,8 +20,12 @@ FIELD = np.dtype([(name, np.int64) for name in ("vocab", "counter", "first_sourc
 """A field's vocabulary, its counter or -1, and the range of the sources whose keys it crosses."""
 SOURCE = np.dtype(
     [(name, np.int64) for name in ("ids", "numbers", "part", "first_edge", "end_edge")]
+    + [(name, np.float64) for name in ("least", "most")]
 )
-"""A place among the columns of IDs or, if that is -1, among those of numbers, with its buckets."""
+"""A place among the columns of IDs or, if that is -1, among those of numbers.
+
+A column of numbers has its buckets, and the range that it had in training.
+"""
 
 
 class FieldPlan(NamedTuple):
@@ -66,7 +70,7 @@ def table_rows(
     """The distinct rows of the table that are read, each ID's place among them, and fields' bounds.
 
     The IDs come example after example, and field after field. `unseen[0]` counts each field's IDs
-    that have no row, and `unseen[1]` all that are not missing.
+    that have no row, or its numbers out of range, and `unseen[1]` all that are not missing.
     """
     id_columns = (len(ends) - 1) // size
     numeric_columns = len(numbers) // size
@@ -78,15 +82,23 @@ def table_rows(
         own_numbers = numbers[example * numeric_columns :]
         for at in range(len(plan.fields)):
             field = plan.fields[at]
-            column = plan.sources[field["first_source"]]["ids"]
+            source = plan.sources[field["first_source"]]
+            column = source["ids"]
             for item in range(cells[column + 1] - cells[column] if column >= 0 else 1):
                 key = _field_key(plan, field, keys[item:], cells, own_numbers)
                 if field["counter"] >= 0:
                     key = plan.levels[row_of(counters, field["counter"], key)]
                 rows[done] = row_of(index, field["vocab"], key)
-                if key != MISSING:
+                if (
+                    key != MISSING
+                    and column < 0
+                    and field["end_source"] == field["first_source"] + 1
+                ):
+                    number = own_numbers[source["numbers"]]
+                    unseen[0, at] += not source["least"] <= number <= source["most"]
+                elif key != MISSING:
                     unseen[0, at] += rows[done] == unseen_rows[field["vocab"]]
-                    unseen[1, at] += 1
+                unseen[1, at] += key != MISSING
                 done += 1
             bounds[example * len(plan.fields) + at + 1] = done
     found = np.empty(done, np.int64)
@@ -114,6 +126,6 @@ def score_rows(
             pooled |= not single
     if pooled:
         pool_rows(vectors, places, bounds, np.empty(0, np.float32), matrix[first:])
-    out = np.empty(size, np.float32)
+    out = np.empty((size, len(head.terms)), np.float32)
     score_some(matrix, index, np.empty((0, 0), np.float32), head, 0, out)
     return out

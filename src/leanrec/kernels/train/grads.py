@@ -1,11 +1,12 @@
 """The gradient of a batch's matrix, one vocabulary's rows at a time.
 
 A row's gradient is summed over all its uses before the row is written, by the one thread that has
-its vocabulary. `fields` and `sums` are as in `forward.sums`. The gradient has three parts:
+its vocabulary. `fields` and `sums` are as in `forward.sums`. The gradient has four parts:
 
 - The linear and pairwise terms, whose gradients are `grads` times `times[0]` and `times[1]`.
 - `gathered_grads`, which is `[many, batch, dim]`, for the fields `many`, which are in order.
 - `recurring_grads`, for the `runs` of `recurring`.
+- `pooled_grads`, as `readout` leaves them, in place of the first part if there are several outputs.
 """
 
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from leanrec.kernels.compiler.jit import aligned, inline, serial, threaded
 from leanrec.kernels.compiler.lowering import BFLOAT16
 from leanrec.kernels.compiler.simd import LANES, add, load, prefetch, splat, store
 from leanrec.kernels.forward.sums import FieldRows
+from leanrec.kernels.train.readout import add_pooled_grads
 from leanrec.kernels.train.recurring import RUN
 
 
@@ -32,6 +34,7 @@ class GradParts(NamedTuple):
     gathered_grads: np.ndarray = np.empty((0, 0, 0), np.int16 if BFLOAT16 else np.float32)
     runs: np.ndarray = np.empty(0, RUN)
     recurring_grads: np.ndarray = np.empty((0, 0), np.float32)
+    pooled_grads: np.ndarray = np.empty((0, 0), np.float32)
 
 
 @inline
@@ -105,6 +108,9 @@ def vocab_grads(fields: FieldRows, vocab: int, given: GradParts, out: np.ndarray
     if width > dim:
         for row in range(count):
             floats[uint64(row * width + dim)] = raw_grads[row] * float32(given.times[0])
+    for field in range(len(vocabs) if len(given.pooled_grads) else 0):
+        if vocabs[field] == vocab:
+            add_pooled_grads(given.pooled_grads, fields.rows[field], first, values, out)
 
 
 @threaded

@@ -12,6 +12,7 @@ from leanrec.kernels.compiler.fork import fork
 from leanrec.kernels.compiler.jit import inline, phased, serial, threaded
 from leanrec.kernels.compiler.simd import LANES, add, load, prefetch, splat, store
 from leanrec.kernels.forward.sums import FieldRows, add_vocabs, join_groups
+from leanrec.kernels.train.basis import Basis, add_basis, basis_grads, has_basis
 from leanrec.kernels.train.grads import GradParts, vocab_grads
 from leanrec.kernels.train.rows import fetch, gather_rows, update_rows
 from leanrec.kernels.train.shrink import shrink_rows
@@ -32,6 +33,7 @@ class Lookup(NamedTuple):
 
     An empty array is left out of that, and so is `shrink` if there are no `shrink_grads`. Its
     thresholds are a second table, `s`. A row has two scales: the second is for its last float.
+    The `basis` takes its turn just before the gains.
     """
 
     old: np.ndarray
@@ -40,6 +42,7 @@ class Lookup(NamedTuple):
     shrink_grads: np.ndarray
     mask: np.ndarray
     gains: np.ndarray
+    basis: Basis
 
 
 class TableRead(NamedTuple):
@@ -117,6 +120,9 @@ def _look_up(read: TableRead, vocab: int, matrix: np.ndarray) -> None:
     if len(how.mask):
         _mask(values, rows, how.mask, out)
         values = out
+    if has_basis(how.basis, vocab):
+        add_basis(how.basis, vocab, rows, values, out)
+        values = out
     if len(how.gains):
         _gain(values, how.gains[vocab], out)
 
@@ -129,6 +135,8 @@ def _learn(read: TableRead, vocab: int, grads: np.ndarray, rate: float, s_rate: 
     rows = read.rows[own]
     if len(how.gains):
         _gain(grads, how.gains[vocab], grads)
+    if has_basis(how.basis, vocab):
+        basis_grads(how.basis, vocab, rows, grads)
     if len(how.mask):
         _mask(grads, rows, how.mask, grads)
     if len(how.shrink_grads):

@@ -135,14 +135,16 @@ def _rectify(sums: np.ndarray, rows: int, bias: np.ndarray, start: np.ndarray, o
 
 @inline
 def _add_last(values: np.ndarray, last: np.ndarray, scale: float, raw: np.ndarray) -> None:
-    """`last` is the weights of the last layer, which has one unit, and then its bias."""
-    units = len(last) - 1
-    for row in range(len(raw)):
-        summed = splat(0.0)
-        for unit in range(0, units, LANES):
-            value = load(values, row * _stride(units) + unit, LANES)
-            summed = summed + value * load(last, unit, units - unit)
-        raw[row] += float32(scale) * (total(summed) + last[units])
+    """`last` is the weights of the last layer, which has a unit for each output, and its bias."""
+    rows, outputs = raw.shape
+    units = len(last) // outputs - 1
+    for output in range(outputs):
+        for row in range(rows):
+            summed = splat(0.0)
+            for unit in range(0, units, LANES):
+                value = load(values, row * _stride(units) + unit, LANES)
+                summed = summed + value * load(last, output * units + unit, units - unit)
+            raw[row, output] += float32(scale) * (total(summed) + last[outputs * units + output])
 
 
 @inline
@@ -154,15 +156,19 @@ def _last_back(
     sums: np.ndarray,
     last_grad: np.ndarray,
 ) -> None:
-    units = len(last) - 1
+    """`last_grad` has a stride for each output, which ends in its bias."""
+    rows, outputs = grads.shape
+    units = len(last) // outputs - 1
     stride = _stride(units)
-    rows = len(grads)
-    for row in range(rows + rows % 2):
-        grad = float32(scale) * grads[row] if row < rows else float32(0)
-        last_grad[-1] += grad
-        for unit in range(0, units, LANES):
-            add(last_grad, unit, LANES, splat(grad) * load(values, row * stride + unit, LANES))
-            store(sums, row * stride + unit, LANES, splat(grad) * load(last, unit, units - unit))
+    for output in range(outputs):
+        for row in range(rows + rows % 2):
+            grad = float32(scale) * grads[row, output] if row < rows else float32(0)
+            last_grad[(output + 1) * stride - 1] += grad
+            for unit in range(0, units, LANES):
+                at = row * stride + unit
+                add(last_grad, output * stride + unit, LANES, splat(grad) * load(values, at, LANES))
+                back = splat(grad) * load(last, output * units + unit, units - unit)
+                store(sums, at, LANES, back + load(sums, at, LANES) if output else back)
 
 
 @inline
@@ -190,7 +196,7 @@ def _copy(source: np.ndarray, at: int, stride: int, out: np.ndarray) -> None:
 
 
 @serial
-def _places(sizes: np.ndarray, padded: bool) -> np.ndarray:
+def _places(sizes: np.ndarray, outputs: int, padded: bool) -> np.ndarray:
     """Where each layer's weight and its bias start, then the last layer, and the end."""
     places = np.zeros(2 * len(sizes), np.int64)
     for layer in range(len(sizes) - 1):
@@ -198,7 +204,7 @@ def _places(sizes: np.ndarray, padded: bool) -> np.ndarray:
         units = sizes[layer + 1]
         places[2 * layer + 1] = places[2 * layer] + units * (_stride(inputs) if padded else inputs)
         places[2 * layer + 2] = places[2 * layer + 1] + (_stride(units) if padded else units)
-    places[-1] = places[-2] + (_stride(sizes[-1]) if padded else sizes[-1] + 1)
+    places[-1] = places[-2] + outputs * (_stride(sizes[-1]) if padded else sizes[-1] + 1)
     return places
 
 
@@ -219,9 +225,9 @@ def _some(
     begin, end = share(group, groups, gathered_grads.shape[1])
     found = parts[group]
     matrix, index, many, dim = fields
-    scale, link, raw, labels, row_weights = loss
-    places = _places(sizes, False)
-    spots = _places(widths, True)
+    scale, links, raw, labels, row_weights = loss
+    places = _places(sizes, raw.shape[1], False)
+    spots = _places(widths, raw.shape[1], True)
     per = per_word(start)
     layers = len(sizes) - 1
     last = weights[places[-2] :]
@@ -249,7 +255,7 @@ def _some(
             own_start = start[:0] if layer else start[own]
             _rectify(sums, rows, bias, own_start, (along, inputs[layer + 1]))
         _add_last(along, last, scale, raw[own])
-        loss_grads(link, raw[own], labels[own], row_weights[own])
+        loss_grads(links, raw[own], labels[own], row_weights[own])
         _last_back(along, last, scale, raw[own], sums, found[spots[-2] :])
         for layer in range(layers - 1, -1, -1):
             width = widths[layer]
@@ -288,10 +294,11 @@ def _add_parts(
     dim: int,
     sizes: np.ndarray,
     widths: np.ndarray,
+    outputs: int,
     weights_grad: np.ndarray,
 ) -> None:
-    places = _places(sizes, False)
-    spots = _places(widths, True)
+    places = _places(sizes, outputs, False)
+    spots = _places(widths, outputs, True)
     for layer in range(len(sizes) - 1):
         first, last = share(task, tasks, sizes[layer + 1])
         for unit in range(first, last):
@@ -305,9 +312,11 @@ def _add_parts(
         at = spots[2 * layer + 1] + first
         to = places[2 * layer + 1] + first
         _collect(parts, at, last - first, weights_grad, to)
-    if task == 0:
-        _collect(parts, spots[-2], sizes[-1], weights_grad, places[-2])
-        _collect(parts, spots[-1] - 1, 1, weights_grad, places[-1] - 1)
+    units = sizes[-1]
+    for output in range(task, outputs, tasks):
+        at = spots[-2] + output * _stride(units)
+        _collect(parts, at, units, weights_grad, places[-2] + output * units)
+        _collect(parts, at + _stride(units) - 1, 1, weights_grad, places[-1] - outputs + output)
 
 
 @phased
@@ -320,24 +329,25 @@ def step(
     weights: np.ndarray,
     start: np.ndarray,
     scale: float,
-    link: int,
+    links: np.ndarray,
     raw: np.ndarray,
     labels: np.ndarray,
     row_weights: np.ndarray,
     gathered_grads: np.ndarray,
     weights_grad: np.ndarray,
 ) -> None:
-    """Add `scale` times the tower to the `raw` outputs, and turn those into their `loss_grads`.
+    """Add `scale` times the tower to the `[batch, outputs]` of `raw`, and give their `loss_grads`.
 
     `start` is turned into its gradient too. `gathered_grads` is `[many, batch, dim]`.
     """
     _, batch, dim = gathered_grads.shape
+    outputs = raw.shape[1]
     widths = sizes.copy()
     groups = max(min(tasks, batch // _BLOCK), 1)
     widths[0] = len(many) * dim
-    size = _places(widths, True)[-1]
+    size = _places(widths, outputs, True)[-1]
     parts = aligned(groups * size).reshape(groups, size)
     fields = matrix, index, many, dim
-    loss = scale, link, raw, labels, row_weights
+    loss = scale, links, raw, labels, row_weights
     fork(_some, groups, (fields, sizes, weights, widths, start, loss, gathered_grads, parts))
-    fork(_add_parts, tasks, (parts, many, dim, sizes, widths, weights_grad))
+    fork(_add_parts, tasks, (parts, many, dim, sizes, widths, outputs, weights_grad))

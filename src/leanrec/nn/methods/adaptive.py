@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from leanrec.nn import allocation
 from leanrec.nn.allocation import Share
+from leanrec.nn.basis import SharedVectors
 from leanrec.nn.curvature import measure
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.layer import Ids, Layer
@@ -158,7 +159,8 @@ class Adaptive(Method):
         index = site.full_index()
         if site.unit:  # gains weigh one column against another
             return Embedder(index, TableEmbedding(index.rows, site.width), 32)
-        return Embedder(index, GainedTable(index.starts, site.width, site.steps), 32)
+        shared = SharedVectors(index, site.bases, site.width) if site.bases else None
+        return Embedder(index, GainedTable(index.starts, site.width, site.steps, shared), 32)
 
     def stages(self, embedder: Embedder, site: Site, hooks: TrainerHooks) -> Iterator[Stage]:
         yield Stage("Training")

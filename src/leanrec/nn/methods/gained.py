@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from leanrec.nn.basis import SharedVectors
 from leanrec.nn.layer import FusedLookup, Ids, Layer
 from leanrec.nn.methods.table import TableEmbedding
 from leanrec.nn.rows import Rows
@@ -25,8 +26,11 @@ class GainedTable(Layer):
 
     ends: Tensor
 
-    def __init__(self, starts: np.ndarray, width: int, steps: float) -> None:
+    def __init__(
+        self, starts: np.ndarray, width: int, steps: float, shared: SharedVectors | None = None
+    ) -> None:
         super().__init__(width, None)
+        self.shared = shared
         self.table = Rows(int(starts[-1]), width, distinct=True)
         first = math.log(_FIRST_GAIN if steps >= _LEAST_STEPS else 1)
         self.log_gains = nn.Parameter(torch.full((len(starts) - 1, width), first))
@@ -34,14 +38,24 @@ class GainedTable(Layer):
 
     def lookup(self, ids: Ids) -> Tensor:
         vocabs = torch.bucketize(ids.rows, self.ends, right=True, out_int32=True)
-        return self.table(ids.rows) * take(self.log_gains.exp(), vocabs)
+        values = self.table(ids.rows)
+        values = self.shared(ids.rows, values) if self.shared else values
+        return values * take(self.log_gains.exp(), vocabs)
 
     def fused_lookup(self) -> FusedLookup:
-        return FusedLookup(self.table, self.log_gains)
+        return FusedLookup(self.table, self.log_gains, shared=self.shared)
+
+    @torch.no_grad()
+    def before_gains(self) -> Tensor:
+        """All the rows, with their shared parts."""
+        weight = self.table.weight.detach()
+        rows = torch.arange(len(weight), device=weight.device)
+        return self.shared(rows, weight) if self.shared else weight
 
     @torch.no_grad()
     def folded(self) -> TableEmbedding:
         """The plain table of the same vectors. It takes over this one's memory."""
+        self.table.weight.data = self.before_gains()
         parts = self.table.weight.tensor_split(self.ends[:-1].tolist())
         for part, gains in zip(parts, self.log_gains.exp(), strict=True):
             part.mul_(gains)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from filelock import FileLock, Timeout
 
 from leanrec.dataset.vocab.vocabulary import Vocabulary
@@ -15,6 +16,7 @@ from leanrec.distributed.group import ProcessGroup
 from leanrec.errors import ModelFileError, OptionError
 from leanrec.features.schema import Schema
 from leanrec.modelfile.config import settings
+from leanrec.modelfile.migration import schema_of_version_1
 from leanrec.options import TrainOptions
 from leanrec.training.checkpoint.events import EventWarmStart
 from leanrec.training.checkpoint.priors import prior_from, prior_state
@@ -33,6 +35,13 @@ _LOCK = ".leanrec-lock"
 _FADE = 0.7  # of old counts and curvature, over a horizon, because the world drifts
 
 
+def _as_bytes(table: pa.Table) -> np.ndarray:
+    stream = pa.BufferOutputStream()
+    with pa.ipc.new_stream(stream, table.schema) as writer:
+        writer.write_table(table)
+    return np.array(memoryview(stream.getvalue()).cast("B"))
+
+
 @dataclass(frozen=True)
 class WarmStart:
     """What a finished run hands to an update."""
@@ -49,6 +58,8 @@ class WarmStart:
     horizon: int
     """The most rows that any one run has learned."""
     prior: Prior
+    side_tables: list[pa.Table]
+    """The key and the stored columns of each join."""
 
     def fade(self, rows: int) -> float:
         """What is left of old counts and curvature after this many new rows, however they come."""
@@ -69,6 +80,7 @@ class WarmStart:
             "counts": self.vocabulary.counts,
             "starts": self.vocabulary.starts,
             **{f"counter/{at}": counts for at, counts in enumerate(self.counts)},
+            **{f"join/{at}": _as_bytes(table) for at, table in enumerate(self.side_tables)},
             **prior_state(self.prior),
             "notes": {"lesson": notes},
         }
@@ -78,6 +90,8 @@ class WarmStart:
         notes = state["notes"]["lesson"]
         if state["notes"]["version"] == 1:  # it knows the rows of its last run only
             notes = notes | dict.fromkeys(("horizon", "remembered_rows"), notes["rows"])
+            notes["schema"] = schema_of_version_1(notes["schema"])
+        side_tables = within("join", state).values()
         return cls(
             TrainOptions.parse(**notes["options"]),
             Schema(**notes["schema"]),
@@ -86,6 +100,7 @@ class WarmStart:
             notes["rows"],
             notes["horizon"],
             prior_from(state, notes["remembered_rows"]),
+            [pa.ipc.open_stream(data.numpy().tobytes()).read_all() for data in side_tables],
         )
 
 

@@ -11,12 +11,16 @@ import torch
 from leanrec.backbones.network import Head
 from leanrec.backbones.tracing import Sum, trace
 from leanrec.features.examples import Batch
+from leanrec.kernels.compiler.jit import thread_count
 from leanrec.kernels.compiler.lowering import AMX, BFLOAT16
 from leanrec.kernels.compiler.workspace import Workspace
 from leanrec.kernels.forward.link import loss_grads
+from leanrec.kernels.forward.readout import add_readout
 from leanrec.kernels.forward.sums import Summary
 from leanrec.kernels.train import recurring, tower
 from leanrec.kernels.train.grads import GradParts
+from leanrec.kernels.train.readout import readout_grads
+from leanrec.objectives import Objective
 from leanrec.ops.tensors import array, use_kernels
 
 _NONE = np.empty(0, np.float32)
@@ -26,10 +30,11 @@ _WIDE = 50_000  # weights, from which a processor's matrix unit is worth going t
 class FusedHeadStep:
     """It moves the tower's weights into one array, of which they stay views."""
 
-    def __init__(self, head: Head, link: int, dim: int, whole: Sum, half: bool) -> None:
-        self._link = link
+    def __init__(self, head: Head, objective: Objective, dim: int, whole: Sum, half: bool) -> None:
+        self._objective = objective
+        self._readout = whole.readout
         self._bias = head.bias
-        self._scale = head.scale.item()
+        self._scale = head.scale[0].item()  # they differ only once training is over
         self._workspace = Workspace()
         self._dim = dim
         self._half = half
@@ -47,26 +52,36 @@ class FusedHeadStep:
             self._grads.append((weight, grad.view_as(weight)))
 
     @classmethod
-    def of(cls, head: Head, link: int, dim: int, bfloat16: bool) -> Self | None:
-        """For a head that can take this path. `link` is that of its objective."""
+    def of(cls, head: Head, objective: Objective, dim: int, bfloat16: bool) -> Self | None:
+        """For a head that can take this path."""
         if not use_kernels(head.bias) or (whole := trace(head.backbone)) is None:
             return None
         wide = sum(weight.numel() for weight, _ in whole.layers) >= _WIDE
         if bfloat16 and wide and (AMX or not BFLOAT16):
             return None
-        return cls(head, link, dim, whole, bfloat16 and BFLOAT16)
+        return cls(head, objective, dim, whole, bfloat16 and BFLOAT16)
 
     def step(self, summary: Summary, batch: Batch) -> GradParts:
         """Leave the head's weights with their gradients, and give what the matrix's is made of."""
-        grads = self._times @ summary.terms + np.float32(self._bias.item())
+        raw = (self._times @ summary.terms)[:, None] + array(self._bias)
+        targets = self._objective.targets(batch.labels).reshape(raw.shape)
         weights = _NONE if batch.weights is None else batch.weights
+        if self._readout is not None:
+            readout = array(self._readout) * np.float32(self._scale)
+            pooled = self._workspace("pooled", (len(raw), readout.shape[1]))
+            add_readout(summary.fields.matrix, summary.fields.rows, readout, pooled, raw)
         if len(self._sizes):
-            parts = self._tower(summary, batch.labels, weights, grads)
+            parts = self._tower(summary, targets, weights, raw)
         else:
-            loss_grads(self._link, grads, batch.labels, weights)
-            parts = GradParts(self._dim, summary.sums, grads, self._times)
-        self._bias.grad = torch.from_numpy(grads.sum(keepdims=True))
-        return parts
+            loss_grads(self._objective.links, raw, targets, weights)
+            parts = GradParts(self._dim, summary.sums, raw.reshape(-1), self._times)
+        self._bias.grad = torch.from_numpy(np.einsum("ij->j", raw))
+        if self._readout is None:
+            return parts
+        by_thread = np.zeros((thread_count(), *readout.shape), np.float32)
+        readout_grads(raw, readout, summary.fields.matrix.shape[1], pooled, by_thread)
+        self._readout.grad = torch.from_numpy(by_thread.sum(0) * np.float32(self._scale))
+        return parts._replace(grads=parts.grads[: len(raw)], pooled_grads=pooled)
 
     def _tower(
         self, summary: Summary, labels: np.ndarray, weights: np.ndarray, raw: np.ndarray
@@ -89,7 +104,7 @@ class FusedHeadStep:
             few = recurring.Operands(matrix, weight, runs, places)
             recurring.forward(few, index, _NONE, start)
         layers = self._sizes, self._weights, start, self._scale
-        loss = self._link, raw, labels, weights
+        loss = self._objective.links, raw, labels, weights
         tower.step(matrix, index, many, *layers, *loss, gathered_grads, self._found)
         if len(runs):
             weight_grad = self._found[: units * inputs].reshape(shape)
@@ -97,5 +112,12 @@ class FusedHeadStep:
         for parameter, grad in self._grads:
             parameter.grad = grad
         return GradParts(
-            dim, summary.sums, raw, self._times, many, gathered_grads, runs, recurring_grads
+            dim,
+            summary.sums,
+            raw.reshape(-1),
+            self._times,
+            many,
+            gathered_grads,
+            runs,
+            recurring_grads,
         )

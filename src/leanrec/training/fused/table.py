@@ -14,6 +14,7 @@ from leanrec.kernels.compiler.workspace import Workspace
 from leanrec.kernels.forward.bags import pool_grads, pool_into
 from leanrec.kernels.forward.sums import FieldRows, Summary, add_up, sum_buffers
 from leanrec.kernels.ids.distinct import distinct_arrays
+from leanrec.kernels.train.basis import Basis
 from leanrec.kernels.train.grads import GradParts, matrix_grads
 from leanrec.kernels.train.table import Lookup, Table, TableRead, read_table, update_table
 from leanrec.nn import Embedder, Rows
@@ -22,6 +23,7 @@ from leanrec.ops.tensors import array
 from leanrec.training.optimiser import RowAdagrad
 
 _NONE = np.empty((0, 0), np.float32)
+_NO_BASIS = Basis()
 _EVEN = _NONE.ravel()  # the weights of a mean
 
 
@@ -36,6 +38,7 @@ class FusedTableStep:
         self._workspace = Workspace()
         self._table = tables[fused_lookup.table]
         self._s = fused_lookup.s and tables[fused_lookup.s]
+        self._shared = fused_lookup.shared and tables[fused_lookup.shared.vectors]
         anchor = fused_lookup.table.anchor
         self._old = array(anchor[0]) if anchor else _NONE
         self._scale = array(anchor[1]) if anchor else _NONE
@@ -66,7 +69,13 @@ class FusedTableStep:
             offset = fused_lookup.offset.item()
             shrink_grads = workspace("shrink", shape)
         gains = _NONE if fused_lookup.log_gains is None else np.exp(array(fused_lookup.log_gains))
-        how = Lookup(self._old, self._scale, offset, shrink_grads, self._mask, gains)
+        basis = _NO_BASIS
+        if self._shared and fused_lookup.shared:
+            vectors = self._shared.read_all()
+            basis = fused_lookup.shared.lists._replace(
+                vectors=vectors, grads=np.zeros_like(vectors)
+            )
+        how = Lookup(self._old, self._scale, offset, shrink_grads, self._mask, gains, basis)
         return TableRead(table, s, how, rows, starts)
 
     def read(self, batch: Batch, dim: int, pairwise: bool) -> Summary:
@@ -111,5 +120,7 @@ class FusedTableStep:
         s_rate = self._s.tick() if self._s else 0.0
         gains_grad = np.empty_like(self._read.how.gains)
         update_table(self._read, self._fields, grad_parts, items_grad, rate, s_rate, gains_grad)
+        if self._shared:
+            self._shared.step_all(self._read.how.basis.vectors, self._read.how.basis.grads)
         if self._fused_lookup.log_gains is not None:
             self._fused_lookup.log_gains.grad = torch.from_numpy(gains_grad)

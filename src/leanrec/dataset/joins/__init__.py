@@ -1,0 +1,1 @@
+"""Side tables in training: reading them beside a log, and what a model keeps of them."""

@@ -62,6 +62,7 @@ class CompareKeywords(_RunKeywords, total=False):
     cross: str | Sequence[Sequence[str]] | None
     counter: str | Sequence[Sequence[str]] | None
     fold: str | Sequence[str] | None
+    crossed: str | Sequence[Sequence[str]] | None
     drop: str | Sequence[str] | None
     optimism: Sequence[float] | None
     effort: Literal["low", "normal", "high"] | None

@@ -225,6 +225,8 @@ class TrainOptions(DataOptions):
     values were positive and negative."""
     fold: Names | None = None
     """Columns of --join tables to fold into their key's vectors. The others are stored by key."""
+    crossed: Pairs = ()
+    """Crosses that are added once the rows are read, as a search added them."""
     drop: Names = ()
     """Columns that are read, and then left out as a search left them out."""
     optimism: tuple[Annotated[float, Field(ge=0)], ...] = (0, 0)

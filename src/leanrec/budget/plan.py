@@ -22,6 +22,7 @@ _LINEAR_PRIOR = 5
 _RATE = 0.005  # more fields move the output further, so they step more gently
 _RATE_FIELDS = 10
 _DENSE_SHARE = 0.2  # of the budget
+USUAL_DIM = 16
 _SHAPES = (
     (32, (128, 64)),  # only for a search that has effort to spare
     (32, (64, 32)),  # where a model of events starts

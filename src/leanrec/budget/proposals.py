@@ -57,11 +57,14 @@ class Proposals:
         )
         return self._dataset.world.broadcast(tuple(found))
 
-    def useless(self, schema: Schema, rises: np.ndarray, kept: Sequence[str]) -> tuple[str, ...]:
+    def useless(
+        self, schema: Schema, rises: np.ndarray, kept: Sequence[str], slack: float
+    ) -> tuple[str, ...]:
         """The columns without which the validation loss would be no higher, `kept` aside.
 
         `rises` is as `Fit.ablations` gives it. Some of many weak columns always look useless by
-        chance. So none is named unless those chosen on half of the rows are useless on the other.
+        chance. So none is named unless those chosen on half of the rows are useless on the other,
+        to within the `slack` in the mean loss.
         """
         names = [name for name in schema.names if name not in kept]
         own = np.array([[field.columns == (name,) for field in schema.fields] for name in names])
@@ -70,7 +73,7 @@ class Proposals:
         )
         harm = np.sum(halves[:, ::-1][halves < _NO_USE / 2])
         chosen = [name for name, rise in zip(names, halves.sum(1), strict=True) if rise < _NO_USE]
-        is_sound = harm < _NO_USE * len(chosen) and len(chosen) < len(schema.names)
+        is_sound = harm < slack * rises.shape[1] and len(chosen) < len(schema.names)
         return self._dataset.world.broadcast(tuple(chosen) if is_sound else ())
 
     def _combinations(self) -> list[tuple[str, ...]]:

@@ -2,19 +2,21 @@
 
 A trial is judged as it will be saved, packed into the budget. Most never get that far: a fit ends
 once its learning curve shows that it cannot catch up, and is packed only if it is still ahead.
+If the first one packs at no cost, only the winner is packed after it.
 """
 
 import logging
 import math
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from leanrec.budget import variants
+from leanrec.budget import crosses, variants
 from leanrec.budget.optimism import optimism, row_costs
-from leanrec.budget.plan import Plan, plan, shapes, short, starters
+from leanrec.budget.plan import USUAL_DIM, Plan, plan, shapes, short, starters
 from leanrec.budget.proposals import Proposals
 from leanrec.dataset.dataset import Dataset
 from leanrec.dataset.joins.keeping import to_fold
@@ -28,6 +30,10 @@ from leanrec.training.staged import Run
 _TIE = 0.0005  # of the loss
 _WITHIN_REACH = 0.03  # of the loss: what tuning another backbone may gain
 _TIGHT = 0.008  # of the loss: if packing costs more, a model with less to pack may do better
+_LOOSE = 0.001  # of the loss: if packing costs less, the budget does not bind
+_NEAR = 0.01  # of the loss: what other features, shapes and rates may gain
+_FEW_ROWS = 400_000  # below which a smaller model or rate may overfit less
+_FEW_EPOCHS = 6
 _DROPS = 2  # rounds of dropping columns
 _L2_STEP = 3
 _RATE_STEP = 2.5
@@ -74,7 +80,7 @@ class Trial:
 def _named(dataset: Dataset, options: TrainOptions) -> list[str]:
     """The columns that a model must keep, as some option names them."""
     schema = dataset.schema
-    groups = (*schema.crosses, *schema.histories, *(options.counter or ()))
+    groups = (*schema.crosses, *options.crossed, *schema.histories, *(options.counter or ()))
     keys = [join.key for join in schema.joins or ()]
     roles = [*options.categorical, *options.numeric, *options.list, *options.columns]
     given = set(map(plain, [*roles, *keys, *(name for group in groups for name in group)]))
@@ -84,15 +90,25 @@ def _named(dataset: Dataset, options: TrainOptions) -> list[str]:
 class Search:
     """Trials on one dataset. What `given` fixes is never changed."""
 
-    def __init__(self, dataset: Dataset, given: TrainOptions, run: Run) -> None:
+    def __init__(
+        self, dataset: Dataset, given: TrainOptions, run: Run, may_skip_packing: bool
+    ) -> None:
         self._dataset = dataset
         self._given = given
         self._run = run
         self._effort = _EFFORTS[given.effort]
+        is_auto = (given.embedding, given.model) == ("auto", "auto")
+        self._changes_features = is_auto and not dataset.catalogue
+        self._may_skip_packing = may_skip_packing
+        self._packs_all = True
         self.raws: list[np.ndarray] = []
         """Each trial's raw outputs, on the validation rows."""
         self.costs: list[np.ndarray] = []
         """And what each of those rows adds to its cost."""
+
+    @cached_property
+    def _proposals(self) -> Proposals:
+        return Proposals(self._dataset)
 
     def trial(self, options: TrainOptions, bar: float = math.inf) -> Trial:
         """Fit the options, unless and until that shows no hope of a cost below `bar`."""
@@ -103,8 +119,11 @@ class Search:
         fit = Fit(dataset, found.recipe, found.budgets, self._run)
         fit.advance(bar)
         unpacked = fit.loss
-        while unpacked < bar and fit.advance():
+        is_adaptive = found.recipe.embedding == "adaptive" and not found.recipe.columns
+        while unpacked < bar and (self._packs_all or not is_adaptive) and fit.advance():
             pass
+        if self._may_skip_packing and not self.raws and is_adaptive:
+            self._packs_all = fit.loss > unpacked * (1 + _LOOSE)
         self.raws.append(fit.valid_raw())
         self.costs.append(row_costs(dataset.objective, dataset.valid, self.raws[-1]))
         cost = float(self.costs[-1].mean()) if by_gauc else fit.loss
@@ -135,13 +154,10 @@ class Search:
                 break
         return best
 
-    def _reshape(self, best: Trial) -> Trial:
-        """Narrow a model that packs badly. Otherwise, with effort to spare, widen it."""
-        if not (best.tight or self._effort.thorough):
-            return best
-        step = 1 if best.tight else -1
-        for _ in range(self._effort.steps):
-            ladder = shapes(self._given, best.options.model, self._dataset.objective.outputs)
+    def _reshaped(self, best: Trial, step: int, most: int) -> Trial:
+        """Go `step` shapes at a time towards the narrower ones, for as long as that helps."""
+        ladder = shapes(self._given, best.options.model, self._dataset.objective.outputs)
+        for _ in range(most):
             before = best.number
             at = ladder.index((best.plan.recipe.dim, best.plan.recipe.hidden)) + step
             if not 0 <= at < len(ladder):
@@ -153,59 +169,113 @@ class Search:
                 break
         return best
 
-    def _change_features(self, best: Trial) -> Trial:
+    def _reshape(self, best: Trial) -> Trial:
+        """Narrow a model that packs badly. With bytes to spare, either way may be better."""
+        steps = self._effort.steps
+        if best.tight:
+            return self._reshaped(best, 1, steps)
+        before = best.number
+        if self._effort.thorough:
+            best = self._reshaped(best, -1, steps)
+        elif not self._packs_all and best.plan.recipe.dim < USUAL_DIM:
+            best = self._reshaped(best, -2, min(steps, 1))
+        elif not self._packs_all and self._dataset.rows < _FEW_ROWS:
+            return self._reshaped(best, 3, min(steps, 1))
+        return (
+            self._reshaped(best, 3, 1) if self._effort.thorough and best.number == before else best
+        )
+
+    def _add_counters(self, best: Trial) -> Trial:
         given = self._given
-        if (given.embedding, given.model) != ("auto", "auto") or self._dataset.catalogue:
-            return best
-        proposals = Proposals(self._dataset)
-        if given.counter is None and (counters := proposals.counters(self.raws[best.number])):
+        if given.counter is None and (counters := self._proposals.counters(self.raws[best.number])):
             _log.info("Trying counters of %s.", ", ".join(map(":".join, counters)))
             best = self._better(best, counter=counters)
             if given.budget and best.options.counter and len(counters) > 1:
                 best = self._better(best, cheaper=True, counter=counters[:1])
-        if given.drop:
+        return best
+
+    def _without(self, best: Trial, names: tuple[str, ...]) -> Trial:
+        if not names or self._given.drop:
             return best
+        _log.info("Trying without %s.", ", ".join(names))
+        return self._better(best, cheaper=True, drop=best.options.drop + names)
+
+    def _drop_redundant(self, best: Trial) -> Trial:
+        kept = [*_named(self._dataset, best.options), *self._dataset.schema.joined]
+        return self._without(best, self._proposals.redundant(kept)) if best.tight else best
+
+    def _drop_useless(self, best: Trial) -> Trial:
         kept = _named(self._dataset, best.options)
-        if best.tight and (redundant := proposals.redundant([*kept, *self._dataset.schema.joined])):
-            best = self._without(best, redundant)
         for _ in range(min(self._effort.steps, _DROPS)):
             before = best.number
-            if useless := proposals.useless(best.fit.dataset.schema, best.fit.ablations(), kept):
-                best = self._without(best, useless)
+            schema = best.fit.dataset.schema
+            useless = self._proposals.useless(schema, best.fit.ablations(), kept, _TIE * best.loss)
+            best = self._without(best, useless)
             if best.number == before:
                 break
         return best
 
-    def _without(self, best: Trial, names: tuple[str, ...]) -> Trial:
-        _log.info("Trying without %s.", ", ".join(names))
-        return self._better(best, cheaper=True, drop=best.options.drop + names)
+    def _add_crosses(self, best: Trial) -> Trial:
+        if self._given.crossed or not self._effort.steps:
+            return best
+        if pairs := crosses.propose(best.fit, np.abs(best.fit.ablations()).sum(1)):
+            _log.info("Trying crosses of %s.", ", ".join(map(":".join, pairs)))
+            best = self._better(best, crossed=pairs)
+        return best
+
+    def _change_rate(self, best: Trial) -> Trial:
+        """A fit that was at its best after a few epochs may only have been noisy since."""
+        if self._effort.thorough:
+            return self._climb(best, "lr", _RATE_STEP, 1 / _RATE_STEP)
+        is_hasty = max(best.fit.epochs.values(), default=math.inf) <= _FEW_EPOCHS
+        is_open = self._given.lr is None and self._given.epochs is None and self._effort.steps
+        if is_hasty and is_open and self._dataset.rows < _FEW_ROWS:
+            return self._better(best, lr=short((best.options.lr or 0) / _RATE_STEP))
+        return best
 
     def _tune(self, best: Trial) -> Trial:
         factors = [_L2_STEP] if best.tight else [_L2_STEP, 1 / _L2_STEP]
-        best = self._climb(best, "l2", *factors)
+        return self._climb(best, "l2", *factors)
+
+    def _refine(self, best: Trial) -> Trial:
+        """What is worth trying only on a backbone that may win."""
+        if self._changes_features:
+            before = best.cost
+            best = self._add_crosses(self._drop_useless(best))
+            if best.cost < before * (1 - _NEAR):
+                best = self._tune(best)
         if self._given.l2 is not None:
             return best
         if best.plan.recipe.dim:
             best = self._reshape(best)
-        if self._effort.thorough:
-            best = self._climb(best, "lr", _RATE_STEP, 1 / _RATE_STEP)
-        return best
+        return self._change_rate(best)
 
     def finalists(self) -> list[Trial]:
         """The best trial of each backbone that came near the best, the fastest last."""
-        first, *others = starters(variants.variant(self._dataset, self._given, {}), self._given)
-        found = [self._tune(self._change_features(self.trial(first)))]
+        options, *others = starters(variants.variant(self._dataset, self._given, {}), self._given)
+        first = self.trial(options)
+        if self._changes_features:
+            first = self._drop_redundant(self._add_counters(first))
+        found = [self._tune(first)]
+        del first
         features = {name: getattr(found[0].options, name) for name in ("counter", "drop")}
+        chance = 2 / len(self._dataset.valid) ** 0.5
         for options in others:
-            reach = _WITHIN_REACH + 2 / len(self._dataset.valid) ** 0.5  # and what chance may
-            bar = min(trial.loss for trial in found) * (1 + reach)
+            bar = min(trial.cost for trial in found) * (1 + _WITHIN_REACH + chance)
             with suppress(BudgetError):
-                if (trial := self.trial(options.model_copy(update=features), bar)).unpacked < bar:
+                trial = self.trial(options.model_copy(update=features), bar)
+                if (trial.cost if options.metric == "gauc" else trial.unpacked) < bar:
                     found.append(self._tune(trial))
+        for at in sorted(range(len(found)), key=lambda at: found[at].cost):
+            is_near = found[at].cost < min(trial.cost for trial in found) * (1 + _NEAR + chance / 2)
+            if is_near or (found[at].tight and found[at].unpacked < min(one.loss for one in found)):
+                found[at] = self._refine(found[at])
         return found
 
 
-def search(dataset: Dataset, options: TrainOptions, run: Run) -> Trial:
+def search(
+    dataset: Dataset, options: TrainOptions, run: Run, may_skip_packing: bool = True
+) -> Trial:
     """The best trial, with its optimism among its options. A tie goes to the faster backbone."""
     if dataset.joins and options.fold is None:
         fold = to_fold(dataset, options.budget, _named(dataset, options))
@@ -213,14 +283,14 @@ def search(dataset: Dataset, options: TrainOptions, run: Run) -> Trial:
     rows = _EFFORTS[options.effort].rows
     open_ended = options.model == "auto" or options.l2 is None
     sample = dataset.sample(rows) if open_ended and dataset.rows > 2 * rows else dataset
-    searching = Search(sample, options, run)
+    searching = Search(sample, options, run, may_skip_packing and sample is dataset)
     finalists = searching.finalists()
     if sample.rows < dataset.rows:
         _log.info("That was on %s rows. Now training on all of them.", f"{sample.rows:,}")
         # The penalty on the summed loss stays as it was.
         factor = 1 if options.l2 is not None else sample.rows / dataset.rows
         chosen = [trial.options for trial in finalists]
-        searching = Search(dataset, options, run)
+        searching = Search(dataset, options, run, may_skip_packing=False)
         finalists = []
         for one in chosen:
             bar = min((trial.cost for trial in finalists), default=math.inf) * (1 + _TIE)
@@ -236,6 +306,13 @@ def search(dataset: Dataset, options: TrainOptions, run: Run) -> Trial:
         return bool(trial.cost <= leader.cost + max(noise, _TIE * leader.cost))
 
     best = [trial for trial in finalists if ties(trial)][-1]
+    judged = best.loss
+    while best.fit.advance():
+        pass
+    if may_skip_packing and options.budget and best.loss > judged * (1 + _TIGHT / 2):
+        _log.info("The budget binds after all. Searching again, and packing each model.")
+        finalists.clear()
+        return search(dataset, options, run, may_skip_packing=False)
     if len(searching.raws) > 1:
         found = optimism(dataset.objective, dataset.valid, searching.raws, rows_lost, best.number)
         best.options = best.options.model_copy(update={"optimism": found})

@@ -1,4 +1,4 @@
-"""A dataset with counters added, and columns folded or dropped, as the options ask."""
+"""A dataset with crosses and counters added, and columns folded or dropped, as the options ask."""
 
 import math
 from dataclasses import replace
@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from leanrec.dataset.counter_features import count, with_counters
+from leanrec.dataset.crosses import with_crosses
 from leanrec.dataset.dataset import Dataset
 from leanrec.dataset.joins.keeping import keep
 from leanrec.dataset.memory import Allowance
@@ -22,20 +23,22 @@ _COUNTER_SHARE = 0.6  # of the budget, at most
 _COUNT_BYTES = 400  # of memory for each combination, so that the counts take a small part of it
 
 
+def _single(dataset: Dataset, name: str) -> str:
+    singles = [column.name for column in dataset.schema.columns if column.role != "list"]
+    return singles[locate(name, singles, "the single-valued features")]
+
+
 def counts(
     dataset: Dataset, options: TrainOptions, earlier: list[np.ndarray] | None = None
 ) -> dict[tuple[str, ...], Counts]:
     """The counts behind each of the options' counters, on top of `earlier` ones."""
-    singles = [column.name for column in dataset.schema.columns if column.role != "list"]
     found = {}
     for at, group in enumerate(options.counter or ()):
         if dataset.catalogue:
             raise OptionError("--counter is for labelled rows, and --user and --item for events.")
         if dataset.objective.parts[0].outputs > 1:
             raise OptionError("--counter counts high and low labels, and classes have no order.")
-        names = tuple(
-            singles[locate(name, singles, "the single-valued features")] for name in group
-        )
+        names = tuple(_single(dataset, name) for name in group)
         most = Allowance.of(options.memory).table // _COUNT_BYTES // len(options.counter or ())
         found[names] = count(dataset, names, most, earlier[at] if earlier else None)
     return found
@@ -53,7 +56,9 @@ def variant(
     """
     schema = dataset.schema
     dropped = {schema.names[locate(name, schema.names, "the features")] for name in options.drop}
-    needed = {name for group in (*schema.crosses, *schema.histories, *counted) for name in group}
+    crossed = [(_single(dataset, a), _single(dataset, b)) for a, b in options.crossed]
+    groups = (*schema.crosses, *crossed, *schema.histories, *counted)
+    needed = {name for group in groups for name in group}
     needed |= {join.key for join in schema.joins or ()}
     side = schema.joined
     folded = {side[locate(name, side, "the --join tables")] for name in options.fold or ()}
@@ -68,6 +73,8 @@ def variant(
     if unused := [name for name in dataset.schema.names if name in dropped]:
         dataset = dataset.without(unused)
         dataset = replace(dataset, schema=dataset.schema.changed(dropped=unused))
+    most = Allowance.of(options.memory).table // _COUNT_BYTES // max(len(crossed), 1)
+    dataset = with_crosses(dataset, crossed, most)
     return with_counters(dataset, counted, capacity)
 
 

@@ -9,7 +9,7 @@ import typer
 
 from leanrec.options import TrainOptions
 
-NOT_FLAGS = ("columns", "drop", "optimism", "distributed")
+NOT_FLAGS = ("columns", "crossed", "drop", "optimism", "distributed")
 _REPEATED = (
     "label",
     "categorical",

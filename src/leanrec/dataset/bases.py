@@ -9,14 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from leanrec.features.examples import Ragged
-from leanrec.features.schema import Column
+from leanrec.objectives.groups import smoothed_shares
 
 _LEAST_BUCKETS = 4
 _MOST_STEPS = 12
+_STEP_WEIGHT = 1.5  # of all the steps, beside the slope
+_FEW_COLUMNS = 6
+_SURE = 2.5  # standard errors
+_LEAST_PEAKS = 3
 _LEAST_KEYS = 3  # that have a value, for it to be worth a vector
-import os
-
-_E = lambda n, d: float(os.environ.get(n, d))
 
 
 class KeyBasis(NamedTuple):
@@ -32,25 +33,36 @@ class KeyBasis(NamedTuple):
     own: float
 
 
-def of_buckets(column: Column) -> KeyBasis | None:
+def _is_rough(rows: np.ndarray, sums: np.ndarray) -> bool:
+    """Whether the label often jumps from a bucket to the next and back, as with exact amounts."""
+    shares = smoothed_shares(rows, sums)
+    logits = np.log(shares / (1 - shares))
+    variances = 1 / ((rows + 1) * shares * (1 - shares))
+    jumps = np.diff(logits) / np.sqrt(variances[1:] + variances[:-1])
+    peaks = (jumps[1:] * jumps[:-1] < 0) & (np.minimum(abs(jumps[1:]), abs(jumps[:-1])) > _SURE)
+    return bool(peaks.sum() >= _LEAST_PEAKS)
+
+
+def of_buckets(rows: np.ndarray, sums: np.ndarray, columns: int) -> KeyBasis | None:
     """A slope and some soft steps, so that neighbouring buckets learn together.
 
-    This is the piecewise-linear encoding of Gorishniy et al., On Embeddings for Numerical Features
-    in Tabular Deep Learning, NeurIPS 2022, with a bucket's place for its value.
+    Each bucket has training `rows`, of which `sums` have a high label. This is the piecewise-linear
+    encoding of Gorishniy et al., On Embeddings for Numerical Features in Tabular Deep Learning,
+    NeurIPS 2022, with a bucket's place for its value. The more numeric `columns` there are, the
+    less one bucket can learn alone.
     """
-    count = len(column.edges) + 1
-    if count < _LEAST_BUCKETS or _E("OWN", 0.5) == 0:
+    count = len(rows)
+    if count < _LEAST_BUCKETS or _is_rough(rows, sums):
         return None
     places = np.linspace(-1, 1, count)[:, None]
     steps = min(count // 2, _MOST_STEPS)
     middles = (2 * np.arange(steps) + 1) / steps - 1
     rises = np.clip((places - middles) * steps, -1, 1)
-    weights = np.hstack(
-        [places * _E("SLOPE", 1), (rises - rises.mean(0)) * _E("STEP", 1) / steps**0.5]
-    )
+    weights = np.hstack([places, (rises - rises.mean(0)) * _STEP_WEIGHT / steps**0.5])
+    own = min(_FEW_COLUMNS / columns, 1) ** 0.5
     size = weights.shape[1]
     terms = Ragged.of(np.tile(np.arange(size, dtype=np.int32), count), np.full(count, size))
-    return KeyBasis(np.arange(count), terms, np.float32(weights).ravel(), size, _E("OWN", 0.5))
+    return KeyBasis(np.arange(count), terms, weights.astype(np.float32).ravel(), size, own)
 
 
 def of_values(keys: np.ndarray, fields: Sequence[np.ndarray | Ragged]) -> KeyBasis:
@@ -66,14 +78,10 @@ def of_values(keys: np.ndarray, fields: Sequence[np.ndarray | Ragged]) -> KeyBas
         kept = shared[values]
         owners.append(lists.owners()[kept])
         terms.append(size + np.cumsum(shared)[values[kept]] - 1)
-        weights.append(np.diff(lists.offsets)[owners[-1]] ** -0.5)
+        weights.append((len(fields) * np.diff(lists.offsets)[owners[-1]]) ** -0.5)
         size += int(shared.sum())
     owner = np.concatenate(owners)
     order = np.argsort(owner, kind="stable")
-    lists = Ragged.of(
-        np.concatenate(terms, dtype=np.int32)[order], np.bincount(owner, None, len(keys))
-    )
-    scale = _E("FOLD", 1) * len(fields) ** -0.5
-    return KeyBasis(
-        keys, lists, (scale * np.concatenate(weights)[order]).astype(np.float32), size, 1
-    )
+    lengths = np.bincount(owner, minlength=len(keys))
+    lists = Ragged.of(np.concatenate(terms, dtype=np.int32)[order], lengths)
+    return KeyBasis(keys, lists, np.concatenate(weights, dtype=np.float32)[order], size, 1)

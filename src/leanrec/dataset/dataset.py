@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from leanrec.dataset.bases import KeyBasis, of_buckets
+from leanrec.dataset import bases
+from leanrec.dataset.bases import KeyBasis
 from leanrec.dataset.joins.reading import Joined
 from leanrec.dataset.shards import Shards
 from leanrec.dataset.vocab.vocabulary import Vocabulary
@@ -15,10 +16,12 @@ from leanrec.distributed.group import SINGLE, ProcessGroup
 from leanrec.features.catalogue import ITEM, Catalogue
 from leanrec.features.counters import Counters
 from leanrec.features.examples import Examples
-from leanrec.features.schema import Schema
+from leanrec.features.schema import Column, Schema
 from leanrec.features.side_tables import SideTable
 from leanrec.objectives import Objective, objective_of
 from leanrec.storage import section
+
+_STUDIED_ROWS = 200_000
 
 
 def draw_negatives(examples: Examples, pool: np.ndarray, random: np.random.Generator) -> Examples:
@@ -71,13 +74,25 @@ class Dataset:
     def objective(self) -> Objective:
         return objective_of(self.schema)
 
+    def _bucket_basis(self, column: Column, rows: Examples, columns: int) -> KeyBasis | None:
+        keys = self.vocabulary.keys[rows.field(self.schema.field_of(column.name))]
+        count = len(column.edges) + 1
+        keys = np.where((keys >= 0) & (keys < count), keys, count)
+        high = self.objective.high(rows.labels)
+        counts, sums = (np.bincount(keys, one, count + 1)[:-1] for one in (None, high))
+        return bases.of_buckets(counts, sums, columns)
+
     @cached_property
     def bases(self) -> dict[int, KeyBasis]:
         """For each vocabulary of buckets, or of keys with folded columns."""
         schema = self.schema
-        found = ((c.name, self.folded.get(c.name) or of_buckets(c)) for c in schema.columns)
+        found = dict(self.folded)
+        if numbers := [c for c in schema.columns if c.role in ("numeric", "time")]:
+            rows = self.train.load(0).slice(0, _STUDIED_ROWS)
+            smooth = {one.name: self._bucket_basis(one, rows, len(numbers)) for one in numbers}
+            found |= self.world.broadcast({name: one for name, one in smooth.items() if one})
         vocabs = schema.layout.vocabs
-        return {vocabs[schema.field_of(name)]: one for name, one in found if one and one.size}
+        return {vocabs[schema.field_of(name)]: one for name, one in found.items() if one.size}
 
     def encoded_sections(self) -> dict[str, bytes]:
         """Those of the model's file that are known before training."""

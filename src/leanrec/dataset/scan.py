@@ -119,6 +119,10 @@ class _Scanner:
             used = np.bincount(places, minlength=len(known)) > 0
             known = known.filter(used)
             self.number(known, reading.keys(known), (np.cumsum(used) - 1)[places])
+        elif cells.type in (pa.float32(), pa.float64()):  # only the distinct ones become text
+            distinct = cells.dictionary_encode(null_encoding="encode")
+            known = reading.text(distinct.dictionary)
+            self.number(known, reading.keys(known), distinct.indices.to_numpy())
         else:
             cells = cells if pa.types.is_integer(cells.type) else _as_text(cells)
             self.number(cells, reading.keys(cells), slice(None))

@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from leanrec.dataset.bases import KeyBasis
 from leanrec.features.examples import Ragged
 from leanrec.kernels.train.basis import Basis
-from leanrec.nn.rows import INITIAL_SPREAD, Rows
+from leanrec.nn.rows import Rows
 from leanrec.ops.bags import pool
 from leanrec.storage.keyindex import KeyIndex
+
+_SPREAD = 0.01
 
 
 class SharedVectors(nn.Module):
@@ -28,7 +30,7 @@ class SharedVectors(nn.Module):
             first, last = index.starts[vocab : vocab + 2]
             keys = np.full(last - first, len(basis.keys))  # the empty list that follows the last
             keys[index.find_in(vocab, basis.keys) - first] = np.arange(len(basis.keys))
-            keys[0] = len(basis.keys)
+            keys[0] = len(basis.keys)  # the unseen row
             bounds = first_term + np.append(basis.terms.offsets, len(basis.weights))
             every = np.arange(bounds[-1])
             places.append(Ragged.of_slices(every, bounds[keys], bounds[keys + 1]))
@@ -46,7 +48,9 @@ class SharedVectors(nn.Module):
             np.concatenate(sources)[terms],
             np.concatenate([basis.weights for basis in bases.values()])[terms],
         )
-        self.vectors = Rows(first_vector, width, spread=INITIAL_SPREAD, distinct=True)
+        # Every row moves every shared vector, so many columns of them must step gently.
+        rate = min(basis.own for basis in bases.values())
+        self.vectors = Rows(first_vector, width, spread=_SPREAD, distinct=True, rate=rate)
 
     def own(self, rows: np.ndarray) -> np.ndarray:
         """The weight of the table's own row in each vector."""

@@ -43,7 +43,7 @@ class Site:
     unit: int = 0
     """How many of a row's first floats are read as a vector of unit length, as a retriever does."""
     bases: Mapping[int, KeyBasis] = field(default_factory=dict)
-    """For some vocabularies: what their keys have in common, for a method that can use it."""
+    """For some vocabularies: what their keys have in common, if the method `takes_bases`."""
 
     @property
     def budgeted(self) -> bool:
@@ -114,6 +114,9 @@ class TrainerHooks(Protocol):
     def counted(self, title: str, steps: int) -> Iterator[int]:
         """`range(steps)`, shown as progress."""
 
+    def validate(self) -> float:
+        """The validation loss of the network as it now is."""
+
     def restart(self) -> None:
         """Put the backbone back to its initial weights."""
 
@@ -158,6 +161,8 @@ class Method(BaseModel):
     """Whether numeric columns also reach the dense layers as numbers."""
     updatable: ClassVar[bool] = False
     """Whether an update can go on from its first fit, which trains one table called `table`."""
+    takes_bases: ClassVar[bool] = False
+    """Whether it trains through its site's `bases`, and so can fold side columns."""
 
     bits: Bits | None = None
     """Bits per weight: 32 without a budget, and 8 with one."""

@@ -143,7 +143,7 @@ def _warm_start(
     dataset = saved.dataset
     schema = dataset.schema.changed(counters=())
     return WarmStart(
-        options.model_copy(update={"drop": (), "fold": None, "optimism": (0, 0)}),
+        options.model_copy(update={"crossed": (), "drop": (), "fold": None, "optimism": (0, 0)}),
         schema,
         dataset.vocabulary.select(range(len(schema.vocabularies))),
         [own.array() for own in variants.counts(dataset, options, counts).values()],

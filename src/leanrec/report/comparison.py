@@ -93,6 +93,7 @@ def command(data: Any, options: TrainOptions) -> str:
     """The `leanrec train` line for these options, quoted for a shell."""
     given = config.settings(options) | config.paths(options)
     dropped = [name for name in options.drop if name not in (options.fold or ())]
+    given["cross"] = [list(pair) for pair in (*options.cross, *options.crossed)]
     given["ignore"] = [*options.ignore, *dropped]
     words = ["leanrec", "train", *(map(os.fspath, patterns(data)) if patterns(data) else ["DATA"])]
     for table in given.pop("join", ()):
@@ -100,7 +101,7 @@ def command(data: Any, options: TrainOptions) -> str:
     for name, value in given.items():
         if isinstance(value, list):
             value = ",".join(":".join(one) if isinstance(one, list) else str(one) for one in value)
-        if value != "" and name not in ("drop", "optimism", "columns"):
+        if value != "" and name not in ("crossed", "drop", "optimism", "columns"):
             words += [f"--{name.replace('_', '-')}", str(value)]
     return shlex.join([*words, "--out", "model.leanrec"])
 

@@ -59,6 +59,10 @@ class FitHooks(StagedHooks):
     def total_loss(self) -> float:
         return self._fit.loss * self._fit.known_rows
 
+    def validate(self) -> float:
+        network = self._fit.network.to(self._fit.run.device)
+        return Loader(self._dataset.sample(0), network, [0], self._fit.random).validate(network)
+
     def restart(self) -> None:
         self._fit.network.head = copy.deepcopy(self._fit.initial_head)
 

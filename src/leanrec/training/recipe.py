@@ -45,8 +45,10 @@ class Recipe(StoredRecipe):
                     histories.append(Ragged(items + shift, offsets))
             budget = None if budgets is None else budgets[at]
             site = Site(own, self.width, self.min_count, budget, histories, self.width * has_side)
-            bases = {at: dataset.bases[v] for at, v in enumerate(vocabs) if v in dataset.bases}
-            sites.append((method, replace(site, bases=bases)))
+            if method.takes_bases:
+                bases = {at: dataset.bases[v] for at, v in enumerate(vocabs) if v in dataset.bases}
+                site = replace(site, bases=bases)
+            sites.append((method, site))
         return sites
 
     @property

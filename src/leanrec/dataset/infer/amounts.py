@@ -122,14 +122,11 @@ def amount_edges(values: np.ndarray, label_counts: LabelCounts) -> tuple[float, 
     if len(values) <= _FEW_VALUES:
         return _edges(values, _even_cuts(counts))
     sums = np.array(contrasts)
-    import os
 
     if counts.max() >= _SPIKE * counts.sum():
         spike = int(counts.argmax())
         cuts = _even_cuts(np.delete(counts, spike))
         cuts = np.r_[cuts + (cuts >= spike), spike, spike + 1]
-    elif os.environ.get("EDGES") == "0":
-        return _edges(values, _even_cuts(counts))
     else:
         cuts = _even_cuts(_stakes(counts, sums))
     return _edges(values, _telling_cuts(counts, sums, cuts))

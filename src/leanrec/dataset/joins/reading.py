@@ -39,7 +39,7 @@ class Joined(NamedTuple):
 
 def _blank_row(column: Scanned) -> Scanned:
     cells = reading.text(pa.nulls(1))
-    codes = np.zeros(column.offsets is None, np.int32)
+    codes = np.zeros(int(column.offsets is None), np.int32)
     offsets = None if column.offsets is None else np.zeros(2, np.int64)
     return Scanned(column.name, cells, reading.keys(cells), codes, offsets, column.separator)
 

@@ -32,6 +32,11 @@ from leanrec.storage.section import Tree
 from leanrec.storage.tiered import Group, TieredRows, half_range
 
 _HARMLESS = 0.0003  # of the loss
+_TOLERANCE = 0.0001
+_NOTICEABLE = 0.001
+_FINER = 6
+_RETRIES = 2
+_RUN = 32  # rows of one vocabulary that are turned together
 
 
 class _Rounded(Layer):
@@ -41,20 +46,26 @@ class _Rounded(Layer):
     halves: Tensor
     steps: Tensor
     starts: Tensor
+    framed: Tensor
 
     def __init__(self, groups: list[Group]) -> None:
         super().__init__(groups[0].bits.shape[1], None)
         self._groups = groups
         coordinates = np.concatenate([group.coordinates for group in groups])
         self.table = Rows.of(torch.from_numpy(coordinates), distinct=True, decay=0)
-        frames = [np.empty(0) if group.frame is None else group.frame for group in groups]
-        self.frames = nn.ParameterList(torch.tensor(frame, dtype=torch.float32) for frame in frames)
+        width = self.embedding_dim
+        frames = np.tile(np.eye(1 + width, width, -1, np.float32), (len(groups), 1, 1))
+        for frame, group in zip(frames, groups, strict=True):
+            if group.frame is not None:
+                frame[: len(group.frame)] = group.frame
+        self.frames = nn.Parameter(torch.from_numpy(frames))
         firsts = np.cumsum([0, *(len(group.bits) for group in groups)])
         buffers = {
             "tiers": [group.tiers + first for group, first in zip(groups, firsts, strict=False)],
             "halves": [half_range(group.bits) for group in groups],
             "steps": [group.steps for group in groups],
             "starts": [np.cumsum([len(group.tiers) for group in groups])],
+            "framed": [np.array([[[group.frame is not None]] for group in groups])],
         }
         for name, parts in buffers.items():
             self.register_buffer(name, torch.from_numpy(np.concatenate(parts)), persistent=False)
@@ -70,27 +81,30 @@ class _Rounded(Layer):
             rounded = ((scaled + half).round().clamp(min=0).minimum(2 * half) - half) * step
             inside = (scaled.abs() < half + 1) & (half > 0)
         coordinates = rounded + (exact - exact.detach()) * inside
-        vocabs = torch.bucketize(rows, self.starts, right=True)  # these come in order
-        parts = coordinates.split(torch.bincount(vocabs, minlength=len(self.frames)).tolist())
         with torch.autocast(rows.device.type, enabled=False):
-            return torch.cat(
-                [
-                    torch.addmm(frame[0], part[:, : len(frame) - 1], frame[1:])
-                    if len(frame)
-                    else part
-                    for part, frame in zip(parts, self.frames, strict=True)
-                ]
-            )
+            return self._turned(coordinates, torch.bucketize(rows, self.starts, right=True))
+
+    def _turned(self, coordinates: Tensor, vocabs: Tensor) -> Tensor:
+        """Each row through its vocabulary's frame, in one product. The `vocabs` are in order."""
+        counts = torch.bincount(vocabs, minlength=len(self.frames))
+        runs = (counts + _RUN - 1) // _RUN
+        gaps = runs * _RUN - counts
+        places = torch.arange(len(vocabs), device=vocabs.device) + (gaps.cumsum(0) - gaps)[vocabs]
+        frames = torch.where(self.framed, self.frames, self.frames.detach())
+        frames = frames.index_select(0, torch.repeat_interleave(runs))
+        padded = coordinates.new_zeros(len(frames) * _RUN, coordinates.shape[1])
+        padded = padded.index_copy(0, places, coordinates).unflatten(0, (-1, _RUN))
+        turned = torch.baddbmm(frames[:, :1], padded, frames[:, 1:])
+        return turned.flatten(0, 1).index_select(0, places)
 
     def packed(self) -> TableEmbedding:
         """The same vectors, read-only."""
         coordinates = np.split(self.table.weight.detach().cpu().numpy(), self.starts.tolist()[:-1])
-        groups = [
-            replace(
-                group, coordinates=part, frame=frame.detach().cpu().numpy() if len(frame) else None
-            )
-            for group, part, frame in zip(self._groups, coordinates, self.frames, strict=True)
-        ]
+        frames = self.frames.detach().cpu().numpy()
+        groups = []
+        for group, part, frame in zip(self._groups, coordinates, frames, strict=True):
+            learned = None if group.frame is None else frame[: len(group.frame)]
+            groups.append(replace(group, coordinates=part, frame=learned))
         return TableEmbedding.of(TieredRows.pack(groups))
 
 
@@ -138,12 +152,13 @@ class Adaptive(Method):
 
     name = "adaptive"
     updatable = True
+    takes_bases = True
     last = True  # it must round a network that has finished changing
     bits: Bits | None = 8
     """Bits per weight of the backbone."""
     tolerance: float | None = Field(None, gt=0, lt=1)
-    """The share of the loss that rounding may add before more bytes are spent on it: 0.001
-    without a budget, and 0.0002 with one."""
+    """The share of the loss that rounding may add before more bytes are spent on it. By
+    default it is 0.0001, and less if validation shows that rounding has cost over 0.1%."""
 
     def _nothing(self, site: Site) -> tuple[KeyIndex, list[Group]]:
         index = site.index(0)
@@ -175,11 +190,23 @@ class Adaptive(Method):
             vectors.copy_(nn.functional.normalize(vectors))
         tables, _ = measure(embedder, site, hooks)
         hooks.use_soft_labels()
-        tolerance = self.tolerance or (0.001 if site.budget is None else 0.0002)
-        found = packed_within(tables, site.budget or math.inf, tolerance * hooks.total_loss)
-        embedder.index, groups = found or self._nothing(site)
-        embedder.layer = _Rounded(groups)
-        yield Stage("Rounding", "finetune", enough=hooks.loss * (1 + _HARMLESS))
+        tolerance = self.tolerance or _TOLERANCE
+        if site.unit and not self.tolerance:  # a ranking forgives more than a loss does
+            tolerance = 0.001 if site.budget is None else 0.0002
+        budget = site.budget or math.inf
+        loss = hooks.loss
+        damage = tolerance * hooks.total_loss
+        for _ in range(1 + _RETRIES):
+            found = packed_within(tables, budget, damage)
+            embedder.index, groups = found or self._nothing(site)
+            embedder.layer = _Rounded(groups)
+            has_room = section.size(size_template(embedder.index, groups)) < 0.9 * budget
+            if not (has_room and found) or self.tolerance or site.unit:
+                break
+            if hooks.validate() < loss * (1 + _NOTICEABLE):
+                break
+            damage /= _FINER
+        yield Stage("Rounding", "finetune", enough=loss * (1 + _HARMLESS))
 
     def freeze(self, embedder: Embedder) -> Embedder:
         layer = embedder.layer

@@ -27,6 +27,10 @@ METHODS = {
     "c": "hash",
     "d": "magnitude:bits=32",
     "e": "table",
+    "f": "darts",
+    "g": "pq:frequent=0.3,groups=3",
+    "h": "robe",
+    "i": "tt:rank=3",
 }
 MODELS = {
     "adaptive": {"cross": "user:price", "counter": "user:item,edge:at:price"},
@@ -40,7 +44,7 @@ def widened(rows):
     extra = {
         "at": pa.array(np.datetime64("1969-11-01", "s") + steps * 7777 % 10**7),
         "edge": [str(EDGES[step % 8]) for step in steps],
-        **{name: steps % (5 + at) for at, name in enumerate("abcde")},
+        **{name: steps % (5 + at) for at, name in enumerate("abcdefghi")},
     }
     return pa.table(dict(zip(rows.column_names, rows.columns, strict=True)) | extra)
 

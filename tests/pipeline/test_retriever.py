@@ -164,6 +164,10 @@ def test_heavier_events_count_for_more(bought):
         "hashemb",
         "hybrid",
         "qr",
+        "darts",
+        "pq",
+        "robe",
+        "tt",
     ],
 )
 def test_every_method_can_be_the_item_table(shop, stock, embedding):

@@ -15,10 +15,12 @@ from leanrec.modelfile.encoder import RETRIEVER, Encoder
 from leanrec.modelfile.migration import from_version_1
 from leanrec.modelfile.recipe import StoredRecipe
 from leanrec.storage import container, section
+from leanrec.storage.coded import CodedRows  # noqa: F401 (importing a kind of table adds it)
 from leanrec.storage.keyindex import KeyIndex
 from leanrec.storage.packed import PackedRows, UniformRows
+from leanrec.storage.projected import ProjectedRows  # noqa: F401
 from leanrec.storage.section import Tree
-from leanrec.storage.sparse import SparseRows  # noqa: F401 (importing a kind of table adds it)
+from leanrec.storage.sparse import SparseRows  # noqa: F401
 from leanrec.storage.tiered import TieredRows  # noqa: F401
 
 RECORDED = ("rows", "auc", "log_loss", "training_rows", "float32_bytes", "held_out_rows")

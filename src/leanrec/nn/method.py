@@ -64,6 +64,10 @@ class Site:
         """An exact index of them all, for a table that will be cut down after training."""
         return self.dictionary.index(self.dictionary.frequent(self.min_count), fingerprints=False)
 
+    def counts_by_row(self, index: KeyIndex) -> np.ndarray:
+        """How often training reads each row of the index."""
+        return np.bincount(self.dictionary.rows(index), self.dictionary.counts, index.rows)
+
     def keys_by_row(self, index: KeyIndex) -> np.ndarray:
         """The key of each row of an exact index. An unseen row's is of no meaning."""
         keys = np.zeros(index.rows, np.int64)
@@ -129,6 +133,12 @@ class TrainerHooks(Protocol):
         The outer products of a row's gradients add up to an estimate of the loss's curvature there.
         """
 
+    def held_out_grads(self, embedder: Embedder) -> Iterator[tuple[Ids, Tensor]]:
+        """Endless random batches of validation examples, as their IDs and the loss's gradients.
+
+        A `steer` may draw from it. Each rank gets other batches.
+        """
+
 
 class Method(BaseModel):
     """A method's options, as in `--embedding name:option=value`. Defining a subclass adds it.
@@ -155,6 +165,8 @@ class Method(BaseModel):
     """Whether numeric columns also reach the dense layers as numbers."""
     updatable: ClassVar[bool] = False
     """Whether an update can go on from its first fit, which trains one table called `table`."""
+    shares_first_fit: ClassVar[bool] = True
+    """Whether two budgets that give its weights the same shapes give it the same first fit."""
 
     bits: Bits | None = None
     """Bits per weight: 32 without a budget, and 8 with one."""

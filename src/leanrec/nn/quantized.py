@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from leanrec.host.torch_internals import FixedTypes
 from leanrec.kernels.forward.tiers import BLOCK
+from leanrec.ops.codebooks import entries_torch
 from leanrec.ops.tensors import array, use_kernels
 from leanrec.storage.packed import PackedRows
 from leanrec.storage.section import Tree
@@ -42,6 +43,16 @@ class Quantized(FixedTypes):
         kept = (self.mask.index_select(0, rows)[:, columns // 8] >> (columns % 8).byte()) & 1
         places = (kept.cumsum(1) + self.starts[rows, None]) * kept
         return self.values[places].float() * self.scale
+
+    def _coded_torch(self, rows: Tensor) -> Tensor:
+        return entries_torch(self.codes.index_select(0, rows), self.codebook, self.groups)
+
+    def _projected_torch(self, rows: Tensor) -> Tensor:
+        choices = self.choices[rows, None].long()
+        lines = torch.arange(len(self.projections), device=rows.device)
+        own = (lines >= self.firsts[choices]) & (lines < self.firsts[choices + 1])
+        places = self.starts[rows, None] + lines - self.firsts[choices]
+        return (self.values[places * own].float() * own) @ self.projections
 
     def _tiered_torch(self, rows: Tensor) -> Tensor:
         group = (rows[:, None] >= self.groups[1:, 0]).sum(1)

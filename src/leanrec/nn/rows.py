@@ -1,6 +1,7 @@
 """The trainable table that methods are built from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Self
 
 import torch
@@ -93,3 +94,16 @@ def summed(table: nn.Module, picks: Tensor, weights: Tensor | None = None) -> Te
     rows = table(picks.flatten()).unflatten(0, picks.shape)
     first, *others = (rows if weights is None else rows * weights[..., None]).unbind(1)
     return sum(others, first)
+
+
+@contextmanager
+def read_directly(module: nn.Module) -> Iterator[None]:
+    """Within the block, the module's tables are plain parameters, and no read is part of a step."""
+    readers = {table: table.reader for table in module.modules() if isinstance(table, Rows)}
+    for table in readers:
+        table.reader = None
+    try:
+        yield
+    finally:
+        for table, reader in readers.items():
+            table.reader = reader

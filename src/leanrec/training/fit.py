@@ -92,6 +92,7 @@ class Fit(StagedFit):
 
     def _key(self, stage: Stage) -> str:
         shared = self._stage == 1 and stage.kind != "search"  # serves any budget that it suits
+        shared &= all(part.method.shares_first_fit for part in self._parts)
         dataset = self.dataset
         return stage_key(
             self.recipe,

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from leanrec.nn import Embedder, Ids
 from leanrec.progress import progress
+from leanrec.training import probing
 from leanrec.training.loader import Loader
 
 if TYPE_CHECKING:
@@ -77,6 +78,9 @@ class FitHooks(StagedHooks):
     @property
     def measured_share(self) -> float:
         return self._dataset.sample(_MEASURED_ROWS).rows / self._dataset.rows
+
+    def held_out_grads(self, embedder: Embedder) -> Iterator[tuple[Ids, Tensor]]:
+        return probing.held_out_grads(self._fit.network, embedder, self._dataset, self._fit.random)
 
     def own_counts(self) -> np.ndarray | None:
         if self._fit.known_rows == self._dataset.rows:

@@ -4,6 +4,9 @@ Each holds only what the model file stores. What a look-up needs beside that, su
 and bit offsets, is worked out from constants, so a runtime does it once, when it loads the graph.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -14,7 +17,9 @@ from leanrec.kernels.ids.find import SMALL
 from leanrec.kernels.ids.hashing import MISSING, PADDING
 from leanrec.nn.quantized import Quantized
 from leanrec.ops.codes import mix_torch
+from leanrec.storage.coded import CodedRows
 from leanrec.storage.keyindex import KeyIndex
+from leanrec.storage.projected import ProjectedRows
 from leanrec.storage.sparse import SparseRows
 from leanrec.storage.tiered import TieredRows, step_sizes
 
@@ -234,11 +239,61 @@ class _Sparse(Constants):
         return pick(self.values, places * own).float() * self.scale
 
 
+class _Coded(Constants):
+    def __init__(self, table: CodedRows) -> None:
+        state = table.state()
+        self.shape = table.shape
+        super().__init__(
+            bits=np.array(state["bits"]),
+            codes=_padded(state["codes"]),
+            codebook=table.arrays["codebook"].ravel(),
+            groups=table.arrays["groups"],
+        )
+        self.frequent = Numbers(table.frequent)
+        self._count = state["groups"]
+
+    def forward(self, rows: Tensor) -> Tensor:
+        bits = pick(self.bits, self.frequent())
+        own = pick(bits, rows)[:, None]
+        starts = pick((bits.cumsum(0) - bits) * self._count, rows)[:, None]
+        codes = _read_byte(self.codes, starts + own * self.groups) & _lowest(own)
+        return pick(self.codebook, codes * self.shape[1] + torch.arange(self.shape[1]))
+
+
+class _Projected(Constants):
+    def __init__(self, table: ProjectedRows) -> None:
+        state = table.state()
+        self.shape = table.shape
+        sizes = np.array(state["sizes"])
+        super().__init__(
+            sizes=sizes,
+            values=np.insert(state["values"], 0, 0),
+            projections=table.arrays["projections"],
+            owners=np.repeat(np.arange(len(sizes)), sizes),
+            places=np.concatenate([np.arange(size) + 1 for size in sizes]),
+        )
+        self.choices = Numbers(state["choices"])
+
+    def forward(self, rows: Tensor) -> Tensor:
+        choices = self.choices()
+        sizes = pick(self.sizes, choices)
+        own = pick(choices, rows)[:, None] == self.owners
+        places = pick(sizes.cumsum(0) - sizes, rows)[:, None] + self.places
+        return pick(self.values, places * own).float() @ self.projections
+
+
+_FORMS: dict[str, Callable[[Any], nn.Module]] = {
+    TieredRows.kind: _Tiered,
+    SparseRows.kind: _Sparse,
+    CodedRows.kind: _Coded,
+    ProjectedRows.kind: _Projected,
+}
+
+
 def lowered(table: Quantized) -> nn.Module:
     """The same look-up, in a form that exports at the size of the table's stored form."""
-    if isinstance(table.packed, TieredRows):
-        return _Tiered(table.packed)
-    return _Sparse(table.packed) if isinstance(table.packed, SparseRows) else table
+    form = _FORMS.get(table.packed.kind)
+    return form(table.packed) if form else table
 
 
 class SideFeatures(nn.Module):

@@ -13,7 +13,7 @@ from torch import Tensor
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.layer import FusedLookup, Ids, Layer
 from leanrec.nn.method import Method, Site, Stage, TrainerHooks, largest
-from leanrec.nn.methods.table import TableEmbedding
+from leanrec.nn.methods.table import TableEmbedding, packed_size
 from leanrec.nn.quantized import as_array
 from leanrec.nn.rows import Rows
 from leanrec.storage.keyindex import KeyIndex
@@ -60,10 +60,8 @@ class Pruning(Method):
         return True  # it narrows each row as far as it needs to
 
     def _size(self, site: Site, index: KeyIndex, mask: np.ndarray) -> int:
-        with torch.device("meta"):
-            embedder = Embedder(index, TableEmbedding(*mask.shape), 32)
         size_template = SparseRows.size_template(mask, self.precision(site.budgeted))
-        return embedder.size(table=(SparseRows.kind, size_template))
+        return packed_size(index, site.width, SparseRows.kind, size_template)
 
     def smallest(self, site: Site) -> int:
         index = site.index(0)

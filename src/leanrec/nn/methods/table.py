@@ -10,7 +10,9 @@ from leanrec.nn.layer import FusedLookup, Ids, Layer
 from leanrec.nn.method import Method, Site
 from leanrec.nn.quantized import Quantized
 from leanrec.nn.rows import Rows
+from leanrec.storage.keyindex import KeyIndex
 from leanrec.storage.packed import PackedRows
+from leanrec.storage.section import Tree
 
 
 class TableEmbedding(Layer):
@@ -40,6 +42,13 @@ class TableEmbedding(Layer):
         return (
             FusedLookup(table) if self.keeps(TableEmbedding) and isinstance(table, Rows) else None
         )
+
+
+def packed_size(index: KeyIndex, width: int, kind: str, template: Tree) -> int:
+    """The most bytes of an embedder that is one packed table, of this kind and size template."""
+    with torch.device("meta"):
+        embedder = Embedder(index, TableEmbedding(index.rows, width), 32)
+    return embedder.size(table=(kind, template))
 
 
 class Table(Method):

@@ -15,9 +15,11 @@ from leanrec.nn import Embedder, Ids, Method, Rows, Site, Stage
 from leanrec.nn.method import parse_method
 from leanrec.nn.rows import INITIAL_SPREAD
 from leanrec.nn.side import Side
+from leanrec.ops.softmax import SequenceBatch
 from leanrec.progress import progress
 from leanrec.training.checkpoint.keys import stage_key
 from leanrec.training.hooks import StagedHooks
+from leanrec.training.probing import tapped
 from leanrec.training.recipe import Recipe
 from leanrec.training.retrieval.sampler import Sampler, neighbourhoods
 from leanrec.training.retrieval.smoothing import smoothed
@@ -160,19 +162,32 @@ class RetrieverHooks(StagedHooks):
     def use_soft_labels(self) -> None:
         pass
 
+    def _grads(self, embedder: Embedder, batch: SequenceBatch) -> tuple[Ids, Tensor]:
+        network = self._fit.network
+        with tapped(network, embedder) as tap:
+            last, grad = network.loss_grad(batch)
+        ((ids, vectors),) = tap
+        grads = torch.autograd.grad(last, vectors, grad)[0]
+        network.zero_grad()
+        return ids, grads
+
+    def held_out_grads(self, embedder: Embedder) -> Iterator[tuple[Ids, Tensor]]:
+        fit = self._fit
+        dataset = fit.dataset.whole
+        weights = dataset.weights * dataset.news
+        sampler = Sampler(dataset, [*fit.seed, 2], fit.rounds, news=True, weights=weights)
+        size = fit.recipe.batch_size
+        while True:
+            step = int(fit.random.integers(2**31))
+            yield self._grads(embedder, next(sampler.batches(size, step + 1, step)))
+
     def grads(self, embedder: Embedder) -> Iterator[tuple[Ids, Tensor]]:
         """Near the optimum, the events' gradients are independent, so their cross terms cancel."""
         fit = self._fit
         sampler = Sampler(fit.dataset, [*fit.seed, 1], fit.rounds)
         size = fit.recipe.batch_size
         steps = math.ceil(sampler.steps_per_epoch(size) * self.measured_share)
-        network = fit.network.eval()
         with progress("Measuring", steps, "steps") as advance:
             for batch in sampler.batches(size, steps):
-                embedder.tap = []
-                last, grad = network.loss_grad(batch)
-                ((ids, vectors),) = embedder.tap
-                embedder.tap = None
-                yield ids, torch.autograd.grad(last, vectors, grad)[0]
+                yield self._grads(embedder, batch)
                 advance(1)
-        network.zero_grad()

@@ -93,14 +93,21 @@ class Sampler:
     """A `Task`. Every batch follows from `seed` and its step alone, so training can resume.
 
     With `news`, an epoch has all the events that an earlier fit has not learned, and some others.
+    `weights` stand in for those that the dataset gives its events as targets.
     """
 
     objective: Objective | None = None
 
     def __init__(
-        self, dataset: SequenceDataset, seed: Sequence[int], most_rounds: int, news: bool = False
+        self,
+        dataset: SequenceDataset,
+        seed: Sequence[int],
+        most_rounds: int,
+        news: bool = False,
+        weights: np.ndarray | None = None,
     ) -> None:
         self._dataset = dataset
+        self._weights = dataset.weights if weights is None else weights
         self._seed = seed
         self.most_rounds = most_rounds
         self.world = dataset.world
@@ -190,7 +197,7 @@ class Sampler:
         priors = offsets.of_items[negatives].T - np.log(self._chances[drawn], dtype=np.float32)
         wanted = Targets(
             target_ends,
-            dataset.weights[events] * np.repeat(stakes.astype(np.float32), lengths),
+            self._weights[events] * np.repeat(stakes.astype(np.float32), lengths),
             offsets.of_events[events],
             offsets.periods[events[asked]],
             np.ascontiguousarray(priors),

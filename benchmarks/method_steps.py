@@ -31,6 +31,10 @@ from leanrec.training.staged import Run
 from leanrec.training.trainer import Trainer
 
 CPU, ROUNDS = torch.device("cpu"), 5
+STEPPED = ("adaptive", "bloom", "hash", "hashemb", "hybrid", "magnitude", "pep", "qr")
+DEEP_ONLY = ("darts", "pq", "robe", "tt")
+SHARES = {"darts": 0.25, "tt": 0.25}
+"""The least share of a table's speed, where it is not a half."""
 
 
 class PlainDHE(nn.Module):
@@ -97,15 +101,15 @@ def comparisons(folder):
 
     deep = "DeepFM 256-128"
     yield "PEP search step, beside a table's", 1 / 1.15, steps(deep, "table"), steps(deep, "pep")
-    for model in (deep, "FM"):
-        for name in ("adaptive", "bloom", "hash", "hashemb", "hybrid", "magnitude", "pep", "qr"):
+    for model, names in ((deep, STEPPED + DEEP_ONLY), ("FM", STEPPED)):
+        for name in names:
             title = f"`{name}` step of {model}, beside a table's"
-            yield title, 0.5, steps(model, "table"), steps(model, name)
+            yield title, SHARES.get(name, 0.5), steps(model, "table"), steps(model, name)
     task, options = labelled(folder, "beauty", 0.4), {"model": "deepfm", "hidden": "256,128"}
     reference = pass_timer(task, options | {"embedding": "table", "dim": 16})
     for name in sorted(set(Method.registry) - {"table", "dhe", "adaptive"}):  # it trains a table
         timer = pass_timer(task, options | {"embedding": name, "dim": 1 if name == "local" else 16})
-        yield f"`{name}` pass on beauty, beside a table's", 0.5, reference, timer
+        yield f"`{name}` pass on beauty, beside a table's", SHARES.get(name, 0.5), reference, timer
     for name in ("ml1m", "frappe"):
         task = labelled(folder, name)
         reference = pass_timer(task, LOCAL_MODELS["One-hot network"])

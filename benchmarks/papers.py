@@ -1,6 +1,8 @@
 """Each paper's comparison, as Markdown tables of test figures over three seeds.
 
-    python benchmarks/papers.py DATA_FOLDER RESULTS_FOLDER [dhe] [side] [pep] [residual] [local]
+    python benchmarks/papers.py DATA_FOLDER RESULTS_FOLDER [STUDY ...]
+
+The studies are dhe, side, pep, darts, residual, local and compact.
 
 Within a comparison every method gets the same grid of L2 values, or the baseline a wider one,
 and the choice is made on
@@ -160,6 +162,44 @@ def pep(study):
     table(title, ["Granularity", "AUC", *headings], granularities())
 
 
+def cpu_seconds(results):
+    return np.median([result["cpu_seconds"] for result in results])
+
+
+def darts(study):
+    """PEP beside its main baseline, at the bytes that PEP takes with a tenth of the weights."""
+    grid = priors(6, 15)
+    options = {"model": "deepfm", "dim": 32, "hidden": "32,16", "batch_size": 4096, "epochs": 10}
+    plain = tuned(study, "ml1m", grid, **options, embedding="table")
+    pruned = tuned(study, "ml1m", grid, **options, embedding="pep")
+    budget = round(pruned[0]["bytes"], -3)
+    found = {
+        "table": plain,
+        "pep": pruned,
+        "darts": tuned(study, "ml1m", grid, **options, embedding="darts"),
+        "darts, in pep's bytes": tuned(
+            study, "ml1m", grid, **options, embedding="darts:bits=32", budget=budget
+        ),
+    }
+    rows = (
+        (name, cell(results), kilobytes(results), f"{cpu_seconds(results):.1f}")
+        for name, results in found.items()
+    )
+    table("DeepFM on ml1m", ["Embedding", "Test AUC", "KB", "CPU seconds"], rows)
+
+
+def compact(study):
+    """One fit of each method in 32 KB, on one seed. Nothing is searched for."""
+
+    def rows():
+        for name in ("auto", "pep", "pq", "darts", "robe", "tt", "hash"):
+            result = study.tested("ml1m", 12, embedding=name, model="deepfm", budget="32KB", seed=0)
+            figures = f"{result['test']['auc']:.4f}", kilobytes([result])
+            yield name, *figures, f"{result['cpu_seconds']:.1f}"
+
+    table("DeepFM on ml1m in 32 KB", ["Embedding", "Test AUC", "KB", "CPU seconds"], rows())
+
+
 def residual(study):
     aggregates = ("average", "gcn", "attention")
     options, batches = {"dim": 16, "hidden": "64,32"}, {"pnn": 2048, "mlp": 4096, "din": 4096}
@@ -223,7 +263,7 @@ def local(study):
     table("Test AUC", ["Data", "Model", "AUC", "First-layer weights", "KB"], rows())
 
 
-STUDIES = {"dhe": dhe, "side": side, "pep": pep, "residual": residual, "local": local}
+STUDIES = {study.__name__: study for study in (dhe, side, pep, darts, residual, local, compact)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -107,12 +107,15 @@ class Study:
             settings = TrainOptions.parse(**task.options, **items, **options)
             dataset = read(task.rows, settings)
             l2 = short(prior / dataset.rows)
+            used = time.process_time()
             model = Model(fit_dataset(dataset, settings.model_copy(update={"l2": l2})).data)
+            used = time.process_time() - used
             model.save(path)
             result = {
                 "valid": model.metrics,
                 "bytes": model.nbytes,
                 "parts": model.inspect()["parts"],
+                "cpu_seconds": used,
             }
             record.write_text(json.dumps(result | {"seconds": time.perf_counter() - start}))
         return json.loads(record.read_text()) | {"record": record, "model": path}

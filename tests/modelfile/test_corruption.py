@@ -37,9 +37,11 @@ ODD = (
 def files(quick, log):
     options = {"epochs": 1, "budget": "7KB", "dim": 3, "hidden": "4"}
     items = {"item": range(60), "kind": [1, 2, 3] * 20}
+    compact = {"user": "darts", "item": "pq", "price": "tt"}
     models = [
         quick(log[:1500], **options, counter="user:item", cross="item:price"),
         quick(log[:500], **options, columns={"user": "pep", "item": "qr", "price": "hashemb"}),
+        quick(log[:500], **options, embedding="robe", columns=compact),
         quick(log[:500], **options, embedding="dhe:imitate=0,frequent=20,width=4,depth=1"),
         quick(log[:500], None, **options, user="user", item="item", items=items, model="din"),
         quick(log[:500], None, **options, user="user", item="item", items=items, model="auto"),

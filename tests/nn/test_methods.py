@@ -90,6 +90,8 @@ def test_a_choice_that_does_not_suit_the_data_is_refused(quick, log, options, re
         "pep:granularity=dimension",
         "residual:aggregate=attention",
         "qr:combine=sum",
+        "pq:entries=256,rare_entries=2,bits=16",
+        "robe:block=1",
     ],
 )
 def test_variants_conform(text):

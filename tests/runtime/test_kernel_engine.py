@@ -74,6 +74,8 @@ MODELS = {
     "wide-deep": {"model": "wide-deep", "hidden": "20,130,65", "embedding": "table:bits=16"},
     "deepfm": {"hidden": "70,3", "embedding": "table:bits=8"},
     "pnn": {"model": "pnn", "hidden": "70,3", "embedding": "residual", "cross": "user:item"},
+    "darts": {"model": "fm", "embedding": "darts:bits=8"},
+    "pq": {"embedding": "pq"},
     "local": {"model": "wide-deep", "embedding": "local", "dim": None, "hidden": "70"},
 }
 

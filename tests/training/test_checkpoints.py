@@ -36,6 +36,7 @@ def steps(monkeypatch):
     [
         {"model": "auto", "l2": None, "effort": "low", "dim": None, "hidden": None, "epochs": None},
         {"embedding": "pep"},
+        {"embedding": "darts"},
         {"embedding": "dhe:imitate=0,width=8,depth=2"},
         {"embedding": "local", "model": "mlp", "dim": None},
         {
@@ -46,7 +47,7 @@ def steps(monkeypatch):
         },
         {"label": None, "user": "user", "item": "item", "model": "auto", "epochs": 8},
     ],
-    ids=["search", "pep", "dhe", "local", "events", "retriever"],
+    ids=["search", "pep", "darts", "dhe", "local", "events", "retriever"],
 )
 def test_a_run_stopped_again_and_again_gives_the_same_file(quick, log, steps, tmp_path, options):
     options = {"budget": "8KB", "batch_size": 100, "epochs": 3} | options

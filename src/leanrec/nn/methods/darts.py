@@ -3,6 +3,9 @@
 The DartsEmb of Zhao et al., AutoEmb: Automated Embedding Dimensionality Search in Streaming
 Recommendations, 2020. In a search, the model learns on training rows and the controller on
 held-out ones, in turn. Each ID then keeps one size, and training starts again.
+
+It keeps the weighted mean of the sizes, rounded up, and not the size of most weight. In a mixture
+the sizes add to each other, and the smallest can weigh most though it does badly alone.
 """
 
 from collections.abc import Iterator, Sequence
@@ -28,6 +31,7 @@ _LEVELS = 64  # of popularity. The controller runs once for each, and not for ea
 _LEVELS_PER_OCTAVE = 2
 _HIDDEN = 16
 _CONTROLLER_RATE = 0.03
+_SLACK = 0.25  # of a float. A softmax is never exactly 0, so no mean is ever the least size.
 
 
 def usual_sizes(width: int) -> list[int]:
@@ -105,9 +109,17 @@ class MixedSizeEmbedding(Layer):
         return self.projection(padded(mixed) if self.training else mixed)[: len(mixed)]
 
     @torch.no_grad()
+    def preferred(self) -> Tensor:
+        """For each ID, the place in `sizes` of the least that reaches their weighted mean."""
+        weights = self.size_weights().float()
+        sizes = weights.new_tensor(self.sizes)
+        means = (weights * sizes).sum(1, keepdim=True).clamp(max=max(self.sizes))
+        return torch.where(sizes >= means - _SLACK, sizes, torch.inf).argmin(1)
+
+    @torch.no_grad()
     def choose(self, choices: Tensor | None = None) -> None:
-        """End the search. An ID keeps `sizes[choices[id]]`, by default its size of most weight."""
-        self.choices.copy_(self.size_weights().argmax(1) if choices is None else choices)
+        """End the search. An ID keeps `sizes[choices[id]]`, by default the `preferred`."""
+        self.choices.copy_(self.preferred() if choices is None else choices)
         self.searching = False
 
 
@@ -157,10 +169,10 @@ class Darts(Method):
         layer = self._layer(site, site.counts_by_row(index))
         return Embedder(index, layer, self.precision(site.budgeted))
 
-    def select(self, old: KeyIndex, weights: np.ndarray, site: Site) -> tuple[KeyIndex, np.ndarray]:
-        """The index that fits, and its rows' choices, given the `old` rows' size `weights`."""
+    def select(self, old: KeyIndex, wanted: np.ndarray, site: Site) -> tuple[KeyIndex, np.ndarray]:
+        """The index that fits, and its rows' choices, given those `wanted` by the `old` rows."""
         if (budget := site.budget) is None:
-            return old, weights.argmax(1)
+            return old, wanted
         keys = site.keys_by_row(old)
         lossy = site.dictionary.hashed
         # The fraction orders the many IDs of one count, so that they need not all go together.
@@ -172,7 +184,7 @@ class Darts(Method):
             allowed = needs <= ranked[count]
             index, sources = KeyIndex.remap(keys, old.starts, allowed[:, -1], lossy)
             allowed[:, -1] = True  # for the unseen rows, which always stay
-            return index, np.where(allowed[sources], weights[sources], -1).argmax(1)
+            return index, np.maximum(allowed[sources].argmax(1), wanted[sources])  # sizes fall
 
         return keep(largest(lambda count: self._size(site, *keep(count)) <= budget, 0, needs.size))
 
@@ -183,7 +195,7 @@ class Darts(Method):
         yield Stage(
             "Searching", "search", lambda _: _train_controller(layer, *next(held_out), hooks)
         )
-        embedder.index, choices = self.select(embedder.index, as_array(layer.size_weights()), site)
+        embedder.index, choices = self.select(embedder.index, layer.preferred().cpu().numpy(), site)
         embedder.layer = chosen = self._layer(site, site.counts_by_row(embedder.index))
         chosen.choose(torch.from_numpy(choices))
         hooks.restart()

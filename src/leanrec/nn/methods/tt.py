@@ -8,6 +8,7 @@ as those of a small and much used vocabulary, have slices of their own there.
 """
 
 import math
+from functools import partial
 
 import numpy as np
 import torch
@@ -22,10 +23,9 @@ from leanrec.ops.cores import contract, contract_torch
 from leanrec.ops.distinct import distinct
 
 MAX_RANK = 256
-_RANK = 16
-_OUTER_RATE = 0.1
-_OUTER_DECAY = 1.0
-_WEIGHTS_PER_ID = 1
+_RANK = 8
+_OUTER_RATE = 0.3
+_USUAL_WEIGHTS = 1_000_000  # a step touches most of the middle core, so this keeps it in cache
 
 
 def _factors(width: int) -> tuple[int, int, int]:
@@ -49,7 +49,7 @@ class TensorTrainEmbedding(Layer):
     """The IDs below `num_embeddings`, each as the product of one slice from each of three cores.
 
     The middle core has `slices` of them, by default the cube root of `num_embeddings`. More make
-    the layer larger and no slower. The outer cores have as many as it takes to number the IDs.
+    the layer larger, for the same arithmetic. The outer cores have enough to number the IDs.
     """
 
     kind = "TensorTrainEmbedding"
@@ -75,10 +75,16 @@ class TensorTrainEmbedding(Layer):
         a, b, c = _factors(embedding_dim)
         self._shapes = (a, rank), (rank, b * rank), (c, rank)
         # The outer cores keep a vector's length, so the middle one starts as a table does.
-        outer = {"spread": rank**-0.5, "rate": _OUTER_RATE, "decay": _OUTER_DECAY}
-        self.first = Rows(firsts, a * rank, distinct=True, **outer)
-        self.last = Rows(-(-sharing // firsts), c * rank, distinct=True, **outer)
+        outer = partial(Rows, spread=rank**-0.5, distinct=True, rate=_OUTER_RATE)
+        self.first = outer(firsts, a * rank)
+        self.last = outer(-(-sharing // firsts), c * rank)
         self.middle = Rows(slices, rank * b * rank, distinct=True)
+
+    def _check(self, rows: Tensor) -> None:
+        """The cores have more products than there are IDs, so they would not notice a stray one."""
+        count = self.settings["num_embeddings"]
+        if rows.is_cpu and ((rows < 0) | (rows >= count)).any():  # a GPU would mean a wait
+            raise IndexError(f"IDs must be from 0 to {count - 1}")
 
     def _digits(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         higher = rows // self.middle.shape[0]
@@ -94,13 +100,14 @@ class TensorTrainEmbedding(Layer):
         if torch.compiler.is_compiling():  # shapes cannot depend on the IDs
             vectors = contract_torch(*self._shaped([core(digits) for core, digits in picks]))
         else:
+            self._check(ids.rows)
             slices, places = zip(*(_distinct_slices(*pick) for pick in picks), strict=True)
             vectors = contract(*self._shaped(list(slices)), torch.stack(places))
         return vectors[:, : self.embedding_dim]
 
 
 class TensorTrain(Method):
-    """It needs a vocabulary. When the budget is tight, that holds the most frequent IDs only."""
+    """It needs a vocabulary. A tight budget keeps one ID for each weight of the middle core."""
 
     name = "tt"
     shares_first_fit = False  # cores of one shape can serve different IDs
@@ -113,11 +120,12 @@ class TensorTrain(Method):
 
     def sizes(self, site: Site) -> tuple[int, int, int]:
         """A size is the number of weights in the middle core."""
-        usual = _even_slices(site.ids + 1) * self._slice(site, self.rank)
+        even = _even_slices(site.ids + len(site.dictionary.sizes)) * self._slice(site, self.rank)
+        usual = max(even, min(site.ids * site.width // 4, _USUAL_WEIGHTS))
         return 1, usual, max(usual, 2 * site.ids * site.width)
 
     def create(self, site: Site, size: int) -> Embedder:
-        index = site.index(int(size / _WEIGHTS_PER_ID) if site.budgeted else site.ids)
+        index = site.index(size if site.budgeted else site.ids)
         affordable = math.isqrt(size // (_even_slices(index.rows) * self._slice(site, 1)))
         rank = min(max(affordable, 1), self.rank)
         slices = min(max(size // self._slice(site, rank), 1), index.rows)

@@ -117,7 +117,7 @@ def test_inconsistent_parts_under_a_valid_checksum_never_reach_a_kernel(files, f
 
 @pytest.mark.parametrize("value", [2**40, 2**70, -1, [], "x"])
 def test_no_setting_of_a_layer_can_hang_a_load_or_crash_it(files, fresh, value):
-    for data in files[1:3]:
+    for data in files[1:4]:
         sections = dict(container.unwrap(data, "file"))
         trees = section.decode_all(sections["embedding"])
         for settings in (tree["layer"][1] for tree in trees):

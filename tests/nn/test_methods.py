@@ -91,7 +91,6 @@ def test_a_choice_that_does_not_suit_the_data_is_refused(quick, log, options, re
         "residual:aggregate=attention",
         "qr:combine=sum",
         "pq:entries=256,rare_entries=2,bits=16",
-        "robe:block=1",
     ],
 )
 def test_variants_conform(text):

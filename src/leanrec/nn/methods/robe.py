@@ -18,6 +18,7 @@ from leanrec.nn.rows import Rows
 from leanrec.ops.codes import buckets, family
 from leanrec.ops.windows import windows
 
+MAX_BLOCKS = 16_384
 _MOST_ROWS = 2**31 - 1
 
 
@@ -49,8 +50,10 @@ class RandomOffsetEmbedding(Layer):
         super().__init__(embedding_dim, padding_idx, size=size, block=block, seed=seed)
         if not (0 < block <= embedding_dim and 0 < size // block <= _MOST_ROWS):
             raise ValueError(f"need a block of 1 to {embedding_dim}, and 1 to 2^31 - 1 blocks")
+        if (blocks := -(-embedding_dim // block)) > MAX_BLOCKS:
+            raise ValueError(f"need at most {MAX_BLOCKS} blocks in a vector, not {blocks}")
         self.table = Rows(size // block, block)
-        row_family, turn_family = family(2 * -(-embedding_dim // block), seed).chunk(2, 1)
+        row_family, turn_family = family(2 * blocks, seed).chunk(2, 1)
         self.register_buffer("row_family", row_family.contiguous())
         self.register_buffer("turn_family", turn_family.contiguous())
 

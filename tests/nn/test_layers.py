@@ -17,6 +17,7 @@ import leanrec.nn as lnn
 from leanrec.dataset.graph import interest_graph
 from leanrec.features.examples import Ragged
 from leanrec.nn.methods import dhe
+from leanrec.ops.muon import Muon
 
 HISTORIES = np.random.default_rng(0).integers(38, size=(30, 6)).tolist()
 LAYERS = {
@@ -242,3 +243,15 @@ def test_padding_a_dhe_batch_changes_neither_vectors_nor_gradients(monkeypatch):
         (vectors := layer(ids)).square().mean().backward()
         found.append([vectors, *(weight.grad for weight in layer.parameters()), *layer.buffers()])
     torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("shape", [(6, 20), (20, 6)])
+def test_muon_steps_along_the_gradients_singular_vectors_and_evens_their_lengths(shape):
+    torch.manual_seed(0)
+    left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
+    matrix = nn.Parameter(torch.zeros(shape))
+    matrix.grad = left * torch.logspace(2, 0, 6) @ right
+    Muon([matrix], 0.1).step(0.5)
+    lengths = left.T @ matrix.detach() @ right.T / -0.05
+    assert_close(lengths, lengths.diag().diag(), atol=1e-3, rtol=0)
+    assert ((lengths.diag() > 0.6) & (lengths.diag() < 1.25)).all() and matrix.grad is None

@@ -101,6 +101,10 @@ class Layer(nn.Module):
         """A term for the loss, about the last look-up."""
         return None
 
+    def hidden_matrices(self) -> list[nn.Parameter]:
+        """Those of its dense weights that memorise IDs. leanrec trains them by Muon."""
+        return []
+
     def fused_lookup(self) -> FusedLookup | None:
         """The look-up in a form that trains faster, if it has one."""
         return None

@@ -11,9 +11,10 @@ from leanrec.backbones.retriever import RetrieverNetwork
 from leanrec.distributed.group import SINGLE, ProcessGroup
 from leanrec.features.examples import Batch
 from leanrec.kernels.compiler.workspace import Workspace
-from leanrec.nn import Rows
+from leanrec.nn import Layer, Rows
 from leanrec.objectives import Objective
 from leanrec.ops import hardware
+from leanrec.ops.muon import Muon
 from leanrec.ops.softmax import SequenceBatch
 from leanrec.ops.sums import summarise, summary_grad
 from leanrec.sizes import format_size
@@ -26,6 +27,7 @@ TABLE_RATE = 60
 """The tables' learning rate, as a multiple of the dense layers'."""
 
 _DENSE_DECAY = 0.2
+_MUON_RATE = 6
 
 _log = logging.getLogger(__name__)
 
@@ -67,6 +69,9 @@ class Trainer:
             for decay, is_matrix in ((_DENSE_DECAY, True), (0.0, False))
             if (group := [weight for weight in dense if (id(weight) in matrices) == is_matrix])
         ]
+        layers = [module for module in network.modules() if isinstance(module, Layer)]
+        hidden = [matrix for layer in layers for matrix in layer.hidden_matrices()]
+        self._muon = Muon(hidden, _MUON_RATE * rate)
         multiplies = bool(matrices) or objective is None
         self._bfloat16 = multiplies and hardware.has_bfloat16(self._device)
         self._workspace = Workspace()
@@ -90,6 +95,7 @@ class Trainer:
             with torch.autocast(self._device.type, torch.bfloat16, self._bfloat16, False):
                 last, grad = self._forward(batch)
             self._step_tables(last, grad, batch.size)
+        self._muon.step(lr_scale)  # it takes its matrices' gradients, so AdamW only decays them
         for group in self._dense:
             group.step(lr_scale)
 
@@ -132,11 +138,11 @@ class Trainer:
     def state(self) -> dict[str, torch.Tensor]:
         """Views of all that the optimisers hold."""
         tensors = [one for part in (*self._tables, *self._dense) for one in part.state()]  # type: ignore[attr-defined]
-        return {str(at): tensor for at, tensor in enumerate(tensors)}
+        return {str(at): tensor for at, tensor in enumerate([*tensors, *self._muon.state()])}
 
     def restore(self, state: dict[str, torch.Tensor]) -> None:
         for name, tensor in self.state().items():
-            tensor.copy_(state[name])
+            tensor.copy_(state.get(name, tensor))  # older checkpoints have no state for Muon
 
     @property
     def squares(self) -> torch.Tensor:

@@ -102,6 +102,10 @@ class DeepHashEmbedding(HeadAndTail):
         self.last.weight.detach().mul_(0.2)  # vectors start about as small as a table's
         self.last.bias.detach().zero_()
 
+    def hidden_matrices(self) -> list[nn.Parameter]:
+        """A folded layer has none: without BatchNorm, steps of a fixed length would be too long."""
+        return [linear.get_parameter("weight") for linear in self.layers] if self.norms else []
+
     def encode(self, keys: Tensor) -> Tensor:
         """`[n, hashes]`: the fixed codes of `n` keys. float32, unless the layers take bfloat16."""
         narrow = self.code == "uniform" and compute_dtype(self.last.weight) == torch.bfloat16
@@ -211,14 +215,13 @@ class DeepHash(Method):
             layer.head.weight.detach().copy_(vectors[sources])
         embedder.layer = layer
         embedder.index = index
-        matrices = [linear.get_parameter("weight") for linear in layer.layers]
         # An update's table is close to the last one, so the last network has little to learn.
         own = {k: weight for k, weight in layer.named_parameters() if not k.startswith("head.")}
         earlier = hooks.recall()
         if warm := all(k in earlier and earlier[k].shape == own[k].shape for k in own):
             layer.load_state_dict({name: earlier[name] for name in own}, strict=False)
         steps = -(-self.imitate // _WARM_SAVING) if warm else self.imitate
-        distil(embedder.train(), matrices, tables, side, steps, hooks)
+        distil(embedder.train(), layer.hidden_matrices(), tables, side, steps, hooks)
         hooks.remember(dict(own))
         embedder.layer = layer.folded()
         yield Stage("Fine-tuning", "finetune", steps=150)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from leanrec.nn.allocation import Table
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.method import TrainerHooks
+from leanrec.ops.muon import Muon
 
 _BATCH = 12_000  # IDs per step
 _UNSEEN_KEYS = 128  # random keys per vocabulary, which learn its unseen row
@@ -22,20 +23,6 @@ _MATRIX_RATE = 0.05
 _RATE = 0.01
 _WARM_UP = 20
 _MOMENTUM = 0.9
-
-
-def _orthogonalised(step: Tensor) -> Tensor:
-    """`step` with its singular values pushed towards 1, by Muon's Newton-Schulz iteration.
-
-    `torch.optim.Muon` does this in bfloat16, which many processors only emulate.
-    """
-    if len(step) > step.shape[1]:
-        return _orthogonalised(step.T).T
-    step = step / (step.norm() + 1e-30)
-    for _ in range(5):
-        gram = step @ step.T
-        step = step.addmm(gram.addmm(gram, gram, beta=-4.775, alpha=2.0315), step, beta=3.4445)
-    return step
 
 
 def _targets(table: Table, new_share: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -56,7 +43,7 @@ def distil(
 ) -> None:
     """Minimise the loss that the student's errors would add. `side` is added to the tables' rows.
 
-    The hidden `matrices` take orthogonalised steps (Muon), which memorise far faster than Adam's.
+    The hidden `matrices` are trained by Muon, and the rest by Adam.
     """
     device = matrices[0].device
     firsts = np.cumsum([0, *(len(table.values) for table in tables)])
@@ -79,7 +66,7 @@ def distil(
 
     others = [w for w in student.parameters() if not any(w is matrix for matrix in matrices)]
     adam = torch.optim.Adam(others, betas=(_MOMENTUM, 0.99), eps=1e-12, fused=True)
-    momenta = [torch.zeros_like(matrix) for matrix in matrices]
+    muon = Muon(matrices, _MATRIX_RATE)
     for step in hooks.counted("Imitating the table", steps):
         keys[unseen] = torch.randint(2**62, (int(unseen.sum()),)).numpy()
         picks = np.flatnonzero(torch.rand(len(rows)).numpy() < probs)
@@ -100,8 +87,5 @@ def distil(
         lr_scale = min((step + 1) / _WARM_UP, 1, 2 * (1 - step / steps))
         adam.param_groups[0]["lr"] = lr_scale * _RATE
         adam.step()
-        for matrix, momentum in zip(matrices, momenta, strict=True):
-            assert matrix.grad is not None
-            ahead = matrix.grad.lerp(momentum.lerp_(matrix.grad, 1 - _MOMENTUM), _MOMENTUM)
-            matrix.detach().sub_(_orthogonalised(ahead), alpha=lr_scale * _MATRIX_RATE)
+        muon.step(lr_scale)
         student.zero_grad()

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 from command import Targets, leanrec, table
-
 from leanrec.report.charts import charts
 
 BUDGETS = "8KB,16KB,32KB,64KB,128KB,256KB,512KB,1MB"

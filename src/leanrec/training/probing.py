@@ -11,6 +11,7 @@ from leanrec.backbones import Network
 from leanrec.dataset.dataset import Dataset
 from leanrec.nn import Embedder, Ids
 from leanrec.nn.rows import read_directly
+from leanrec.training.trainer import raw_grad
 
 _BATCH = 8192
 
@@ -38,8 +39,4 @@ def held_out_grads(
         with tapped(network, embedder) as tap:
             raw = network(batch)
         ((ids, vectors),) = tap
-        labels = torch.from_numpy(batch.labels).to(raw.device)
-        grad = dataset.objective.grad_torch(labels, raw.detach())
-        if batch.weights is not None:
-            grad *= torch.from_numpy(batch.weights).to(raw.device)
-        yield ids, torch.autograd.grad(raw, vectors, grad)[0]
+        yield ids, torch.autograd.grad(raw, vectors, raw_grad(dataset.objective, batch, raw))[0]

@@ -32,6 +32,15 @@ _MUON_RATE = 6
 _log = logging.getLogger(__name__)
 
 
+def raw_grad(objective: Objective, batch: Batch, raw: torch.Tensor) -> torch.Tensor:
+    """The gradient of the batch's summed loss at its `raw` outputs."""
+    targets = torch.from_numpy(objective.targets(batch.labels)).to(raw.device)
+    grad = objective.grad_torch(targets, raw.detach())
+    if batch.weights is not None:
+        grad *= torch.from_numpy(objective.shaped(batch.weights[:, None])).to(raw.device)
+    return grad
+
+
 class Trainer:
     """Steps a network against its objective's loss, or a retriever's own, summed over the batch.
 
@@ -116,12 +125,7 @@ class Trainer:
             )
             return fields.matrix, summary_grad(summary, self._head_step.step(summary, batch))
         raw = self._network.head(fields)
-        targets = torch.from_numpy(self._objective.targets(batch.labels)).to(self._device)
-        grad = self._objective.grad_torch(targets, raw.detach())
-        if batch.weights is not None:
-            weights = self._objective.shaped(batch.weights[:, None])
-            grad *= torch.from_numpy(weights).to(self._device)
-        return raw, grad
+        return raw, raw_grad(self._objective, batch, raw)
 
     def _step_tables(self, last: torch.Tensor, grad: torch.Tensor, size: int) -> None:
         """Leave the dense weights with their gradients."""

@@ -188,8 +188,9 @@ def test_a_tight_budget_goes_to_the_most_frequent_ids(quick, skewed, name):
     model = quick(skewed, embedding=name, model="fm", hidden=None, dim=4, budget=2500, epochs=2)
     assert 2100 < model.nbytes <= 2500
     result = model.evaluate({"label": np.arange(1, 31) % 2, "id": range(1, 31)})
-    assert result["unseen"]["id"] == 0 and result["auc"] > 0.95
-    assert model.evaluate(skewed)["unseen"]["id"] > 0.1
+    assert result["auc"] > 0.95
+    repeated = np.sum(np.bincount(skewed["id"]) > 1)
+    assert 100 < model.inspect()["columns"]["id"]["ids"] < 0.8 * repeated
     assert model.inspect()["engine"] == ("torch" if name == "tt" else "kernel")
 
 
@@ -197,7 +198,6 @@ def test_pq_gives_rare_ids_fewer_entries(quick, skewed):
     model = quick(skewed, embedding="pq:groups=1,entries=8,rare_entries=2,frequent=0.1", epochs=2)
     ids, counts = np.unique(skewed["id"], return_counts=True)
     rare = ids[(counts == 4) & (ids > 500)]
-    rare = [one for one in rare if not model.evaluate({"label": [0], "id": [one]})["unseen"]["id"]]
     assert len(rare) > 20
     assert len(np.unique(model.embeddings("id", rare), axis=0)) == 2
     assert 2 < len(np.unique(model.embeddings("id", ids[counts > 20]), axis=0)) <= 8

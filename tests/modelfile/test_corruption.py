@@ -37,9 +37,11 @@ ODD = (
 def files(quick, log):
     options = {"epochs": 1, "budget": "7KB", "dim": 3, "hidden": "4"}
     items = {"item": range(60), "kind": [1, 2, 3] * 20}
+    compact = {"user": "darts", "item": "pq", "price": "tt"}
     models = [
         quick(log[:1500], **options, counter="user:item", cross="item:price"),
         quick(log[:500], **options, columns={"user": "pep", "item": "qr", "price": "hashemb"}),
+        quick(log[:500], **options, embedding="robe", columns=compact),
         quick(log[:500], **options, embedding="dhe:imitate=0,frequent=20,width=4,depth=1"),
         quick(log[:500], None, **options, user="user", item="item", items=items, model="din"),
         quick(log[:500], None, **options, user="user", item="item", items=items, model="auto"),
@@ -115,7 +117,7 @@ def test_inconsistent_parts_under_a_valid_checksum_never_reach_a_kernel(files, f
 
 @pytest.mark.parametrize("value", [2**40, 2**70, -1, [], "x"])
 def test_no_setting_of_a_layer_can_hang_a_load_or_crash_it(files, fresh, value):
-    for data in files[1:3]:
+    for data in files[1:4]:
         sections = dict(container.unwrap(data, "file"))
         trees = section.decode_all(sections["embedding"])
         for settings in (tree["layer"][1] for tree in trees):

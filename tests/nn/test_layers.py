@@ -17,6 +17,7 @@ import leanrec.nn as lnn
 from leanrec.dataset.graph import interest_graph
 from leanrec.features.examples import Ragged
 from leanrec.nn.methods import dhe
+from leanrec.ops.muon import Muon
 
 HISTORIES = np.random.default_rng(0).integers(38, size=(30, 6)).tolist()
 LAYERS = {
@@ -27,6 +28,10 @@ LAYERS = {
     "hashemb": partial(lnn.WeightedHashEmbedding, 40, 30, 6),
     "hybrid": partial(lnn.HybridEmbedding, 10, 40, 6),
     "qr": partial(lnn.QREmbedding, 40, 25, 6),
+    "robe": partial(lnn.RandomOffsetEmbedding, 900, 7),
+    "tt": partial(lnn.TensorTrainEmbedding, 40, 7, rank=4, slices=9),
+    "pq": partial(lnn.ProductQuantizedEmbedding, 40, 6, choices=4 + 12 * (torch.arange(40) % 2)),
+    "darts": partial(lnn.MixedSizeEmbedding, torch.arange(40) ** 2, 6),
     "magnitude": partial(lnn.MaskedEmbedding, 40, 6),
     "pep": partial(lnn.PrunedEmbedding, 40, 6),
     "pep global": partial(lnn.PrunedEmbedding, 40, 6, granularity="global"),
@@ -238,3 +243,15 @@ def test_padding_a_dhe_batch_changes_neither_vectors_nor_gradients(monkeypatch):
         (vectors := layer(ids)).square().mean().backward()
         found.append([vectors, *(weight.grad for weight in layer.parameters()), *layer.buffers()])
     torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("shape", [(6, 20), (20, 6)])
+def test_muon_steps_along_the_gradients_singular_vectors_and_evens_their_lengths(shape):
+    torch.manual_seed(0)
+    left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
+    matrix = nn.Parameter(torch.zeros(shape))
+    matrix.grad = left * torch.logspace(2, 0, 6) @ right
+    Muon([matrix], 0.1).step(0.5)
+    lengths = left.T @ matrix.detach() @ right.T / -0.05
+    assert_close(lengths, lengths.diag().diag(), atol=1e-3, rtol=0)
+    assert ((lengths.diag() > 0.6) & (lengths.diag() < 1.25)).all() and matrix.grad is None

@@ -11,9 +11,10 @@ from leanrec.backbones.retriever import RetrieverNetwork
 from leanrec.distributed.group import SINGLE, ProcessGroup
 from leanrec.features.examples import Batch
 from leanrec.kernels.compiler.workspace import Workspace
-from leanrec.nn import Rows
+from leanrec.nn import Layer, Rows
 from leanrec.objectives import Objective
 from leanrec.ops import hardware
+from leanrec.ops.muon import Muon
 from leanrec.ops.softmax import SequenceBatch
 from leanrec.ops.sums import summarise, summary_grad
 from leanrec.sizes import format_size
@@ -26,8 +27,18 @@ TABLE_RATE = 60
 """The tables' learning rate, as a multiple of the dense layers'."""
 
 _DENSE_DECAY = 0.2
+_MUON_RATE = 6
 
 _log = logging.getLogger(__name__)
+
+
+def raw_grad(objective: Objective, batch: Batch, raw: torch.Tensor) -> torch.Tensor:
+    """The gradient of the batch's summed loss at its `raw` outputs."""
+    targets = torch.from_numpy(objective.targets(batch.labels)).to(raw.device)
+    grad = objective.grad_torch(targets, raw.detach())
+    if batch.weights is not None:
+        grad *= torch.from_numpy(objective.shaped(batch.weights[:, None])).to(raw.device)
+    return grad
 
 
 class Trainer:
@@ -67,6 +78,9 @@ class Trainer:
             for decay, is_matrix in ((_DENSE_DECAY, True), (0.0, False))
             if (group := [weight for weight in dense if (id(weight) in matrices) == is_matrix])
         ]
+        layers = [module for module in network.modules() if isinstance(module, Layer)]
+        hidden = [matrix for layer in layers for matrix in layer.hidden_matrices()]
+        self._muon = Muon(hidden, _MUON_RATE * rate)
         multiplies = bool(matrices) or objective is None
         self._bfloat16 = multiplies and hardware.has_bfloat16(self._device)
         self._workspace = Workspace()
@@ -89,6 +103,7 @@ class Trainer:
             with torch.autocast(self._device.type, torch.bfloat16, self._bfloat16, False):
                 last, grad = self._forward(batch)
             self._step_tables(last, grad, batch.size)
+        self._muon.step(lr_scale)  # it takes its matrices' gradients, so AdamW only decays them
         for group in self._dense:
             group.step(lr_scale)
 
@@ -110,12 +125,7 @@ class Trainer:
             )
             return fields.matrix, summary_grad(summary, self._head_step.step(summary, batch))
         raw = self._network.head(fields)
-        targets = torch.from_numpy(self._objective.targets(batch.labels)).to(self._device)
-        grad = self._objective.grad_torch(targets, raw.detach())
-        if batch.weights is not None:
-            weights = self._objective.shaped(batch.weights[:, None])
-            grad *= torch.from_numpy(weights).to(self._device)
-        return raw, grad
+        return raw, raw_grad(self._objective, batch, raw)
 
     def _step_tables(self, last: torch.Tensor, grad: torch.Tensor, size: int) -> None:
         """Leave the dense weights with their gradients."""
@@ -132,11 +142,11 @@ class Trainer:
     def state(self) -> dict[str, torch.Tensor]:
         """Views of all that the optimisers hold."""
         tensors = [one for part in (*self._tables, *self._dense) for one in part.state()]  # type: ignore[attr-defined]
-        return {str(at): tensor for at, tensor in enumerate(tensors)}
+        return {str(at): tensor for at, tensor in enumerate([*tensors, *self._muon.state()])}
 
     def restore(self, state: dict[str, torch.Tensor]) -> None:
         for name, tensor in self.state().items():
-            tensor.copy_(state[name])
+            tensor.copy_(state.get(name, tensor))  # older checkpoints have no state for Muon
 
     @property
     def squares(self) -> torch.Tensor:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, Literal, Unpack, cast
 
 import numpy as np
@@ -29,6 +28,7 @@ from leanrec.runtime.scorer import Scorer
 from leanrec.sizes import format_size
 from leanrec.storage import container, outputs
 from leanrec.storage.atomic import replacing
+from leanrec.stores import as_path
 
 
 def _retriever_engine(
@@ -120,7 +120,7 @@ class Model(Scorer):
 
         A `MODEL.toml` that described another model at `path` is rewritten, or else removed.
         """
-        target = Path(path)
+        target = as_path(path)
         unchanged = self.config is None and target.is_file() and target.read_bytes() == self._data
         super().save(path)
         if not unchanged:

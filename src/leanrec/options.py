@@ -4,14 +4,23 @@ import builtins
 import codecs
 import os
 import tomllib
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+)
 
 from leanrec.errors import OptionError, choices
 from leanrec.keywords import UpdateKeywords
 from leanrec.sizes import parse_size
+from leanrec.stores import Location, as_path, shown
+from leanrec.uris import redacted
 
 
 def comma_separated(value: Any) -> Any:
@@ -52,12 +61,19 @@ def _encoding(value: str) -> str:
 
 def _read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
-        values = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+        values = tomllib.loads(as_path(path).read_bytes().decode("utf-8-sig"))
     except (OSError, ValueError) as error:
-        raise OptionError(f"Cannot read the config file {path}: {error}") from None
+        raise OptionError(f"Cannot read the config file {shown(path)}: {error}") from None
     return {name.replace("-", "_"): value for name, value in values.items()}
 
 
+def _path(value: Any) -> Location:
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError("give a path or a URI")
+    return as_path(value)
+
+
+Output = Annotated[Location, PlainValidator(_path)]
 Width = Annotated[int, Field(ge=1, le=8192)]
 Names = Annotated[tuple[str, ...], BeforeValidator(comma_separated)]
 Pairs = Annotated[tuple[tuple[str, str], ...], BeforeValidator(_pairs)]
@@ -102,7 +118,7 @@ class FileOptions(BaseModel):
         if fault["type"] == "extra_forbidden":
             raise OptionError(f"There is no option {name!r}. {choices(name, cls.model_fields)}")
         message = fault["msg"].removeprefix("Value error, ").rstrip(".")
-        raise OptionError(f"--{name.replace('_', '-')} {values[name]}: {message}.")
+        raise OptionError(redacted(f"--{name.replace('_', '-')} {values[name]}: {message}."))
 
 
 class DataOptions(FileOptions):
@@ -156,7 +172,7 @@ class DataOptions(FileOptions):
 class TrainOptions(DataOptions):
     """Everything that `train` takes. A value that is given is fixed, and the rest are chosen."""
 
-    out: Path | None = None
+    out: Output | None = None
     """The model file to write."""
     budget: Annotated[int, BeforeValidator(parse_size)] | None = None
     """The most that the whole file may take, such as 40KB. Without it: the smallest file that
@@ -205,7 +221,7 @@ class TrainOptions(DataOptions):
     memory: Annotated[int, BeforeValidator(parse_size)] | None = None
     """A cap on the memory that training takes, such as 2GB. By default, half of the machine's
     or the container's."""
-    checkpoint: Path | None = None
+    checkpoint: Output | None = None
     """A folder from which the same command resumes, and from which `update` goes on."""
     distributed: bool = False
     """Train together with the other processes that torchrun started."""

@@ -7,7 +7,7 @@ import typer
 
 import leanrec
 from leanrec.cli import show
-from leanrec.cli.flags import with_flags
+from leanrec.cli.flags import Discreet, with_flags
 from leanrec.cli.process import reconfigure_stdout
 from leanrec.errors import OptionError, extra
 from leanrec.host.threads import set_for_process
@@ -16,8 +16,10 @@ from leanrec.options import UPDATE_OPTIONS, FileOptions, TrainOptions, comma_sep
 from leanrec.progress import notes
 from leanrec.sizes import parse_size
 from leanrec.storage.outputs import check_no_model
+from leanrec.stores import Location, as_path
 
 app = typer.Typer(
+    cls=Discreet,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -25,7 +27,7 @@ app = typer.Typer(
 )
 
 Data = Annotated[list[str], typer.Argument(metavar="DATA", help="A file, a folder or a glob.")]
-ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A model file.")]
+ModelPath = Annotated[Any, typer.Argument(metavar="MODEL", parser=as_path, help="A model file.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Seen = Annotated[
     str | None, typer.Option(metavar="DATA", help="Events whose items are left out for their user.")
@@ -42,8 +44,12 @@ Where = Annotated[
     typer.Option(metavar="COL=VALUE", help="Only items with this value in a column of --items."),
 ]
 RowsOut = Annotated[
-    Path | None,
-    typer.Option(metavar="FILE", help="A .csv, .tsv, .jsonl or .parquet file, and not stdout."),
+    Any,
+    typer.Option(
+        metavar="FILE",
+        parser=as_path,
+        help="A .csv, .tsv, .jsonl or .parquet file, and not stdout.",
+    ),
 ]
 Device = Annotated[str | None, typer.Option(help=TrainOptions.model_fields["device"].description)]
 Threads = Annotated[int | None, typer.Option(min=1, max=1024, help="Processor threads to use.")]
@@ -53,7 +59,7 @@ def _column(purpose: str) -> Any:
     return typer.Option(metavar="COL", help=purpose)
 
 
-def _load_model_file(path: Path, device: str | None = "cpu") -> "leanrec.Model":
+def _load_model_file(path: Location, device: str | None = "cpu") -> "leanrec.Model":
     model = leanrec.load(path, device)
     if not isinstance(model, leanrec.Model):
         raise OptionError(f"{path} is an export, which only scores. Use the model file.")
@@ -94,7 +100,7 @@ def demo(
 def train(
     data: Data,
     config: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The same options as TOML.")
+        str | None, typer.Option(metavar="FILE", help="The same options as TOML.")
     ] = None,
     **given: Any,
 ) -> None:
@@ -105,7 +111,7 @@ def train(
     _report(leanrec.train(data, config=config, **given, distributed=True), options.out)
 
 
-def _report(model: "leanrec.Model", out: Path) -> None:
+def _report(model: "leanrec.Model", out: Location) -> None:
     from leanrec.distributed.group import launched
 
     if not launched().rank:
@@ -116,7 +122,7 @@ def _report(model: "leanrec.Model", out: Path) -> None:
 @with_flags(UPDATE_OPTIONS)
 def update(
     checkpoint: Annotated[
-        Path,
+        str,
         typer.Argument(metavar="CHECKPOINT", help="The folder of a finished `train --checkpoint`."),
     ],
     data: Data,
@@ -125,7 +131,7 @@ def update(
     """Learn from new rows with the recipe already chosen. The checkpoint moves on too."""
     if given["out"] is None:
         raise OptionError("Name the model file to write with --out.")
-    _report(leanrec.update(checkpoint, data, **given, distributed=True), given["out"])
+    _report(leanrec.update(checkpoint, data, **given, distributed=True), as_path(given["out"]))
 
 
 @app.command()
@@ -134,7 +140,10 @@ def compare(
     data: Data,
     budgets: Annotated[str, typer.Option(metavar="SIZES", help="Such as 20KB,40KB.")],
     out: Annotated[
-        Path, typer.Option(metavar="FILE", help="The HTML page. The JSON is written beside it.")
+        Any,
+        typer.Option(
+            metavar="FILE", parser=as_path, help="The HTML page. The JSON is written beside it."
+        ),
     ],
     embeddings: Annotated[
         str | None, typer.Option(metavar="NAMES", help="The methods: by default auto,table,hash.")
@@ -300,7 +309,9 @@ def inspect(model: ModelPath, as_json: AsJson = False) -> None:
 @app.command()
 def export(
     model: ModelPath,
-    onnx: Annotated[Path, typer.Option(metavar="FILE", help="The ONNX file to write.")],
+    onnx: Annotated[
+        Any, typer.Option(metavar="FILE", parser=as_path, help="The ONNX file to write.")
+    ],
 ) -> None:
     """Write a model as ONNX, with its key look-up and packed weights inside the graph."""
     from leanrec.io.paths import check_output

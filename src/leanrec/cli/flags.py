@@ -6,8 +6,10 @@ from functools import wraps
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from leanrec.options import TrainOptions
+from leanrec.uris import redacted
 
 NOT_FLAGS = ("columns", "drop", "optimism", "distributed")
 _REPEATED = ("categorical", "numeric", "list", "ignore", "history", "cross", "counter")
@@ -32,6 +34,19 @@ _PANELS = {
     "negatives negative_rate half_life",
     "Run": "checkpoint memory seed threads device quiet",
 }
+
+
+class Discreet(TyperGroup):
+    """A usage error quotes the words that it could not place, and a URI's may be credentials."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if hasattr(error, "format_message"):
+                message = redacted(error.format_message())
+                error.format_message = lambda: message
+            raise
 
 
 def _among(groups: dict[str, str], name: str, otherwise: str) -> str:

@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from leanrec.sizes import format_size
+from leanrec.stores import Location
 
 _METRICS = {
     "auc": "AUC",
@@ -68,7 +68,7 @@ def _summary(model: Mapping[str, Any]) -> None:
     _line("Size", f"{size:,} bytes; the plain float32 model is {format_size(plain)}{ratio}")
 
 
-def trained(model: Mapping[str, Any], path: Path) -> None:
+def trained(model: Mapping[str, Any], path: Location) -> None:
     """What `train` ends with."""
     roles: dict[str, list[str]] = {}
     for name, column in model["columns"].items():
@@ -140,7 +140,7 @@ def inspection(model: Mapping[str, Any]) -> None:
     )
 
 
-def comparison(result: Mapping[str, Any], page: Path) -> None:
+def comparison(result: Mapping[str, Any], page: Location) -> None:
     """What `compare` found."""
     table(
         ["Method", "Budget", "Bytes", "AUC", "95% interval", "Seconds"],

@@ -22,6 +22,9 @@ from leanrec.io.header import TITLE_LINES, Header
 from leanrec.io.paths import is_gzip
 from leanrec.kernels.compiler.simd import WINDOW
 from leanrec.kernels.data.records import BAD_QUOTE, WELL_FORMED, copy_cells, find_cells
+from leanrec.stores import (
+    Location,
+)
 
 MAX_LINE_BYTES = 2_000_000
 _BLOCK = 12_000_000
@@ -29,22 +32,29 @@ _BLOCK_CELLS = 2_600_000
 _STAND_IN = b"\x1f"  # for a separator of several bytes
 
 
-def open_text(path: Path, encoding: str | None, newline: str | None = "") -> TextIO:
+def _source(path: Location) -> Any:
+    """A local file goes by its name, so that its reader opens it in the quickest way."""
+    return path if isinstance(path, Path) else path.open()
+
+
+def open_text(path: Location, encoding: str | None, newline: str | None = "") -> TextIO:
     """The file's text, with its line endings as they are unless `newline` is None."""
-    opener: Any = gzip.open if is_gzip(path) else open
-    return opener(path, "rt", encoding=encoding or "utf-8", newline=newline)
+    encoding = encoding or "utf-8"
+    if is_gzip(path):
+        return gzip.open(_source(path), "rt", encoding=encoding, newline=newline)
+    return io.TextIOWrapper(path.open("rb"), encoding, newline=newline)
 
 
-def top_lines(path: Path, encoding: str | None) -> list[str]:
+def top_lines(path: Location, encoding: str | None) -> list[str]:
     """The lines among which a header may be."""
     with open_text(path, encoding) as stream:
         lines = iter(lambda: stream.readline(MAX_LINE_BYTES), "")
         return list(itertools.islice(lines, TITLE_LINES))
 
 
-def _open_utf8(path: Path, header: Header, encoding: str | None) -> io.BufferedReader:
+def _open_utf8(path: Location, header: Header, encoding: str | None) -> io.BufferedReader:
     """The file's bytes below the header. UTF-8 is passed through, which spares two copies."""
-    stream = pa.input_stream(path, "gzip" if is_gzip(path) else None)
+    stream = pa.input_stream(_source(path), "gzip" if is_gzip(path) else None)
     if encoding:
         stream = pa.transcoding_input_stream(stream, encoding, "utf-8")
     buffered = io.BufferedReader(stream)
@@ -106,7 +116,7 @@ def _cause(fault: int, rest: int, ended: bool, header: Header) -> str | None:
 
 
 def read(
-    path: Path, header: Header, picks: Sequence[int], encoding: str | None, label: int | None
+    path: Location, header: Header, picks: Sequence[int], encoding: str | None, label: int | None
 ) -> Iterator[pa.RecordBatch]:
     """The columns at the positions `picks`, in batches.
 

@@ -4,12 +4,14 @@ import csv
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from leanrec.errors import DataError
 from leanrec.features.cells import NOT_A_NUMBER
 from leanrec.features.names import plain
 from leanrec.options import FileOptions
+from leanrec.stores import (
+    Location,
+)
 
 TITLE_LINES = 30
 _SEPARATORS = ",\t;|"
@@ -43,7 +45,7 @@ def _split(line: str, separator: str) -> list[str]:
 
 
 def _supplied(
-    path: Path, first: Header, rows: list[list[str]], label: str | None, given: Sequence[str]
+    path: Location, first: Header, rows: list[list[str]], label: str | None, given: Sequence[str]
 ) -> list[str]:
     """Names for the columns of a file that has no header. A file may lack the label's."""
     count = len(first.names)
@@ -79,7 +81,7 @@ def _is_header(rows: list[list[str]], names: Sequence[str]) -> bool:
     return False
 
 
-def _named(path: Path, lines: list[Header], label: str | None, given: Sequence[str]) -> Header:
+def _named(path: Location, lines: list[Header], label: str | None, given: Sequence[str]) -> Header:
     """The header of a file whose columns the user has named. `lines` are split in every way."""
     features = {plain(name) for name in given if name != label}
     for line in lines:
@@ -97,7 +99,7 @@ def _named(path: Path, lines: list[Header], label: str | None, given: Sequence[s
 
 
 def find_header(
-    path: Path,
+    path: Location,
     lines: Sequence[str],
     wanted: Sequence[str],
     dialect: FileOptions,

@@ -15,16 +15,20 @@ from leanrec.errors import DataError
 from leanrec.features.cells import LIKE_THOUSANDS
 from leanrec.io.delimited import open_text
 from leanrec.io.paths import is_gzip
+from leanrec.stores import (
+    Location,
+    local_file,
+)
 
 _FILE = "$path, compression = $compression, format = $format, hive_partitioning = false"
 
 
-def _is_array(path: Path, encoding: str | None) -> bool:
+def _is_array(path: Location, encoding: str | None) -> bool:
     with open_text(path, encoding) as stream:
         return stream.read(4096).lstrip("\ufeff \t\r\n").startswith("[")
 
 
-def _explain(error: str, path: Path, encoding: str | None) -> DataError:
+def _explain(error: str, path: Location, encoding: str | None) -> DataError:
     """Name the first bad line. DuckDB names the one where it gave up, which can be later."""
     if _is_array(path, encoding):
         return DataError(f"{path} is not one JSON array of objects, one for each row: {error}")
@@ -40,17 +44,18 @@ def _explain(error: str, path: Path, encoding: str | None) -> DataError:
 
 
 @contextmanager
-def _query(path: Path, encoding: str | None, sql: str, **parameters: Any) -> Iterator[Any]:
+def _query(path: Location, encoding: str | None, sql: str, **parameters: Any) -> Iterator[Any]:
     import duckdb  # slow to import, and most runs never need it
 
     with ExitStack() as stack:
-        source = path.resolve()
         compression = "gzip" if is_gzip(path) else "uncompressed"
         if encoding:  # DuckDB reads JSON as UTF-8 only
             source = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "utf8"
             with open_text(path, encoding) as old, source.open("w", encoding="utf-8") as new:
                 shutil.copyfileobj(old, new)
             compression = "uncompressed"
+        else:
+            source = stack.enter_context(local_file(path)).resolve()
         settings: Any = {"autoinstall_known_extensions": False, "arrow_large_buffer_size": True}
         database = stack.enter_context(duckdb.connect(config=settings))
         database.execute("SET enable_progress_bar = false")
@@ -64,7 +69,7 @@ def _query(path: Path, encoding: str | None, sql: str, **parameters: Any) -> Ite
             raise _explain(str(error).splitlines()[0], path, encoding) from None
 
 
-def names(path: Path, encoding: str | None) -> list[str]:
+def names(path: Location, encoding: str | None) -> list[str]:
     """Every key in the file, in the order of first use. Rows without any have one blank name."""
     sql = f"""
         SELECT names, bool_and(is_object), count(*), bool_and(is_nested) FROM (
@@ -91,7 +96,7 @@ def names(path: Path, encoding: str | None) -> list[str]:
 
 
 def read(
-    path: Path, keys: Sequence[str], encoding: str | None, rows: int, exact: Collection[str]
+    path: Location, keys: Sequence[str], encoding: str | None, rows: int, exact: Collection[str]
 ) -> Iterator[pa.RecordBatch]:
     """The values under `keys`, in batches. An array comes as its JSON text.
 

@@ -13,7 +13,6 @@ A name says how to fill its column, so a model reads any such file as it read it
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +20,9 @@ import pyarrow.compute as pc
 
 from leanrec.errors import DataError
 from leanrec.io.delimited import MAX_LINE_BYTES, open_text
+from leanrec.stores import (
+    Location,
+)
 
 MOST_VALUES = 500
 
@@ -43,7 +45,7 @@ def looks_like(line: str) -> bool:
 class _Block:
     """Some lines. Entry `n` is in row `rows[n]`, and each row's entries are in order of index."""
 
-    where: Path
+    where: Location
     lines: np.ndarray
     labels: pa.Array
     queries: pa.Array
@@ -85,7 +87,7 @@ class _Block:
         return pa.array(indices).take(pa.array(counts.cumsum() - 1, mask=counts == 0))
 
 
-def _parse(path: Path, texts: list[str], first: int) -> _Block:
+def _parse(path: Location, texts: list[str], first: int) -> _Block:
     words = pc.replace_substring_regex(pa.array(texts, pa.large_string()), r"#.*", "")
     words = pc.utf8_trim(words, "\ufeff \t\r\n")
     filled = pc.not_equal(words, "")
@@ -113,7 +115,7 @@ def _parse(path: Path, texts: list[str], first: int) -> _Block:
     return block
 
 
-def _blocks(path: Path, encoding: str | None) -> Iterator[_Block]:
+def _blocks(path: Location, encoding: str | None) -> Iterator[_Block]:
     with open_text(path, encoding, newline=None) as stream:
         line = 1
         while text := stream.read(_BLOCK):
@@ -127,7 +129,7 @@ def _blocks(path: Path, encoding: str | None) -> Iterator[_Block]:
 
 
 def names(
-    paths: Sequence[Path], wanted: Sequence[str], label: str, encoding: str | None
+    paths: Sequence[Location], wanted: Sequence[str], label: str, encoding: str | None
 ) -> list[str]:
     """The columns that a model wants, or else those that hold all that the files say."""
     known = [name for name in wanted if _COLUMN.fullmatch(name)]
@@ -164,7 +166,7 @@ def names(
     return [*columns, "qid"] if queries else columns
 
 
-def read(path: Path, columns: Sequence[str], encoding: str | None) -> Iterator[pa.RecordBatch]:
+def read(path: Location, columns: Sequence[str], encoding: str | None) -> Iterator[pa.RecordBatch]:
     """The columns, in batches. One that this module does not name is the label."""
     for block in _blocks(path, encoding):
         yield pa.record_batch([block.column(name) for name in columns], list(columns))

@@ -1,17 +1,19 @@
 """Columns that are not among a file's cells: Hive's folder names, and a range index of pandas."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from urllib.parse import unquote
 
 import pyarrow as pa
 
 from leanrec.features.names import plain
+from leanrec.stores import (
+    Location,
+)
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
-def _of_path(path: Path) -> dict[str, str]:
+def _of_path(path: Location) -> dict[str, str]:
     pairs = (folder.partition("=") for folder in path.parent.parts)
     return {
         unquote(name): "" if value == _NULL else unquote(value)
@@ -20,7 +22,7 @@ def _of_path(path: Path) -> dict[str, str]:
     }
 
 
-def partitions(paths: Sequence[Path], wanted: Sequence[str]) -> list[dict[str, str]]:
+def partitions(paths: Sequence[Location], wanted: Sequence[str]) -> list[dict[str, str]]:
     """For each file, the values that folders such as `city=Paris` give it.
 
     A folder that all the files share may be no partition, and counts only if it is `wanted`.

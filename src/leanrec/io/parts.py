@@ -19,6 +19,10 @@ from leanrec.io.header import find_header
 from leanrec.io.partitions import partitions, range_index
 from leanrec.io.paths import JSON, LIBFM, PARQUET, suffix
 from leanrec.options import FileOptions
+from leanrec.stores import (
+    Location,
+    StoreError,
+)
 
 BATCH_ROWS = 65_536
 _BATCH_CELLS = 2_600_000
@@ -39,12 +43,17 @@ def _batch_rows(columns: int) -> int:
     return min(BATCH_ROWS, _BATCH_CELLS // columns + 1)
 
 
+def _parquet(path: Location) -> Any:
+    """What Arrow reads. It jumps from column to column, and has buffers of its own."""
+    return path if isinstance(path, Path) else path.open(buffering=0)
+
+
 class File:
     """One file. `hints` are columns that its header should hold, and `header` stands in for one."""
 
     def __init__(
         self,
-        path: Path,
+        path: Location,
         hints: Sequence[str],
         dialect: FileOptions,
         label: str | None,
@@ -63,10 +72,11 @@ class File:
         self._types: list[pa.DataType] = []
         with self.reading():
             if suffix(path) in PARQUET:
-                schema = pq.read_schema(path)
+                source = _parquet(path)
+                schema = pq.read_schema(source)
                 self.names = schema.names
                 self._types = schema.types
-                rows = pq.read_metadata(path).num_rows
+                rows = pq.read_metadata(source).num_rows
                 self.imply({n: v for n, v in range_index(schema).items() if len(v) == rows})
             elif suffix(path) in JSON:
                 self.names = jsonlines.names(path, self._encoding)
@@ -105,6 +115,8 @@ class File:
                 f"{self.path} is not {self._encoding or 'UTF-8'} text. Name its encoding, as in "
                 "--encoding latin-1, or give a CSV, Parquet or JSON Lines file."
             ) from None
+        except StoreError as error:
+            raise DataError(str(error)) from None
         except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
             raise DataError(f"Cannot read {self.path}: {error}") from None
 
@@ -119,7 +131,7 @@ class File:
         if suffix(self.path) in JSON:
             exact = [self.names[pick] for pick in commas]
             return jsonlines.read(self.path, names, self._encoding, rows, exact)
-        file = pq.ParquetFile(self.path, pre_buffer=False, buffer_size=1 << 20)
+        file = pq.ParquetFile(_parquet(self.path), pre_buffer=False, buffer_size=1 << 20)
         return (batch.select(names) for batch in file.iter_batches(rows, columns=names))
 
     def read(self, picks: list[int], commas: Collection[int]) -> Iterator[list[pa.Array]]:
@@ -162,7 +174,7 @@ class Frame:
 
 
 def open_files(
-    paths: list[Path],
+    paths: list[Location],
     hints: Sequence[str],
     dialect: FileOptions,
     label: str | None,

@@ -8,6 +8,14 @@ from typing import Any
 
 from leanrec.errors import DataError, OptionError
 from leanrec.storage.atomic import check_writable
+from leanrec.stores import (
+    Location,
+    StoreError,
+    StorePath,
+    as_path,
+    same_file,
+    shown,
+)
 
 PARQUET = {".parquet", ".pq", ".parq"}
 JSON = {".jsonl", ".ndjson", ".json"}
@@ -17,31 +25,47 @@ _DATA = PARQUET | JSON | LIBFM | {".csv", ".tsv", ".tab"}
 _log = logging.getLogger(__name__)
 
 
-def is_gzip(path: Path) -> bool:
+def is_gzip(path: Location) -> bool:
     """Whether the file's name says that it is compressed."""
     return path.suffix.lower() == ".gz"
 
 
-def suffix(path: Path) -> str:
+def suffix(path: Location) -> str:
     """The file ending that names the format, under any `.gz`."""
     return (path.with_suffix("") if is_gzip(path) else path).suffix.lower()
 
 
 def is_data_name(name: str) -> bool:
     """Whether the text ends as the name of a data file does, or is the path of a folder or file."""
+    if isinstance(path := as_path(name), StorePath):  # an ID may be a web address
+        return path.uri.scheme not in ("http", "https")
     ends_so = name.lower().removesuffix(".gz").endswith(tuple(_DATA))
     return ends_so or (Path(name).name != name and bool(glob.glob(name)))  # noqa: PTH207
 
 
-def files(pattern: str | os.PathLike[str]) -> list[Path]:
+def _matches(path: Location) -> list[Any]:
+    if isinstance(path, StorePath):
+        return sorted(path.matches())
+    return sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207 (may be absolute)
+
+
+def files(pattern: str | os.PathLike[str]) -> list[Location]:
     """The files that a path, a folder or a glob stands for, in the order of their names."""
-    path = Path(pattern).expanduser()
+    try:
+        return _files(as_path(pattern).expanduser(), shown(pattern))
+    except StoreError as error:
+        raise DataError(str(error)) from None
+
+
+def _files(path: Location, pattern: str) -> list[Location]:
     if path.is_dir():
-        found = [
+        below = path.rglob("*") if isinstance(path, Path) else path.listing(recursive=True)
+        depth = len(path.parts)
+        found: list[Any] = [
             file
-            for file in path.rglob("*")
+            for file in below
             if file.is_file()
-            and not any(part.startswith((".", "_")) for part in file.relative_to(path).parts)
+            and not any(part.startswith((".", "_")) for part in file.parts[depth:])
         ]
         data = [file for file in found if suffix(file) in _DATA] or found
         if left := sorted(set(found) - set(data)):
@@ -53,8 +77,7 @@ def files(pattern: str | os.PathLike[str]) -> list[Path]:
         return [path]
     if path.exists():
         raise DataError(f"{pattern} is a pipe or a device. Save its rows to a file first.")
-    matches = sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207 (may be absolute)
-    if not matches:
+    if not (matches := _matches(path)):
         raise DataError(f"There is no file or folder {pattern}. Check the path.")
     return list(dict.fromkeys(file for match in matches for file in files(match)))
 
@@ -65,13 +88,13 @@ def patterns(data: Any) -> list[Any]:
     return paths if all(isinstance(path, str | os.PathLike) for path in paths) else []
 
 
-def all_files(data: Any) -> list[Path]:
+def all_files(data: Any) -> list[Location]:
     """The files that rows come from, if they come from any."""
     return [file for pattern in patterns(data) for file in files(pattern)]
 
 
-def check_output(path: Path, *inputs: Any) -> None:
+def check_output(path: Location, *inputs: Any) -> None:
     """Refuse an output that cannot be written, or that would replace one of the inputs."""
     check_writable(path)
-    if path.exists() and any(path.samefile(file) for data in inputs for file in all_files(data)):
+    if path.exists() and any(same_file(path, file) for data in inputs for file in all_files(data)):
         raise OptionError(f"{path} is also an input. Write to another file.")

@@ -9,7 +9,6 @@ import math
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any, TextIO
 
 import pyarrow as pa
@@ -20,6 +19,9 @@ from leanrec.features import cells as reading
 from leanrec.features import durations
 from leanrec.io.paths import JSON, PARQUET, is_gzip, suffix
 from leanrec.storage.atomic import replacing
+from leanrec.stores import (
+    Location,
+)
 
 # A spreadsheet runs these as formulas. A signed number or a plain ID such as -Kx9_a it cannot run.
 _FORMULA = r"(?s)^([=@\t\r]|[+-].*[^\w.-])"
@@ -80,7 +82,7 @@ def _write_text(
 
 
 def write_scores(
-    batches: Iterator[pa.RecordBatch], names: Sequence[str], path: Path | None
+    batches: Iterator[pa.RecordBatch], names: Sequence[str], path: Location | None
 ) -> None:
     """Write to `path`, all or nothing, or as CSV to stdout."""
     # Most faults show in the first batch, and then nothing should have been written.

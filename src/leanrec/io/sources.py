@@ -4,7 +4,6 @@ import itertools
 import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,13 +16,18 @@ from leanrec.io import frames
 from leanrec.io.parts import File, Frame, open_files
 from leanrec.io.paths import all_files, patterns
 from leanrec.options import FileOptions
+from leanrec.stores import (
+    Location,
+    same_file,
+    shown,
+)
 
 _log = logging.getLogger(__name__)
 
 
-def _other_than(found: list[Path], without: Collection[Path]) -> list[Path]:
+def _other_than(found: list[Location], without: Collection[Location]) -> list[Location]:
     """The files that are none of those in `without`, by whatever path they are reached."""
-    left_out = [file for file in found if any(map(file.samefile, without))]
+    left_out = [file for file in found if any(same_file(file, other) for other in without)]
     if len(left_out) == len(found):
         raise DataError(
             f"No file is left to train on: {left_out[0]} is also given for validation. "
@@ -66,7 +70,7 @@ class Source:
         dialect: FileOptions,
         label: str | None = None,
         header: Sequence[str] = (),
-        without: Collection[Path] = (),
+        without: Collection[Location] = (),
         commas: Collection[str] | None = None,
     ) -> None:
         self.decimal = dialect.decimal
@@ -80,7 +84,7 @@ class Source:
         self._parts = [part for part in self._parts if part.names] or self._parts[:1]
         self.names = _all_names(self._parts)
         first = self._parts[0]
-        self.where = first.where if len(self._parts) == 1 else ", ".join(map(str, paths))
+        self.where = first.where if len(self._parts) == 1 else ", ".join(map(shown, paths))
         self.kinds = first.kinds if isinstance(first, File) else {}
         """The types that a RecBole header gives."""
         self.supplied_header: tuple[str, ...] = ()

@@ -5,11 +5,11 @@ import logging
 import os
 import tomllib
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from leanrec.options import UPDATE_OPTIONS, TrainOptions
 from leanrec.storage.atomic import replacing
+from leanrec.stores import Location, shown
 
 _TITLE = "# Written by leanrec. Give it to `leanrec train DATA --out MODEL` as --config.\n"
 _OF_THE_RUN = {"out", "checkpoint", "quiet", "distributed", "device", "valid", "items"}
@@ -30,9 +30,9 @@ def _value(value: Any) -> str:
 
 
 def paths(options: TrainOptions) -> dict[str, str]:
-    """The options that name other rows by a path."""
+    """The options that name other rows by a path, without any credentials."""
     given = {"valid": options.valid, "items": options.items}
-    return {k: os.fspath(v) for k, v in given.items() if isinstance(v, str | os.PathLike)}
+    return {k: shown(v) for k, v in given.items() if isinstance(v, str | os.PathLike)}
 
 
 def _toml(values: dict[str, Any]) -> str:
@@ -44,11 +44,11 @@ def as_toml(options: TrainOptions) -> str:
     return _toml(settings(options) | paths(options))
 
 
-def _beside(model: Path) -> Path:
+def _beside(model: Location) -> Location:
     return model.with_name(model.name + ".toml")
 
 
-def _is_ours(path: Path) -> bool:
+def _is_ours(path: Location) -> bool:
     return path.is_file() and path.read_bytes().startswith(_TITLE.encode())
 
 
@@ -58,7 +58,7 @@ def _parse(text: bytes) -> dict[str, Any]:
     return {}
 
 
-def _write(path: Path, text: str) -> None:
+def _write(path: Location, text: str) -> None:
     """A file that already says the same keeps its comments."""
     if not path.exists() or _parse(path.read_bytes()) != _parse(text.encode()):
         with replacing(path) as stream:
@@ -66,7 +66,7 @@ def _write(path: Path, text: str) -> None:
     _log.info("Saved the choices as %s.", path)
 
 
-def save_beside(model: Path, text: str) -> None:
+def save_beside(model: Location, text: str) -> None:
     """Write the config as `MODEL.toml`, unless a file of the user's own has that name."""
     path = _beside(model)
     if path.exists() and not _is_ours(path):
@@ -75,7 +75,7 @@ def save_beside(model: Path, text: str) -> None:
         _write(path, text)
 
 
-def refresh_beside(model: Path, text: str | None) -> None:
+def refresh_beside(model: Location, text: str | None) -> None:
     """Make any `MODEL.toml` that leanrec wrote describe a new model. With no config, remove it."""
     if not _is_ours(path := _beside(model)):
         return
@@ -85,7 +85,7 @@ def refresh_beside(model: Path, text: str | None) -> None:
         _write(path, text)
 
 
-def after_update(model: Path, text: str) -> str:
+def after_update(model: Location, text: str) -> str:
     """The config of an updated model, for training anew.
 
     An update's own options suit a few new rows. So if `MODEL.toml` is of the same recipe, it keeps

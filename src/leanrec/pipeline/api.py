@@ -1,7 +1,6 @@
 """`train` and `update`: the options checked, a model built, and its file written."""
 
 import os
-from pathlib import Path
 from typing import Any, Unpack
 
 from leanrec.distributed.group import launched
@@ -15,6 +14,7 @@ from leanrec.options import UPDATE_OPTIONS, TrainOptions
 from leanrec.pipeline.build import Built, build, rebuild
 from leanrec.progress import notes
 from leanrec.storage import outputs
+from leanrec.stores import as_path
 
 
 @usual_defaults()
@@ -52,7 +52,7 @@ def update(
     settings = TrainOptions.parse(**given)
     writes = _prepare(settings, data)
     with notes(writes and not settings.quiet):
-        return _deliver(rebuild(Path(checkpoint), data, given), settings, writes, updated=True)
+        return _deliver(rebuild(as_path(checkpoint), data, given), settings, writes, updated=True)
 
 
 def _prepare(options: TrainOptions, *inputs: Any) -> bool:

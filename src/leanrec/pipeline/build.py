@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +29,7 @@ from leanrec.pipeline import saving
 from leanrec.pipeline.retriever import train_retriever, update_retriever
 from leanrec.pipeline.saving import Saved
 from leanrec.progress import progress
+from leanrec.stores import Location
 from leanrec.training.checkpoint.events import EventWarmStart
 from leanrec.training.checkpoint.folder import Checkpoint, WarmStart, opened
 from leanrec.training.fit import Fit
@@ -215,7 +215,7 @@ def _as_before(options: TrainOptions, before: TrainOptions) -> TrainOptions:
     return options.model_copy(update={n: getattr(before, n) for n in FileOptions.model_fields})
 
 
-def rebuild(folder: Path, data: Any, changes: dict[str, Any]) -> Built:
+def rebuild(folder: Location, data: Any, changes: dict[str, Any]) -> Built:
     """The model of a finished checkpoint after learning from new rows. The checkpoint moves on."""
     with (
         _running(TrainOptions.parse(**changes, checkpoint=folder)) as (run, world),

@@ -37,6 +37,7 @@ from leanrec.runtime.evaluation import labelled_rows
 from leanrec.sizes import format_size, parse_size
 from leanrec.storage import outputs
 from leanrec.storage.atomic import replacing
+from leanrec.stores import as_path, shown
 from leanrec.training.checkpoint.stages import StageCache
 from leanrec.training.staged import Run
 
@@ -87,7 +88,7 @@ def command(data: Any, options: TrainOptions) -> str:
     """The `leanrec train` line for these options, quoted for a shell."""
     given = config.settings(options) | config.paths(options)
     given["ignore"] = [*options.ignore, *options.drop]
-    words = ["leanrec", "train", *(map(os.fspath, patterns(data)) if patterns(data) else ["DATA"])]
+    words = ["leanrec", "train", *(map(shown, patterns(data)) if patterns(data) else ["DATA"])]
     for name, value in given.items():
         if isinstance(value, list):
             value = ",".join(":".join(one) if isinstance(one, list) else str(one) for one in value)
@@ -144,7 +145,7 @@ def compare(
         raise OptionError("Give --budgets, such as 20KB,40KB.")
     each = [given.model_copy(update={"embedding": name}) for name in _names(embeddings)]
     continuous = [methods(one)[0].continuous for one in each]
-    if page := Path(out) if out else None:
+    if page := as_path(out) if out else None:
         with extra("report"):
             from leanrec.report.page import render
         if page.suffix.lower() == ".json":

@@ -5,8 +5,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from importlib.metadata import version
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import numpy as np
 import pydantic_core
@@ -14,13 +13,15 @@ from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, PlainSerializer, ValidationError
 from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 
 from leanrec.errors import LeanRecError
+from leanrec.options import Output
 from leanrec.serving import messages, meters
 from leanrec.serving.watch import Watch
+from leanrec.stores import Location, StorePath
 
 if TYPE_CHECKING:
     from leanrec.model import Model
@@ -29,10 +30,14 @@ Message = TypeVar("Message", bound=BaseModel)
 _INLINE_BYTES = 100_000  # a shorter request is scored sooner than it is handed to a thread
 
 
+def _with_credentials(path: Location) -> str:
+    return path.uri.whole() if isinstance(path, StorePath) else str(path)
+
+
 class Settings(BaseModel):
     """What every worker needs to know."""
 
-    model: Path
+    model: Annotated[Output, PlainSerializer(_with_credentials)]
     token: str | None = None
     max_rows: int = 10_000
     max_body: int = 10_000_000

@@ -3,22 +3,23 @@
 import logging
 import threading
 from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from leanrec.errors import LeanRecError
 from leanrec.loading import load
 from leanrec.serving import meters
+from leanrec.stores import Location, StoreError, StorePath
 
 if TYPE_CHECKING:
     from leanrec.model import Model
 
 _SECONDS = 0.25  # between two looks at the file
+_STORE_SECONDS = 2.0  # there, each look is a request
 
 _log = logging.getLogger(__name__)
 
 
-def _warm(path: Path) -> "Model":
+def _warm(path: Location) -> "Model":
     """The model, after every kernel that a request can reach has run once."""
     model = load(path, "cpu")
     for cell in (None, "1"):
@@ -36,7 +37,7 @@ def _warm(path: Path) -> "Model":
 class Watch:
     """`model` is replaced whole, so a request that has read it keeps one model to its end."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self._path = path
         self._stopping = threading.Event()
         self._seen = self._stamp()
@@ -44,15 +45,18 @@ class Watch:
         self.loads = 1
         self._thread = threading.Thread(target=self._run, name="leanrec-watch", daemon=True)
 
-    def _stamp(self) -> tuple[int, ...] | None:
+    def _stamp(self) -> tuple[object, ...] | None:
         try:
+            if isinstance(self._path, StorePath):
+                return self._path.stamp()
             status = self._path.stat()
         except OSError:
             return None
         return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     def _run(self) -> None:
-        while not self._stopping.wait(_SECONDS):
+        seconds = _STORE_SECONDS if isinstance(self._path, StorePath) else _SECONDS
+        while not self._stopping.wait(seconds):
             if (stamp := self._stamp()) == self._seen:
                 continue
             self._seen = stamp
@@ -62,6 +66,8 @@ class Watch:
             except Exception as error:  # whatever it is, the old model must go on serving
                 meters.RELOADS.labels("failed").inc()
                 _log.warning("The old model is still serving. %s", error)
+                if isinstance(error.__cause__, StoreError):  # the next look tries again
+                    self._seen = None
             else:
                 meters.RELOADS.labels("loaded").inc()
                 _log.info("Loaded the new %s.", self._path)

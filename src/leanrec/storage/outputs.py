@@ -2,10 +2,10 @@
 
 import os
 import re
-from pathlib import Path
 from typing import NamedTuple
 
 from leanrec.errors import OptionError
+from leanrec.stores import Location, as_path
 
 _HEAD_BYTES = 4200  # a model's header is shorter
 
@@ -27,29 +27,31 @@ PAGE = Kind("an HTML page", rb"(?i)\s*<!doctype html", (".html", ".htm"))
 COMPARISON = Kind("the JSON of a comparison", rb'\{\s*"label":.*"measured_on":')
 
 
-def _head(path: Path) -> bytes:
+def _head(path: Location) -> bytes:
     """Nothing, for a pipe, a device or a file that does not exist."""
     if not path.is_file():
         return b""
-    with path.open("rb") as stream:
+    with path.open("rb", _HEAD_BYTES) as stream:
         return stream.read(_HEAD_BYTES)
 
 
-def check_no_model(path: str | os.PathLike[str]) -> None:
+def check_no_model(given: str | os.PathLike[str]) -> None:
     """Refuse to write something else over a model or an export."""
-    head = _head(Path(path))
+    path = as_path(given)
+    head = _head(path)
     for kind in (MODEL, EXPORT):
         if kind.begins(head):
             raise OptionError(f"{path} is {kind.description}. Write to another file, or delete it.")
 
 
-def check_replaces(path: str | os.PathLike[str], kind: Kind) -> None:
+def check_replaces(given: str | os.PathLike[str], kind: Kind) -> None:
     """Refuse to write a file of this kind over a file of another."""
-    head = _head(Path(path))
+    path = as_path(given)
+    head = _head(path)
     if not head or kind.begins(head):
         return
     check_no_model(path)
-    if Path(path).suffix.lower() not in kind.endings:
+    if path.suffix.lower() not in kind.endings:
         raise OptionError(
             f"{path} exists and is not {kind.description}. Write to another file, or delete it."
         )

@@ -1,10 +1,10 @@
 """The folder of `--checkpoint`: an unfinished run's stages, and then what an update needs."""
 
 import json
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ from leanrec.errors import ModelFileError, OptionError
 from leanrec.features.schema import Schema
 from leanrec.modelfile.config import settings
 from leanrec.options import TrainOptions
+from leanrec.storage.atomic import replacing
+from leanrec.stores import Location, StorePath
 from leanrec.training.checkpoint.events import EventWarmStart
 from leanrec.training.checkpoint.priors import prior_from, prior_state
 from leanrec.training.checkpoint.stages import (
@@ -90,9 +92,14 @@ class WarmStart:
 
 
 class Checkpoint:
-    """Only rank 0 touches the folder. With no folder, nothing is kept."""
+    """Only rank 0 touches the folder. With no folder, nothing is kept.
 
-    def __init__(self, folder: Path | None, world: ProcessGroup) -> None:
+    A store has no locks. There, a run writes its `claim`, and the run that claimed last goes on.
+    """
+
+    def __init__(self, folder: Location | None, world: ProcessGroup, claim: bytes = b"") -> None:
+        self._claim = claim
+        self._world = world
         self._name = folder
         self._folder = folder if world.rank == 0 else None
         self._state: State = world.broadcast(
@@ -109,6 +116,15 @@ class Checkpoint:
             f"The checkpoint {self._name} is of a run with {cause}. Run that command again, give "
             "--checkpoint another folder, or to learn from new rows use `leanrec update`."
         )
+
+    def _write(self, state: State) -> None:
+        assert self._folder
+        if self._claim and (self._folder / _LOCK).read_bytes() != self._claim:
+            raise OptionError(
+                f"Another run has taken over the checkpoint {self._name}, so this one has stopped. "
+                "Wait for that run."
+            )
+        write_state(self._folder / _RUN, state)
 
     def check_options(self, options: TrainOptions) -> None:
         """Refuse options other than those that it began with."""
@@ -127,7 +143,7 @@ class Checkpoint:
         if self._notes.setdefault("data", data) != data:
             raise self._refuse("other rows, or another number of ranks")
         if self._folder and not self._state:
-            write_state(self._folder / _RUN, {"notes": self._notes | {"version": VERSION}})
+            self._write({"notes": self._notes | {"version": VERSION}})
 
     def stage_cache(self, data: str) -> StageCache:
         """For training on the rows that `data` names, from where the checkpoint stands."""
@@ -167,20 +183,28 @@ class Checkpoint:
         )
         state["notes"] |= {"version": VERSION, "given": self._notes["given"], "data": data}
         state["notes"] |= {"chosen": settings(options)}
-        write_state(self._folder / _RUN, state | {"model": np.frombuffer(model, np.uint8)})
+        self._write(state | {"model": np.frombuffer(model, np.uint8)})
         for pattern in (f"stage-{'[0-9a-f]' * 20}.npz", ".stage-*.npz.*.tmp", f".{_RUN}.*.tmp"):
             for path in self._folder.glob(pattern):
                 path.unlink()
 
 
 @contextmanager
-def opened(folder: Path | None, world: ProcessGroup, create: bool = True) -> Iterator[Checkpoint]:
+def opened(
+    folder: Location | None, world: ProcessGroup, create: bool = True
+) -> Iterator[Checkpoint]:
     """The checkpoint in `folder`, which no other run can open meanwhile."""
     if folder is None or world.rank or not (create or (folder / _RUN).exists()):
         yield Checkpoint(folder, world)
         return
     if folder.exists() and not folder.is_dir():
         raise OptionError(f"--checkpoint names a folder, and {folder} is a file.")
+    if isinstance(folder, StorePath):
+        claim = secrets.token_hex(16).encode()
+        with replacing(folder / _LOCK) as stream:
+            stream.write(claim)
+        yield Checkpoint(folder, world, claim)
+        return
     folder.mkdir(parents=True, exist_ok=True)
     try:
         held = FileLock(folder / _LOCK).acquire(timeout=0)

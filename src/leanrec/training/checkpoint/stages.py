@@ -5,8 +5,8 @@ import json
 import math
 import time
 import zipfile
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,15 +14,19 @@ import torch
 
 from leanrec.errors import ModelFileError
 from leanrec.storage.atomic import replacing
+from leanrec.stores import Location, local_file
 
 State = dict[str, Any]
 """Arrays by name and, under `notes`, anything that JSON can hold."""
+
+BULK = "bulk/"
+"""Arrays whose names start so may be too large to be in memory together."""
 
 _LEAST_SECONDS = 1
 _SAVING_SHARE = 0.05  # of the time
 
 
-def write_state(path: Path, state: State) -> None:
+def write_state(path: Location, state: State) -> None:
     """Write all or nothing, as a zip of `.npy` arrays, each with its CRC."""
     arrays: dict[str, Any] = {
         name: value.detach().cpu().numpy() if isinstance(value, torch.Tensor) else value
@@ -33,17 +37,27 @@ def write_state(path: Path, state: State) -> None:
         np.savez(stream, **arrays)
 
 
-def read_state(path: Path) -> State | None:
-    """What `write_state` wrote, with NumPy arrays, or None if there is no such file."""
+@contextmanager
+def stored_arrays(path: Location) -> Iterator[Mapping[str, np.ndarray]]:
+    """The arrays that `write_state` wrote. Each is read when it is asked for."""
+    # A zip file that cannot be read is called damaged, so one in a store is fetched first.
+    with local_file(path) as local:
+        try:
+            with local.open("rb") as stream, np.load(stream) as arrays:
+                yield arrays
+        except (ValueError, KeyError, EOFError, NotImplementedError, zipfile.BadZipFile):
+            raise ModelFileError(
+                f"{path} is damaged. Restore it, or delete it and train again."
+            ) from None
+
+
+def read_state(path: Location) -> State | None:
+    """What `write_state` wrote, but for its `BULK`, or None if there is no such file."""
     if not path.exists():
         return None
-    try:
-        with path.open("rb") as stream, np.load(stream) as arrays:
-            return {**arrays, "notes": json.loads(arrays["notes"].tobytes())}
-    except (ValueError, KeyError, EOFError, NotImplementedError, zipfile.BadZipFile):
-        raise ModelFileError(
-            f"{path} is damaged. Restore it, or delete it and train again."
-        ) from None
+    with stored_arrays(path) as arrays:
+        state = {name: arrays[name] for name in arrays if not name.startswith(BULK)}
+        return state | {"notes": json.loads(arrays["notes"].tobytes())}
 
 
 def under(prefix: str, state: Mapping[str, Any]) -> dict[str, Any]:
@@ -63,14 +77,14 @@ class StageCache:
     `data` names the rows that are trained on.
     """
 
-    def __init__(self, folder: Path | None = None, data: str = "", midway: bool = True) -> None:
+    def __init__(self, folder: Location | None = None, data: str = "", midway: bool = True) -> None:
         self._folder = folder
         self._data = data
         self.spared = 0.0
         """The seconds that the stages which were read, and not run, once took."""
         self._next = time.monotonic() + _LEAST_SECONDS if folder and midway else math.inf
 
-    def _path(self, key: str) -> Path:
+    def _path(self, key: str) -> Location:
         assert self._folder
         digest = hashlib.sha256((self._data + key).encode()).hexdigest()
         return self._folder / f"stage-{digest[:20]}.npz"

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from leanrec.budget.plan import methods, short
-from leanrec.dataset.events import recency
 from leanrec.dataset.events.sequences import SequenceDataset
 from leanrec.errors import BudgetError, OptionError
 from leanrec.modelfile.encoder import RETRIEVER
@@ -21,7 +20,7 @@ from leanrec.storage.packed import Bits
 from leanrec.training.recipe import Recipe
 from leanrec.training.retrieval.fit import RetrieverFit, item_site
 from leanrec.training.retrieval.sampler import ranking_loss
-from leanrec.training.retrieval.serialize import fixed_bytes, least_user_bytes
+from leanrec.training.retrieval.serialize import fixed_bytes, least_user_bytes, most_users
 from leanrec.training.staged import Run
 
 _DIMS = (256, 192, 128, 96, 64, 48, 32, 24, 16, 12, 8, 4, 2)
@@ -60,7 +59,7 @@ class Plan:
 
 
 def _recipe(dataset: SequenceDataset, options: TrainOptions, dim: int, tower: bool) -> Recipe:
-    rows = len(dataset.log.items)
+    rows = dataset.log.blocks.rows
     batch_size = 2 ** round(math.log2(np.clip(2 * math.sqrt(rows), 64, 4096)))
     rate = _RATE if dataset.ordered else _SET_RATE
     if not dataset.ordered:
@@ -95,7 +94,7 @@ def plan(dataset: SequenceDataset, options: TrainOptions, recipe: Recipe) -> Pla
     users = 0.0
     if not options.no_users:
         taken += least_user_bytes(recipe.dim)
-        users = _USER_WORTH * len(dataset.log.user_keys)
+        users = _USER_WORTH * min(len(dataset.log.user_keys), most_users(dataset, recipe.dim))
     if taken > budget:
         raise BudgetError(budget, taken)
     share = 1 - min(users / (users + site.ids), _MOST_USERS_SHARE)
@@ -112,7 +111,7 @@ def _suits(dataset: SequenceDataset, options: TrainOptions, found: Plan) -> bool
     narrowest = fixed_bytes(dataset, _recipe(dataset, options, 2, False), found.dense_bits)
     dense = fixed_bytes(dataset, recipe, found.dense_bits) - narrowest
     # An item of one or two events needs few bits, or none.
-    items = np.minimum(np.bincount(dataset.sequences.items, dataset.emphasis) / 4, 1).sum()
+    items = np.minimum(dataset.exposure / 4, 1).sum()
     return bool(
         dense <= _DENSE_SHARE * (options.budget - catalogue)
         and 8 * found.table_bytes >= _BITS_PER_WEIGHT * recipe.dim * items
@@ -122,7 +121,7 @@ def _suits(dataset: SequenceDataset, options: TrainOptions, found: Plan) -> bool
 
 def plans(dataset: SequenceDataset, options: TrainOptions) -> list[Plan]:
     """The shapes that are worth trying, the most promising first."""
-    events = len(dataset.log.items)
+    events = dataset.log.blocks.rows
     fixed = options.dim is not None and options.model == RETRIEVER
     tower = events >= _TOWER_EVENTS and not fixed
     widest = max(min(math.sqrt(events) / 3, len(dataset.log.ids) / 2), 8)
@@ -138,7 +137,8 @@ def plans(dataset: SequenceDataset, options: TrainOptions) -> list[Plan]:
                     raise
         return found
 
-    dims = [options.dim] if options.dim else list(_DIMS)
+    held = [dim for dim in _DIMS if dataset.log.allowance.ids(dim + 1) >= len(dataset.log.ids)]
+    dims = [options.dim] if options.dim else held or [_DIMS[-1]]
     ladder = fitting(dims, tower) or fitting(dims, tower := False)
     good = (p for p in ladder if p.recipe.dim <= widest and _suits(dataset, options, p))
     first = next(good, ladder[-1])
@@ -161,10 +161,9 @@ def _half_lives(dataset: SequenceDataset, options: TrainOptions) -> list[float]:
         raise OptionError("--half-life needs --time, and a column of real dates or times.")
     if options.half_life is not None or not log.has_clock:
         return [options.half_life or 0]
-    assert log.moments is not None
     losses = {
         hours: ranking_loss(Popular(replace(dataset, half_life=hours).catalogue), dataset)
-        for hours in (0, *recency.half_lives(log.moments[dataset.events]))
+        for hours in (0, *dataset.half_lives())
     }
     best = min(losses, key=losses.__getitem__)
     return [best, 0] if losses[best] * _TRENDS < losses[0] else [0]

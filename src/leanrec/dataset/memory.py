@@ -11,6 +11,8 @@ LEAST = 1_000_000_000
 _RUNTIME = 800_000_000  # PyTorch, Numba while it compiles, Arrow's buffers and one batch
 _LARGEST_CHUNK = 400_000_000  # a larger one shuffles no better, and misses the caches more
 _USUAL = 8_000_000_000
+_EVENT_BYTES = 200  # in a log that stays in memory, with the copies that sorting and training make
+_WINDOW_BYTES = 120  # of an event that is being trained on
 
 
 def bytes_per_id(width: int) -> int:
@@ -42,6 +44,16 @@ class Allowance:
         chunk = min(spare // 4, _LARGEST_CHUNK)
         buffer = spare // 4 - chunk
         return cls(chunk, spare - 2 * chunk - buffer, buffer)
+
+    @property
+    def events(self) -> int:
+        """The most events of a log that stays in memory."""
+        return (self.chunk + self.buffer + self.table // 2) // _EVENT_BYTES
+
+    @property
+    def window(self) -> int:
+        """How many events of a larger log are shuffled together."""
+        return self.chunk // _WINDOW_BYTES
 
     def ids(self, width: int) -> int:
         """How many IDs can be trained with `width` floats each."""

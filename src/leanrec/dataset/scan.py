@@ -239,7 +239,7 @@ def scan_whole(
         raise DataError(f"There are no rows in {source.where}.")
     if chunk.cost >= most:
         raise DataError(
-            f"A log of events is held in memory, and only {chunk.rows:,} of {source.where} fit. "
-            "Raise --memory, or train on the latest events."
+            f"A model of pairs holds its events in memory, and only {chunk.rows:,} of "
+            f"{source.where} fit. Raise --memory, or use --model retriever, which streams them."
         )
     return chunk

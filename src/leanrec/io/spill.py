@@ -99,6 +99,41 @@ class Narrow:
         return out
 
 
+class Shrunk:
+    """One column in a spill file. `shrunk[first:last]` and `np.asarray` give it as it was.
+
+    Whole numbers take the fewest bytes that hold their range, and a constant takes none.
+    """
+
+    def __init__(self, values: np.ndarray, spill_file: SpillFile) -> None:
+        self._size = len(values)
+        self._dtype = values.dtype
+        self._least: Any = values.min()
+        self._values: Spilled | np.ndarray | None = None
+        span = float(values.max()) - float(self._least)
+        if not span:
+            return
+        kind = values.dtype.kind
+        if kind != "b" and span < 2**32:
+            steps = (values - self._least).astype(np.min_scalar_type(int(span)))
+            if kind != "f" or np.array_equal(steps.astype(self._dtype) + self._least, values):
+                self._values = spill_file.put(steps)
+                return
+        self._least = None
+        self._values = spill_file.put(values.copy())  # a view would keep its whole array alive
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        if self._values is None:
+            return np.full(len(range(self._size)[rows]), self._least, self._dtype)
+        values = self._values[rows].astype(self._dtype)
+        if self._least is not None:
+            values += self._least
+        return values
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return self[:]
+
+
 def spill_examples(examples: Examples, spill_file: SpillFile) -> Examples:
     """The same examples in a spill file, where only `len` and `slice` work on them."""
 

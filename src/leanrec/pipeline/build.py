@@ -88,9 +88,13 @@ def read(data: Any, options: TrainOptions, world: ProcessGroup = SINGLE, **how: 
         return read_dataset(data, options, reading, advance)
 
 
-def _read_log(data: Any, options: TrainOptions, earlier: EventLog | None = None) -> EventLog:
+def _read_log(
+    data: Any, options: TrainOptions, world: ProcessGroup, earlier: EventLog | None = None
+) -> EventLog:
+    # Ranks take the same windows of events, so all of them go by the one with the least memory.
+    allowance = min(world.gather(Allowance.of(options.memory)), key=lambda own: own.table)
     with progress("Reading") as advance:
-        return read_log(data, options, Allowance.of(options.memory), advance, earlier=earlier)
+        return read_log(data, options, allowance, advance, earlier=earlier)
 
 
 def _chosen(dataset: Dataset, options: TrainOptions, run: Run) -> tuple[Saved, TrainOptions]:
@@ -156,7 +160,7 @@ def build(data: Any, options: TrainOptions) -> Built:
     """The best model found for a raw log."""
     with _running(options) as (run, world), opened(options.checkpoint, world) as checkpoint:
         checkpoint.check_options(options)
-        log = _read_log(data, options) if _retrieves(options) else read(data, options, world)
+        log = _read_log(data, options, world) if _retrieves(options) else read(data, options, world)
         rows = log.source(world.size) if isinstance(log, EventLog) else log.source
         checkpoint.begin(rows)
         if done := checkpoint.result(rows):
@@ -224,7 +228,7 @@ def rebuild(folder: Location, data: Any, changes: dict[str, Any]) -> Built:
         warm_start = checkpoint.warm_start()
         options = TrainOptions.parse(**settings(warm_start.options) | changes, checkpoint=folder)
         if isinstance(warm_start, EventWarmStart):
-            log = _read_log(data, options, warm_start.log)
+            log = _read_log(data, options, world, warm_start.log)
             source = log.source(world.size)
             if built := _learned(checkpoint, source, options):
                 return built

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from leanrec.budget.retrieval import EFFORTS, Plan, plan, plans, search
+from leanrec.dataset.events.blocks import Mask
 from leanrec.dataset.events.log import EventLog
 from leanrec.dataset.events.sequences import SequenceDataset
 from leanrec.dataset.events.split import has_enough_fresh_events, split
@@ -148,7 +149,7 @@ def _measured_and_saved(fit: RetrieverFit, found: Plan, options: TrainOptions) -
     scale = _calibrated(retriever, validated)
     figures = _quality(retriever, validated)
     del retriever
-    if validated.split.held.any():
+    if validated.split.held.count:
         fit, found = _on_all_events(fit, options)
     figures["held_out_rows"] = fit.dataset.rows - validated.rows
     return _saved(fit, found, options, scale, figures)
@@ -175,8 +176,9 @@ def _saved(
         sections["users"], kept = serialize.encode_users(dataset, _opened(fit, sections), left)
         if kept < users:
             _log.warning(
-                "The budget holds %s of the %s users. The others get the popular items, unless "
+                "%s holds %s of the %s users. The others get the popular items, unless "
                 "their history is given.",
+                "--memory" if kept == serialize.most_users(dataset, recipe.dim) else "The budget",
                 f"{kept:,}",
                 f"{users:,}",
             )
@@ -218,8 +220,8 @@ def update_retriever(
         fit = RetrieverFit(dataset, found.recipe, found.table_bytes, run, rounds)
         return _measured_and_saved(fit, found, options)
     _log.info("The new events are too few to validate on. The validation figures are from before.")
-    old = split(replace(log, fresh=np.ones_like(log.fresh)), options.repeats, options.seed)
-    held = old._replace(held=log.fresh)
+    old = split(log, options.repeats, options.seed, all_fresh=True)
+    held = old._replace(held=Mask.of(log.blocks, lambda events: events.fresh))
     dataset = SequenceDataset(log, held, options.repeats, world, options.half_life or 0).whole
     found = plans(dataset, options.model_copy(update={"epochs": options.epochs or _LEAST_FURTHER}))[
         0

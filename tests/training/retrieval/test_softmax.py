@@ -81,4 +81,4 @@ def test_the_correction_makes_the_negatives_stand_for_all_the_items():
         sums.append(np.exp(batch.targets.negative_priors).sum())
     taken = dataset.vocabulary.counts > 0
     assert taken.sum() > 1000
-    assert np.mean(sums) == pytest.approx(np.exp(dataset.offsets.of_items[taken]).sum(), rel=0.01)
+    assert np.mean(sums) == pytest.approx(np.exp(dataset.item_offsets(taken)).sum(), rel=0.01)

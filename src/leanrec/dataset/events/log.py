@@ -1,8 +1,9 @@
 """A log of events as arrays: each user's events once, in order."""
 
 import logging
+import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,11 +12,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from leanrec.dataset.events.blocks import Blocks
+from leanrec.dataset.events.cells import EventCells, check_ids, chunks_of, is_whole
 from leanrec.dataset.events.items import ItemColumn, Tags, read_items, tags_of
+from leanrec.dataset.events.sorting import Sorter
 from leanrec.dataset.infer import roles
 from leanrec.dataset.infer.amounts import LabelCounts
 from leanrec.dataset.memory import Allowance
-from leanrec.dataset.scan import Chunk, Scanned, scan_whole
+from leanrec.dataset.scan import Chunk, Scanned
 from leanrec.errors import OptionError
 from leanrec.features import cells as reading
 from leanrec.features import times
@@ -28,7 +32,6 @@ from leanrec.io.sources import Source
 from leanrec.kernels.ids.tally import Tally
 from leanrec.objectives import Binary
 from leanrec.options import DataOptions
-from leanrec.runtime.events import in_order
 from leanrec.storage.keyindex import KeyIndex
 
 _log = logging.getLogger(__name__)
@@ -43,7 +46,7 @@ class Pairs(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class EventLog:
-    """Events come user after user, and each user's from the oldest on."""
+    """Users and items are in memory. The events are too, unless they are too many."""
 
     schema: Schema
     """The user's column and the item's."""
@@ -52,16 +55,11 @@ class EventLog:
     user_keys: np.ndarray
     ids: list[int | str]
     """The items. Their numbers stay as they are in an update."""
-    users: np.ndarray
-    items: np.ndarray
-    moments: np.ndarray | None
-    """Seconds, by a clock."""
-    weights: np.ndarray
-    fresh: np.ndarray
-    """A mask of the events that no earlier run has learned."""
+    blocks: Blocks
     item_columns: tuple[ItemColumn, ...]
     novelty: np.ndarray
     """For each item: 1 if this update has listed it before its first event, and then ever less."""
+    allowance: Allowance
     valid: Pairs | None = None
     checksums: tuple[int, ...] = ()
     """Of the events, of any for validation, and of the table of items."""
@@ -74,10 +72,10 @@ class EventLog:
     def has_clock(self) -> bool:
         return self.time is not None and self.time.role == "time"
 
-    @cached_property
-    def bounds(self) -> np.ndarray:
-        """Where each user's events start."""
-        return np.asarray(np.searchsorted(self.users, np.arange(len(self.user_keys) + 1)))
+    @property
+    def streams(self) -> bool:
+        """Whether the events are in a spill file."""
+        return len(self.blocks) > 1
 
     @cached_property
     def tags(self) -> Tags:
@@ -117,9 +115,8 @@ def _names(source: Source, options: DataOptions) -> list[str | None]:
     return names
 
 
-def _id_column(parts: list[Scanned]) -> Column:
-    whole = all(roles.integer_valued(replace(part, cells=tidy(part.cells))) for part in parts)
-    return Column(name=parts[0].name, whole=whole, holds="number" if whole else "text")
+def _id_column(name: str, whole: bool) -> Column:
+    return Column(name=name, whole=whole, holds="number" if whole else "text")
 
 
 def _keys(column: Column, scanned: Scanned) -> np.ndarray:
@@ -151,31 +148,74 @@ def _time_column(scanned: Scanned, options: DataOptions) -> Column:
 
 
 def _moments(column: Column, scanned: Scanned, options: DataOptions) -> np.ndarray:
-    """An event with no time counts as older than the others."""
+    """NaN for an event with no time."""
     if options.day_first is not None:
         column = column.model_copy(update={"day_first": options.day_first})
     with in_column(scanned.name):
         is_clock = column.role == "time"
         values = column.values(scanned.cells) if is_clock else times.order(scanned.cells, None)
-    known = np.isfinite(values)
-    return np.where(known, values, values[known].min() - 1 if known.any() else 0)[scanned.codes]
+    return np.where(np.isfinite(values), values, np.nan)[scanned.codes]
 
 
-def _weights(scanned: Scanned, options: DataOptions) -> np.ndarray:
-    with in_column(scanned.name):
-        mark = options.decimal or reading.settle_decimal(scanned.cells)
-        values = reading.weights(scanned.cells, mark)[scanned.codes]
-        reading.mean_weight(values)
-    return values.astype(np.float32)
+def _weight_reader(sample: Scanned, options: DataOptions) -> Callable[[Scanned], np.ndarray]:
+    with in_column(sample.name):
+        mark = options.decimal or reading.settle_decimal(sample.cells)
+        reading.mean_weight(reading.weights(sample.cells, mark))
+
+    def read(scanned: Scanned) -> np.ndarray:
+        with in_column(scanned.name):
+            return reading.weights(scanned.cells, mark).astype(np.float32)[scanned.codes]
+
+    return read
 
 
-def _empty(schema: Schema, time: Column | None) -> EventLog:
-    numbers = np.empty(0, np.int32)
-    floats = np.empty(0, np.float32)
-    moments = np.empty(0) if time else None
-    fresh = np.empty(0, bool)
+def _empty(schema: Schema, time: Column | None, allowance: Allowance) -> EventLog:
     keys = np.empty(0, np.int64)
-    return EventLog(schema, time, keys, [], numbers, numbers, moments, floats, fresh, (), floats)
+    return EventLog(schema, time, keys, [], Blocks([]), (), np.empty(0, np.float32), allowance)
+
+
+class _Numbers:
+    """Users are numbered as they first appear. An unlisted item follows the listed ones."""
+
+    def __init__(self, old: EventLog, ids: list[int | str]) -> None:
+        self._columns = old.schema.columns
+        self.listed = len(ids)
+        self.known_users = Tally()
+        self.known_users.add(old.user_keys)
+        self._known_items = Tally()
+        self._known_items.add(keys_of(self._columns[ITEM], ids))
+
+    def users(self, scanned: Scanned) -> np.ndarray:
+        return self.known_users.add(_keys(self._columns[USER], scanned))[0][scanned.codes]
+
+    def items(self, scanned: Scanned) -> np.ndarray:
+        return self._known_items.add(_keys(self._columns[ITEM], scanned))[0][scanned.codes]
+
+    def of_known_users(self, users: Scanned, items: Scanned) -> Pairs:
+        asking = self.known_users.find(_keys(self._columns[USER], users))[users.codes]
+        taken = self.items(items)
+        taken = np.where(taken < self.listed, taken, -taken)
+        return Pairs(asking[asking >= 0], taken[asking >= 0])
+
+
+def _add_learned(sorter: Sorter, blocks: Blocks) -> None:
+    for first, events in zip(blocks.first_users, blocks, strict=False):
+        columns = events.columns()
+        del columns["firsts"]
+        users = events.users + np.int32(first)
+        sorter.add(columns | {"users": users, "fresh": np.zeros(len(events), bool)})
+
+
+def _with_valid(
+    log: EventLog, chunks: Iterable[Chunk], user: str, item: str, numbers: _Numbers
+) -> EventLog:
+    checksums = list(log.checksums)
+    pairs = []
+    for chunk in chunks:
+        checksums.append(chunk.checksum())
+        pairs.append(numbers.of_known_users(chunk[user], chunk[item]))
+    valid = Pairs(*map(np.concatenate, zip(*pairs, strict=True)))
+    return replace(log, valid=valid, checksums=tuple(checksums))
 
 
 def _with_table(
@@ -200,72 +240,67 @@ def read_log(
     copies: int = 1,
     earlier: EventLog | None = None,
 ) -> EventLog:
-    """The events, added to any `earlier` ones. Training will hold `copies` of each."""
+    """The events, added to any `earlier` ones.
+
+    If training will hold several `copies` of each, they must fit in memory.
+    """
     header = earlier.schema.header if earlier else ()
     source = Source(data, options.named(), options, None, header, all_files(options.valid))
     user, item, time, weight = names = _names(source, options)
     assert user and item
-    most = (allowance.table + allowance.chunk + allowance.buffer) / copies
-    chunk = scan_whole(source, dict.fromkeys(filter(None, names)), [user, item], advance, most)
-    valid: list[Chunk] = []
+    valid = None
     if options.valid is not None:
-        given = Source(options.valid, [user, item], options, None, source.supplied_header)
-        valid.append(scan_whole(given, dict.fromkeys([user, item]), [user, item], advance, most))
-    listed = [chunk[item]]
+        valid = Source(options.valid, [user, item], options, None, source.supplied_header)
+    listed = []
     if options.items is not None:
         known = earlier.item_columns if earlier else ()
         table_ids, table = read_items(options.items, item, options, known)
         listed.append(table_ids)
-    old = earlier or _empty(
-        Schema(
-            columns=(_id_column([chunk[user]]), _id_column(listed)), header=source.supplied_header
-        ),
-        _time_column(chunk[time], options) if time else None,
-    )
+    chunks = chunks_of(source, list(filter(None, names)), advance, allowance, copies)
+    cells = EventCells(chunks, user, item, allowance)
+    listed.insert(0, cells.items)
+    if not (old := earlier):
+        columns = _id_column(user, cells.whole_users), _id_column(item, all(map(is_whole, listed)))
+        clock = _time_column(cells.sample(time), options) if time else None
+        old = _empty(Schema(columns=columns, header=source.supplied_header), clock, allowance)
+    read_weights = _weight_reader(cells.sample(weight), options) if weight else None
 
-    columns = old.schema.columns
-    ids = _listed(columns[ITEM], listed, old.ids)
-    known_items = Tally()
-    known_items.add(keys_of(columns[ITEM], ids))
-    known_users = Tally()
-    known_users.add(old.user_keys)
-
-    def item_numbers(scanned: Scanned) -> np.ndarray:
-        return known_items.add(_keys(columns[ITEM], scanned))[0][scanned.codes]
-
-    users = np.r_[
-        old.users, known_users.add(_keys(columns[USER], chunk[user]))[0][chunk[user].codes]
-    ]
-    items = np.r_[old.items, item_numbers(chunk[item])]
-    weights = _weights(chunk[weight], options) if weight else np.ones(chunk.rows, np.float32)
-    moments = None
-    if time and old.time and old.moments is not None:
-        moments = _moments(old.time, chunk[time], options)
-        if earlier and not earlier.has_clock:  # each file may count its positions from the start
-            moments += max(old.moments.max() + 1 - moments.min(), 0)
-        moments = np.r_[old.moments, moments]
-    order = in_order(users, items, moments)
-    announced = np.bincount(items, minlength=len(ids))[len(old.ids) :] == 0
+    ids = _listed(old.schema.columns[ITEM], listed, old.ids)
+    numbers = _Numbers(old, ids)
+    most = allowance.events if copies == 1 else math.inf
+    sorter = Sorter(allowance, most, by_position=earlier is not None and not earlier.has_clock)
+    _add_learned(sorter, old.blocks)
+    announced = np.full(len(ids), earlier is not None)
+    for chunk in cells.drain():
+        events = {
+            "users": numbers.users(chunk[user]),
+            "items": numbers.items(chunk[item]),
+            "weights": np.ones(chunk.rows, np.float32),
+            "fresh": np.ones(chunk.rows, bool),
+        }
+        check_ids(len(numbers.known_users), len(ids), allowance)
+        if weight and read_weights:
+            events["weights"] = read_weights(chunk[weight])
+        if time and old.time:
+            events["moments"] = _moments(old.time, chunk[time], options)
+        announced[events["items"]] = False
+        sorter.add(events)
     log = replace(
         old,
-        user_keys=known_users.keys(),
+        user_keys=numbers.known_users.keys(),
         ids=ids,
-        users=users[order],
-        items=items[order],
-        moments=None if moments is None else moments[order],
-        weights=np.r_[old.weights, weights][order],
-        fresh=order >= len(old.users),
-        novelty=np.r_[old.novelty / 2, announced & bool(earlier)].astype(np.float32),
+        novelty=np.r_[old.novelty / 2, announced[len(old.ids) :]].astype(np.float32),
+        allowance=allowance,
+        checksums=tuple(cells.checksums),
     )
-    checksums = [*(part.checksum() for part in (chunk, *valid)), 0]
+    checksum = 0
     if options.items is not None:
-        described = _with_table(old.item_columns, table, item_numbers(table_ids))
+        described = _with_table(old.item_columns, table, numbers.items(table_ids))
         log = replace(log, item_columns=described)
         for part in (table_ids.keys, *(np.r_[one.items, one.keys] for one in table)):
-            checksums[-1] = zlib.crc32(part.data, checksums[-1])
-    for part in valid:
-        asking = known_users.find(_keys(columns[USER], part[user]))[part[user].codes]
-        taken = item_numbers(part[item])
-        taken = np.where(taken < len(ids), taken, -taken)
-        log = replace(log, valid=Pairs(asking[asking >= 0], taken[asking >= 0]))
-    return replace(log, checksums=tuple(checksums))
+            checksum = zlib.crc32(part.data, checksum)
+    if valid:
+        chunks = chunks_of(valid, [user, item], advance, allowance, copies)
+        log = _with_valid(log, chunks, user, item, numbers)
+    del numbers, chunk  # sorting needs their memory
+    return replace(log, blocks=sorter.blocks(), checksums=(*log.checksums, checksum))

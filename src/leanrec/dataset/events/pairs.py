@@ -71,14 +71,17 @@ def pair_dataset(
     user_column, item_column = log.schema.columns
     user_keys = log.user_keys
     item_keys = keys_of(item_column, log.ids)
-    users = log.users
-    bounds = log.bounds
+    (whole,) = log.blocks
+    users = whole.users
+    bounds = whole.bounds
     random = np.random.default_rng(options.seed)
-    numbers = log.items if log.time else log.items[np.lexsort((random.random(len(users)), users))]
+    numbers = whole.items
+    if not log.time:
+        numbers = numbers[np.lexsort((random.random(len(users)), users))]
     items = numbers + np.int32(len(user_keys))  # an item's code follows all the users'
     training = np.ones(len(users), bool)
     if log.valid is None:
-        valid_ends, training = _hold_out(users, items, log.moments, random)
+        valid_ends, training = _hold_out(users, items, whole.moments, random)
         valid_users = users[valid_ends]
         valid_items = items[valid_ends]
         which = f"the last by {log.time.name!r}" if log.time else "one at random"

@@ -1,15 +1,16 @@
 """Which events a retriever is validated on, and how."""
 
 import logging
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from leanrec.dataset.events.blocks import Blocks, Events, Mask
 from leanrec.dataset.events.log import EventLog
 from leanrec.errors import DataError
 from leanrec.features.examples import Ragged
 from leanrec.kernels.ids.hashing import MISSING
-from leanrec.runtime.events import first_times
 from leanrec.runtime.item_table import no_lists
 from leanrec.runtime.ranking import Askers, Trial
 
@@ -26,118 +27,203 @@ _MANY_REPEATS = 0.25
 _log = logging.getLogger(__name__)
 
 
-class Split(NamedTuple):
-    """Masks of the log's events, and the validation's queries, shuffled, with their weights."""
+@dataclass(frozen=True)
+class Rules:
+    """What each event is good for."""
 
-    used: np.ndarray
-    """In a history. A set holds each item once."""
-    targets: np.ndarray
-    """To be predicted, which without repeats only the first of a user's events with an item is."""
-    held: np.ndarray
+    ordered: bool
+    repeats: bool
+    all_fresh: bool = False
+    """Whether events that an earlier run has learned may be asked for too."""
+
+    def used(self, events: Events) -> np.ndarray:
+        """In a history. A set holds each item once."""
+        return events.firsts | (self.ordered or self.repeats)
+
+    def targets(self, events: Events) -> np.ndarray:
+        """To be predicted. Without repeats, that is a user's first event with each item."""
+        return (events.firsts | self.repeats) & (events.weights > 0)
+
+    def fresh(self, events: Events) -> np.ndarray:
+        return events.fresh | self.all_fresh
+
+    def askable(self, events: Events) -> np.ndarray:
+        """The fresh targets that other events of their user can predict."""
+        found = self.targets(events) & self.fresh(events)
+        if not self.ordered:
+            return found & (_counts(events, self.used(events))[events.users] > 1)
+        found[events.bounds[:-1]] = False
+        return found
+
+
+class Split(NamedTuple):
+    """The held-out events, and the validation's queries, shuffled, with their weights."""
+
+    rules: Rules
+    held: Mask
     trial: Trial
     weights: np.ndarray
     note: str
     """What was held out, for the user."""
 
 
-def _places(log: EventLog, mask: np.ndarray) -> Ragged:
-    """The places of each user's events in the mask."""
-    return Ragged(np.arange(len(mask)), log.bounds).where(mask)
+class _Queries(NamedTuple):
+    held: Mask
+    histories: Ragged
+    wanted: Ragged
+    weights: np.ndarray
+    note: str
 
 
-def _by_clock(log: EventLog, usable: np.ndarray, most: int) -> np.ndarray | None:
-    """A mask of the latest events, if enough of them can be predicted."""
-    assert log.moments is not None
-    moments = log.moments[log.fresh]
-    count = max(_LATEST * len(moments), min(_MOST_HELD * len(moments), _LEAST_QUERIES), 1)
-    count = int(min(count, 2 * most))
-    held = log.fresh & (log.moments >= np.partition(moments, -count)[-count])
-    fits = held.sum() <= _MOST_TIED * len(moments) and np.sum(held & usable) >= _ENOUGH
-    return held if fits else None
+def _counts(events: Events, mask: np.ndarray) -> np.ndarray:
+    """How many of each user's events are in the mask."""
+    return np.diff(np.r_[0, np.cumsum(mask)][events.bounds])
 
 
-def _next_events(
-    log: EventLog, targets: np.ndarray, most: int, random: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray, str]:
-    """The events to hold out, the places of those that are asked for, and a note."""
+def _lasts(events: Events, mask: np.ndarray) -> np.ndarray:
+    """The last of each user's events in the mask."""
+    places, offsets = Ragged(np.arange(len(mask)), events.bounds).where(mask)
+    lasts = np.zeros_like(mask)
+    lasts[places[offsets[1:][np.diff(offsets) > 0] - 1]] = True
+    return lasts
+
+
+def _by_clock(blocks: Blocks, rules: Rules, usable: Mask, most: int) -> tuple[Mask, Mask] | None:
+    """The latest events and the usable ones of those, if there are enough."""
+    fresh = 0
+    latest = np.empty(0)
+    for events in blocks:
+        assert events.moments is not None
+        moments = events.moments[rules.fresh(events)]
+        fresh += len(moments)
+        latest = np.r_[latest, moments]
+        if len(latest) > 2 * most:
+            latest = np.partition(latest, -2 * most)[-2 * most :]
+    count = max(_LATEST * fresh, min(_MOST_HELD * fresh, _LEAST_QUERIES), 1)
+    start = np.sort(latest)[-int(min(count, 2 * most))]
+    held = Mask.of(blocks, lambda events: rules.fresh(events) & (events.moments >= start))
+    asked = Mask(blocks, (held[at] & usable[at] for at in range(len(blocks))))
+    return (held, asked) if held.count <= _MOST_TIED * fresh and asked.count >= _ENOUGH else None
+
+
+def _next_events(log: EventLog, rules: Rules, most: int, random: np.random.Generator) -> _Queries:
+    """Each query is one event, after those of its user that come before it."""
     assert log.time
-    usable = targets & log.fresh & (np.arange(len(targets)) > log.bounds[log.users])
-    if log.has_clock and (held := _by_clock(log, usable, most)) is not None:
-        note = f"Held out the latest {held.sum():,} events by {log.time.name!r}."
-        return held, random.permutation(np.flatnonzero(held & usable))[:most], note
-    places, offsets = _places(log, usable)
-    lasts = places[offsets[1:][np.diff(offsets) > 0] - 1]
-    # Where users have but two events, training needs some of them too.
-    spare = np.sum(usable) - len(lasts) > len(lasts) // 2
-    asked = random.permutation(lasts)[: min(most, -(-len(lasts) // (1 if spare else 3)))]
-    starts = log.bounds[1:].copy()
-    starts[log.users[asked]] = asked
-    note = f"Held out the last event by {log.time.name!r} of {len(asked):,} users."
-    return np.arange(len(targets)) >= starts[log.users], asked, note
+    blocks = log.blocks
+    usable = Mask.of(blocks, rules.askable)
+    if latest := _by_clock(blocks, rules, usable, most) if log.has_clock else None:
+        asked = latest[1].draw(most, random)
+    else:
+        lasts = Mask(blocks, (_lasts(events, usable[at]) for at, events in enumerate(blocks)))
+        # Where users have but two events, training needs some of them too.
+        spare = usable.count - lasts.count > lasts.count // 2
+        asked = lasts.draw(min(most, -(-lasts.count // (1 if spare else 3))), random)
+    users, owners = np.unique(blocks.owners(asked), return_inverse=True)
+    events, places = blocks.of_users(users)
+    asked = np.searchsorted(places, asked)
+    if latest:
+        held = latest[0]
+        note = f"Held out the latest {held.count:,} events by {log.time.name!r}."
+    else:
+        held = Mask.at(blocks, places[np.arange(len(events)) >= np.sort(asked)[events.users]])
+        note = f"Held out the last event by {log.time.name!r} of {len(asked):,} users."
+    histories = Ragged.of_slices(events.items, events.bounds[owners], asked)
+    wanted = Ragged(events.items[asked], np.arange(len(asked) + 1))
+    return _Queries(held, histories, wanted, events.weights[asked], note)
 
 
-def _parts_of_sets(
-    log: EventLog, used: np.ndarray, targets: np.ndarray, most: int, random: np.random.Generator
-) -> np.ndarray:
-    """A mask of some of the items of up to half of the users."""
-    sizes = np.bincount(log.users[used], minlength=len(log.user_keys))
-    usable = np.flatnonzero(targets & log.fresh & (sizes[log.users] > 1))
-    users = np.unique(log.users[usable])
-    users = random.permutation(users)[: min(most, -(-len(users) // 2))]
-    usable = random.permutation(usable[np.isin(log.users[usable], users)])
-    usable = usable[np.argsort(log.users[usable], kind="stable")]
-    owners = log.users[usable]
+def _parts_of_sets(log: EventLog, rules: Rules, most: int, random: np.random.Generator) -> _Queries:
+    """Some of the items of up to half of the users are predicted from their others."""
+    able = np.concatenate([_counts(events, rules.askable(events)) > 0 for events in log.blocks])
+    users = random.permutation(np.flatnonzero(able))[: min(most, -(-able.sum() // 2))]
+    events, places = log.blocks.of_users(np.sort(users))
+    used = rules.used(events)
+    usable = random.permutation(np.flatnonzero(rules.askable(events)))
+    usable = usable[np.argsort(events.users[usable], kind="stable")]
+    owners = events.users[usable]
     ranks = np.arange(len(usable)) - np.searchsorted(owners, owners)
-    held = np.zeros(len(used), bool)
-    held[usable[ranks < np.maximum(sizes[owners] // _SET_SHARE, 1)]] = True
-    return held
+    held = np.zeros(len(events), bool)
+    held[usable[ranks < np.maximum(_counts(events, used)[owners] // _SET_SHARE, 1)]] = True
+    asked = random.permutation(len(users))
+    items = Ragged(events.items, events.bounds)
+    weights = np.bincount(events.users[held], events.weights[held], len(users))
+    return _Queries(
+        Mask.at(log.blocks, places[held]),
+        items.where(used & ~held).take(asked),
+        items.where(held).take(asked),
+        (weights / _counts(events, held))[asked],
+        f"Held out a fifth of the items of {len(asked):,} users, at random.",
+    )
+
+
+def _given_events(log: EventLog, rules: Rules, most: int, random: np.random.Generator) -> _Queries:
+    """The events of --valid are predicted from all that their users have in the log."""
+    assert log.valid is not None
+    chosen = random.permutation(np.unique(log.valid.users))[:most]
+    users, asked = np.unique(chosen, return_inverse=True)
+    events, _ = log.blocks.of_users(users)
+    picks = np.flatnonzero(np.isin(log.valid.users, users))
+    owners = np.searchsorted(users, log.valid.users[picks])
+    items = log.valid.items[picks[np.argsort(owners, kind="stable")]]
+    return _Queries(
+        Mask.at(log.blocks, np.empty(0, np.int64)),
+        Ragged(events.items, events.bounds).where(rules.used(events)).take(asked),
+        Ragged.of(items, np.bincount(owners, minlength=len(users))).take(asked),
+        np.ones(len(asked)),
+        f"Validating on {len(asked):,} users' later events.",
+    )
 
 
 def has_enough_fresh_events(log: EventLog) -> bool:
     """Whether an update's own events can validate it."""
-    usable = log.fresh & (np.diff(log.bounds)[log.users] > 1) & (log.weights > 0)
-    return len(np.unique(log.users[usable & first_times(log.users, log.items)])) >= 2 * _ENOUGH
+    users = 0
+    for events in log.blocks:
+        counts = _counts(events, events.fresh & events.firsts & (events.weights > 0))
+        users += int(np.sum((counts > 0) & (np.diff(events.bounds) > 1)))
+    return users >= 2 * _ENOUGH
 
 
-def split(log: EventLog, repeats: bool, seed: int) -> Split:
-    """The latest events if there is a clock, or else users' last ones, or else parts of sets."""
-    random = np.random.default_rng(seed)
-    everything = np.ones(len(log.items), bool)
-    firsts = everything if repeats else first_times(log.users, log.items)
-    if firsts.mean() < 1 - _MANY_REPEATS:
-        share = f"{1 - firsts.mean():.0%}"
-        _log.info("%s of the events repeat an item. To recommend those too, give --repeats.", share)
-    used = everything if log.time else firsts
-    targets = firsts & (log.weights > 0)
+def _most_queries(log: EventLog) -> int:
     most = int(np.clip(_SCORED // len(log.ids), _LEAST_QUERIES, _MOST_QUERIES))
-    held = ~everything
-    if log.time and log.valid is None:
-        held, asked, note = _next_events(log, targets, most, random)
-        places = Ragged.of_slices(np.arange(len(used)), log.bounds[log.users[asked]], asked)
-        wanted = Ragged(log.items[asked], np.arange(len(asked) + 1))
-        weights = log.weights[asked]
-    else:
-        if log.valid is None:
-            held = _parts_of_sets(log, used, targets, most, random)
-            users, items, weights = log.users[held], log.items[held], log.weights[held]
-        else:
-            users, items = log.valid
-            weights = np.ones(len(users))
-        counts = np.bincount(users, minlength=len(log.user_keys))
-        asked = random.permutation(np.flatnonzero(counts))[:most]
-        note = f"Held out a fifth of the items of {len(asked):,} users, at random."
-        note = note if log.valid is None else f"Validating on {len(asked):,} users' later events."
-        wanted = Ragged.of(items[np.argsort(users, kind="stable")], counts).take(asked)
-        places = _places(log, used & ~held).take(asked)
-        weights = np.bincount(users, weights, len(counts))[asked] / counts[asked]
-    trained = np.bincount(log.users[used & ~held], minlength=1)
-    if not len(asked) or trained.max() < 2 or len(np.unique(log.items[~held])) < 2:
+    if not log.streams:
+        return most
+    # A query's history is in memory. A typical event's user has a longer one than a typical user.
+    lengths = log.blocks.lengths().astype(float)
+    typical = lengths @ lengths / lengths.sum()
+    return int(np.clip(log.allowance.window / typical, 2 * _ENOUGH, most))
+
+
+def _can_learn(blocks: Blocks, rules: Rules, held: Mask) -> bool:
+    """Whether there are two items and a user with two events, beside those that are held out."""
+    items: set[int] = set()
+    longest = 0
+    for at, events in enumerate(blocks):
+        if len(left := events.items[~held[at]]):
+            items |= {left.min(), left.max()}
+        longest = max(longest, _counts(events, rules.used(events) & ~held[at]).max())
+        if len(items) > 1 and longest > 1:
+            return True
+    return False
+
+
+def split(log: EventLog, repeats: bool, seed: int, all_fresh: bool = False) -> Split:
+    """The latest events if there is a clock, or else users' last ones, or else parts of sets."""
+    rules = Rules(log.time is not None, repeats, all_fresh)
+    if not repeats:
+        share = 1 - sum(int(events.firsts.sum()) for events in log.blocks) / log.blocks.rows
+        if share > _MANY_REPEATS:
+            note = "%s of the events repeat an item. To recommend those too, give --repeats."
+            _log.info(note, f"{share:.0%}")
+    choose = _next_events if log.time else _parts_of_sets
+    choose = choose if log.valid is None else _given_events
+    queries = choose(log, rules, _most_queries(log), np.random.default_rng(seed))
+    count = len(queries.weights)
+    if not count or not _can_learn(log.blocks, rules, queries.held):
         raise DataError(
             "There are too few events: it takes two items, a user with two events to learn from, "
             "and a further event of a known user to validate on."
         )
-    histories = Ragged(log.items[places.items], places.offsets)
-    seen = no_lists(len(asked)) if repeats else histories.sorted(distinct=True)
-    askers = Askers(np.full(len(asked), MISSING), histories)
-    trial = Trial(askers, wanted.sorted(distinct=True), seen)
-    return Split(used, targets, held, trial, weights, note)
+    seen = no_lists(count) if repeats else queries.histories.sorted(distinct=True)
+    askers = Askers(np.full(count, MISSING), queries.histories)
+    trial = Trial(askers, queries.wanted.sorted(distinct=True), seen)
+    return Split(rules, queries.held, trial, queries.weights, queries.note)

@@ -2,8 +2,8 @@
 
 import json
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,7 @@ from leanrec.training.checkpoint.stages import (
     StageCache,
     State,
     read_state,
+    stored_arrays,
     within,
     write_state,
 )
@@ -158,7 +159,13 @@ class Checkpoint:
     def warm_start(self) -> WarmStart | EventWarmStart:
         """Raises OptionError if there is nothing to update."""
         if "events" in self._notes:
-            return EventWarmStart.from_state(self._state)
+            with ExitStack() as stack:
+                arrays: Mapping[str, Any] = {}
+                if self._folder:
+                    arrays = stack.enter_context(stored_arrays(self._folder / _RUN))
+                return EventWarmStart.from_state(
+                    self._state, lambda name: self._world.broadcast(arrays.get(name, np.empty(0)))
+                )
         if "lesson" not in self._notes:
             why = "its run has not finished. Run the same `leanrec train` again"
             why = self._notes.get("why_not", why)

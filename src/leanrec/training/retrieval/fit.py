@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -106,7 +107,7 @@ class RetrieverFit(StagedFit):
             table.squares = _REMEMBERED_EPOCHS * self._known
         elif not embedder.keyed and len(table.weight) == embedder.index.rows and self._stage == 1:
             dim = self.recipe.dim
-            vectors = smoothed(neighbourhoods(self.dataset), len(site.dictionary.keys), dim)
+            vectors = smoothed(partial(neighbourhoods, self.dataset), site.dictionary.counts, dim)
             items = torch.from_numpy(site.keys_by_row(embedder.index)[1:])
             table.weight.mul_(0.2)
             table.weight[1:, :dim] += INITIAL_SPREAD * dim**0.5 * vectors[items]
@@ -145,11 +146,11 @@ class RetrieverHooks(StagedHooks):
     def total_loss(self) -> float:
         """Roughly the part of the summed softmax loss that the vectors explain."""
         dataset = self._fit.dataset
-        return 0.2 * math.log(len(dataset.log.ids)) * float(dataset.emphasis.sum())
+        return 0.2 * math.log(len(dataset.log.ids)) * float(dataset.exposure.sum())
 
     @property
     def measured_share(self) -> float:
-        return min(_MEASURED_EVENTS / float(self._fit.dataset.emphasis.sum()), 1)
+        return min(_MEASURED_EVENTS / float(self._fit.dataset.exposure.sum()), 1)
 
     def own_counts(self) -> None:
         return None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from leanrec.backbones.retriever import SCALE, RetrieverNetwork
-from leanrec.dataset.events.sequences import HISTORY_LENGTH, SequenceDataset
+from leanrec.dataset.events.sequences import HISTORY_LENGTH, SequenceDataset, Window
 from leanrec.features.examples import Ragged
 from leanrec.kernels.data.sequences import events_between, number_items
 from leanrec.kernels.forward.views import Sequences
@@ -63,11 +63,10 @@ class _Runs(NamedTuple):
     ends: np.ndarray
 
 
-def _runs(dataset: SequenceDataset) -> _Runs:
+def _runs(bounds: np.ndarray, ordered: bool) -> _Runs:
     """A set is one run. A sequence is cut from its end, and each run brings its history."""
-    bounds = dataset.sequences.offsets
     lengths = np.diff(bounds)
-    if not dataset.ordered:
+    if not ordered:
         users = np.flatnonzero(lengths > 1)
         return _Runs(bounds[users], bounds[users] + 1, bounds[users + 1])
     counts = -(-np.maximum(lengths - 1, 0) // _RUN)
@@ -89,10 +88,55 @@ def _chances(weights: np.ndarray, count: int) -> np.ndarray:
     return np.minimum(weights * factor, 1)
 
 
+class _Prospects(NamedTuple):
+    """A window's runs, and for each its targets, its emphasis and whether it holds news."""
+
+    runs: _Runs
+    sizes: np.ndarray
+    emphasis: np.ndarray
+    is_new: np.ndarray
+    weights: np.ndarray
+
+
+def _prospects(dataset: SequenceDataset, window: Window, news: bool) -> _Prospects:
+    runs = _runs(window.sequences.offsets, dataset.ordered)
+    sizes = runs.ends - runs.targets
+    starts = runs.targets if dataset.ordered else runs.firsts
+    emphasis = _largest(dataset.emphasis(window), starts, runs.ends)
+    is_new = _largest(window.news, starts, runs.ends) > 0 if news else np.zeros(len(sizes), bool)
+    # A user's recall counts the same however many items they have.
+    weights = np.ones(len(sizes)) if dataset.ordered else (sizes + 1.0) ** -0.5
+    return _Prospects(runs, sizes, emphasis, is_new, weights)
+
+
+def _sums(found: _Prospects) -> list[float]:
+    """The new targets and runs, the old ones by their emphasis, and all targets twice over."""
+    sizes = found.sizes
+    old = found.emphasis * ~found.is_new
+    new = sizes[found.is_new]
+    return [new.sum(), len(new), sizes @ old, old.sum(), sizes.sum(), sizes @ found.weights]
+
+
+class _Loaded(NamedTuple):
+    """A window that batches can be cut from."""
+
+    items: np.ndarray
+    weights: np.ndarray
+    periods: np.ndarray
+    offsets: np.ndarray
+    runs: _Runs
+    kept: np.ndarray
+    """The chance that an epoch has each run."""
+    run_weights: np.ndarray
+
+
 class Sampler:
     """A `Task`. Every batch follows from `seed` and its step alone, so training can resume.
 
     With `news`, an epoch has all the events that an earlier fit has not learned, and some others.
+
+    A log that streams is taken a window at a time. Each epoch draws the windows' blocks anew, and a
+    window has its share of the epoch's steps.
     """
 
     objective: Objective | None = None
@@ -105,20 +149,19 @@ class Sampler:
         self.most_rounds = most_rounds
         self.world = dataset.world
         self.ids_per_row = 1
-        self._runs = runs = _runs(dataset)
-        sizes = runs.ends - runs.targets
-        starts = runs.targets if dataset.ordered else runs.firsts
-        self._kept = _largest(dataset.emphasis, starts, runs.ends)
+        self._news = news
+        self._only: _Loaded | None = None
+        sums = np.array([_sums(_prospects(dataset, one, news)) for one in dataset.windows()], float)
+        new_rows, new_runs, old_rows, old_runs, targets, weighted = sums.sum(0)
+        self._old_share = 1.0
         if news:
-            is_new = _largest(dataset.news, starts, runs.ends) > 0
-            old = _OLD_PER_NEW * sizes[is_new].sum() / max((sizes * self._kept)[~is_new].sum(), 1)
-            self._kept = np.where(is_new, 1, self._kept * np.clip(old, _LEAST_OLD, 1))
-        self.rows = max(round(float(sizes @ self._kept)), 1)
-        # A user's recall counts the same however many items they have.
-        self._run_weights = np.ones(len(sizes)) if dataset.ordered else (sizes + 1.0) ** -0.5
-        self._run_weights *= sizes.sum() / (sizes @ self._run_weights)
+            self._old_share = np.clip(_OLD_PER_NEW * new_rows / max(old_rows, 1), _LEAST_OLD, 1)
+        self._block_rows = sums[:, 0] + self._old_share * sums[:, 2]
+        self._run_count = int(new_runs + self._old_share * old_runs)
+        self._run_scale = targets / weighted
+        self.rows = max(round(float(self._block_rows.sum())), 1)
 
-        counts = np.bincount(dataset.sequences.items, dataset.emphasis)
+        counts = dataset.exposure
         self._pool = np.flatnonzero(counts)
         usual = 2 ** round(math.log2(5 * math.sqrt(len(self._pool))))
         wanted = int(np.clip(usual, *_NEGATIVES)) * (1 if dataset.ordered else 2)
@@ -128,7 +171,7 @@ class Sampler:
 
     def steps_per_epoch(self, size: int) -> int:
         """With `size` events in a step, of all the ranks together."""
-        return max(min(-(-self.rows // size), int(self._kept.sum())), 1)
+        return max(min(-(-self.rows // size), self._run_count), 1)
 
     def epochs_per_round(self, steps_per_epoch: int) -> int:
         return min(-(-_ROUND_STEPS // steps_per_epoch), _ROUND_EPOCHS)
@@ -147,32 +190,66 @@ class Sampler:
         rows = "training" if self._dataset.validates_in_sample else "validation"
         return f"{rows} NDCG@{_CUT_OFF}", [1 / loss for loss in losses]
 
+    def _load(self, blocks: np.ndarray) -> _Loaded:
+        if self._only:
+            return self._only
+        dataset = self._dataset
+        window = dataset.window(blocks)
+        found = _prospects(dataset, window, self._news)
+        loaded = _Loaded(
+            window.sequences.items,
+            window.weights,
+            *dataset.event_offsets(window),
+            found.runs,
+            np.where(found.is_new, 1, found.emphasis * self._old_share),
+            found.weights * self._run_scale,
+        )
+        if len(blocks) == len(dataset.log.blocks):
+            self._only = loaded
+        return loaded
+
     def batches(self, size: int, steps: int, start: int = 0) -> Iterator[SequenceBatch]:
         per_epoch = self.steps_per_epoch(size)
+        log = self._dataset.log
         for epoch in range(start // per_epoch, -(-steps // per_epoch)):
-            random = np.random.default_rng([*self._seed, epoch])
-            runs = random.permutation(np.flatnonzero(random.random(len(self._kept)) < self._kept))
-            done = np.r_[0, np.cumsum(self._runs.ends[runs] - self._runs.targets[runs])]
-            cuts = np.searchsorted(done, np.arange(per_epoch + 1) * done[-1] // per_epoch)
-            # Marks a unit apart along the summed chances draw distinct items, each with its own.
-            order = random.permutation(len(self._pool))
-            summed = np.cumsum(self._chances[order])
-            first = epoch * per_epoch
-            for step in range(max(start - first, 0), min(steps - first, per_epoch)):
-                random = np.random.default_rng([*self._seed, epoch, step + 1, self.world.rank])
-                marks = np.arange(self._negatives) + random.uniform(0.001, 0.999)
-                own = runs[cuts[step] : cuts[step + 1]][self.world.rank :: self.world.size]
-                yield self._batch(own, order[np.searchsorted(summed, marks)], random)
+            random = np.random.default_rng([*self._seed, epoch, 0, 0, 1])
+            groups = log.blocks.groups(log.allowance.window, random)
+            rows = np.cumsum([0, *(self._block_rows[blocks].sum() for blocks in groups)])
+            bounds = np.rint(rows / rows[-1] * per_epoch).astype(int)
+            before = epoch * per_epoch
+            for at, blocks in enumerate(groups):
+                own = range(bounds[at], bounds[at + 1])
+                if wanted := range(max(own.start, start - before), min(own.stop, steps - before)):
+                    yield from self._batches_of(self._load(blocks), epoch, own, wanted)
+
+    def _batches_of(
+        self, window: _Loaded, epoch: int, steps: range, wanted: range
+    ) -> Iterator[SequenceBatch]:
+        """The window is shared out among the epoch's `steps`, of which some are `wanted`."""
+        place = [0, steps.start] if steps.start else []
+        random = np.random.default_rng([*self._seed, epoch, *place])
+        runs = random.permutation(np.flatnonzero(random.random(len(window.kept)) < window.kept))
+        done = np.r_[0, np.cumsum(window.runs.ends[runs] - window.runs.targets[runs])]
+        cuts = np.searchsorted(done, np.arange(len(steps) + 1) * done[-1] // len(steps))
+        # Marks a unit apart along the summed chances draw distinct items, each with its own.
+        order = random.permutation(len(self._pool))
+        summed = np.cumsum(self._chances[order])
+        for step in wanted:
+            random = np.random.default_rng([*self._seed, epoch, step + 1, self.world.rank])
+            marks = np.arange(self._negatives) + random.uniform(0.001, 0.999)
+            at = step - steps.start
+            own = runs[cuts[at] : cuts[at + 1]][self.world.rank :: self.world.size]
+            yield self._batch(window, own, order[np.searchsorted(summed, marks)], random)
 
     def _batch(
-        self, runs: np.ndarray, drawn: np.ndarray, random: np.random.Generator
+        self, window: _Loaded, runs: np.ndarray, drawn: np.ndarray, random: np.random.Generator
     ) -> SequenceBatch:
         dataset = self._dataset
-        stakes = self._run_weights[runs]
+        stakes = window.run_weights[runs]
         if not len(runs):  # every rank must take every step
             runs = np.zeros(1, np.int64)
             stakes = np.zeros(1)
-        firsts, targets, ends = (part[runs] for part in self._runs)
+        firsts, targets, ends = (part[runs] for part in window.runs)
         shuffle = -1 if dataset.ordered else int(random.integers(2**62))
         events, bounds = events_between(firsts, ends, shuffle)
         lengths = ends - firsts
@@ -185,22 +262,23 @@ class Sampler:
             queries = np.arange(len(runs) + 1)
             target_ends = bounds[1:]
         negatives = self._pool[drawn]
-        items, rows = number_items(negatives, dataset.sequences.items[events], self._slots)
-        offsets = dataset.offsets
-        priors = offsets.of_items[negatives].T - np.log(self._chances[drawn], dtype=np.float32)
+        items, rows = number_items(negatives, window.items[events], self._slots)
+        priors = dataset.item_offsets(negatives).T - np.log(self._chances[drawn], dtype=np.float32)
         wanted = Targets(
             target_ends,
-            dataset.weights[events] * np.repeat(stakes.astype(np.float32), lengths),
-            offsets.of_events[events],
-            offsets.periods[events[asked]],
+            window.weights[events] * np.repeat(stakes.astype(np.float32), lengths),
+            window.offsets[events],
+            window.periods[events[asked]],
             np.ascontiguousarray(priors),
             dataset.repeats,
         )
         return SequenceBatch(items, Sequences(rows, bounds, queries, asked), wanted)
 
 
-def neighbourhoods(dataset: SequenceDataset) -> Ragged:
+def neighbourhoods(dataset: SequenceDataset) -> Iterator[Ragged]:
     """Groups of items that were taken together: whole sets, or short stretches of sequences."""
-    items, bounds = dataset.sequences
-    cuts = np.arange(0, len(items), _RUN // 2) if dataset.ordered else bounds[:0]
-    return Ragged(items, np.unique(np.r_[bounds, cuts]))
+    log = dataset.log
+    for blocks in log.blocks.groups(log.allowance.window // 4):  # each group becomes a vector
+        items, bounds = dataset.window(blocks).sequences
+        cuts = np.arange(0, len(items), _RUN // 2) if dataset.ordered else bounds[:0]
+        yield Ragged(items, np.unique(np.r_[bounds, cuts]))

@@ -1,6 +1,7 @@
 """A trained retriever as the sections of a model file, and the bytes that they will take."""
 
 import math
+from itertools import pairwise
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from leanrec.training.retrieval.fit import decays_of
 
 _SECTIONS = ("about", "dense", "embedding", "catalogue", "users")
 _USERS_AT_ONCE = 16_384
+_USER_BYTES = 500  # that packing takes for a user, beside the copies of the query
 _USER_ERROR = 0.006  # of the queries' variance, below which no more bytes are spent on them
 _MOST_ITEMS = 50_000  # from which the directions that matter are measured
 
@@ -55,6 +57,41 @@ def least_user_bytes(dim: int) -> int:
     return section.size(size_template(*_no_users(dim)))
 
 
+def most_users(dataset: SequenceDataset, dim: int) -> int:
+    """How many users' queries can be packed in memory."""
+    allowance = dataset.log.allowance
+    return (allowance.chunk + allowance.buffer + allowance.table // 2) // (24 * dim + _USER_BYTES)
+
+
+def _chosen_users(dataset: SequenceDataset, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """Users with events, and the emphasis of their last. Of too many, the latest and busiest."""
+    users = lengths = np.empty(0, np.int64)
+    weights = np.empty(0, np.float32)
+    for first, window in zip(dataset.log.blocks.first_users, dataset.windows(), strict=False):
+        offsets = window.sequences.offsets
+        own = np.flatnonzero(np.diff(offsets))
+        users = np.r_[users, first + own]
+        lengths = np.r_[lengths, np.diff(offsets)[own]]
+        weights = np.r_[weights, dataset.emphasis(window)[offsets[own + 1] - 1]]
+        if len(users) > most:
+            best = np.sort(np.argpartition(-weights * lengths, most)[:most])
+            users, lengths, weights = users[best], lengths[best], weights[best]
+    return users, weights
+
+
+def _queries(dataset: SequenceDataset, retriever: Retriever, users: np.ndarray) -> np.ndarray:
+    """Zeros for the unseen row, and then the query of each of the users, whose numbers rise."""
+    queries = np.zeros((1 + len(users), retriever.encoder.dim), np.float32)
+    firsts = dataset.log.blocks.first_users
+    bounds = np.asarray(np.searchsorted(users, firsts))
+    for block, (start, end) in enumerate(pairwise(bounds)):
+        sequences = dataset.window([block]).sequences
+        for at in range(start, end, _USERS_AT_ONCE):
+            own = users[at : min(at + _USERS_AT_ONCE, end)] - firsts[block]
+            queries[1 + at : 1 + at + len(own)] = retriever.encode(sequences.take(own))
+    return queries
+
+
 def encode_users(
     dataset: SequenceDataset, retriever: Retriever, budget: float
 ) -> tuple[bytes, int]:
@@ -62,11 +99,9 @@ def encode_users(
 
     An error counts by how much it moves the scores of popular items, and of recent users.
     """
-    sequences = dataset.sequences
-    users = np.flatnonzero(np.diff(sequences.offsets))
-    parts = np.split(users, range(_USERS_AT_ONCE, len(users), _USERS_AT_ONCE))
-    queries = np.concatenate([retriever.encode(sequences.take(part)) for part in parts])
-    weights = dataset.emphasis[sequences.offsets[users + 1] - 1]
+    users, weights = _chosen_users(dataset, most_users(dataset, retriever.encoder.dim))
+    rows = _queries(dataset, retriever, users)
+    queries = rows[1:]
     items = np.argsort(-dataset.popularity, kind="stable")[:_MOST_ITEMS]
     shares = dataset.popularity[items] + 1e-3
     metric = np.atleast_2d(np.cov(retriever.table.vectors(items).T, aweights=shares, bias=True))
@@ -77,7 +112,7 @@ def encode_users(
     # A user who is dropped gets the popular items. So all are kept, if their keys leave room.
     key_bytes = section.size(KeyIndex.build([keys], [lossy]).state())
     table = allocation.Table(
-        np.vstack([np.zeros_like(queries[0]), queries]),
+        rows,
         np.append(weights.sum() * 1e-6, weights).astype(np.float32),
         metric.astype(np.float32),
         keys,

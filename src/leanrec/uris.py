@@ -4,13 +4,16 @@ import re
 from typing import NamedTuple, Self
 from urllib.parse import quote
 
+STORES = ("s3", "gs", "gcs", "abfs", "abfss", "hdfs", "viewfs")
+"""The schemes of PyArrow's own file systems."""
+
 _SCHEME = r"[A-Za-z][A-Za-z0-9+.-]+"
 # A secret may hold a slash or an at sign. Only the stores that have hosts have ports.
 _LOGIN = r"[^/:@\s]*:{}[^@]*(?:@[^/@\s]*)*"
 _NO_PORT = r"(?!\d+(?:[/?]|$))"
 _BUCKETS = ("s3", "gs", "gcs")
 _OPTIONS = re.compile(r"\?(\w+=.*)", re.DOTALL)  # any other question mark is a glob's
-_COLLAPSED = re.compile(r"^(s3|gs|gcs|abfss?|hdfs|viewfs):/(?!/)")
+_COLLAPSED = re.compile(rf"^({'|'.join(STORES)}):/(?!/)")
 _HARMLESS = {"region", "scheme", "endpoint_override", "enable_tls", "project_id", "credential_kind"}
 
 

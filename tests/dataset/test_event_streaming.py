@@ -141,12 +141,12 @@ def test_a_streamed_log_trains_and_updates_as_well_as_one_in_memory(time, monkey
     assert_allclose(*recalls, rtol=0.1)
 
 
-def test_memory_bounds_the_table_and_the_stored_users(monkeypatch, caplog):
+def test_memory_bounds_the_table_and_the_stored_users(monkeypatch, capsys):
     events = shop_log(3000, 6)
     monkeypatch.setattr(Allowance, "of", lambda _: Cramped(60_000, 800_000))
     model = leanrec.train(events, **EVENTS, time="step", epochs=1, effort="low")
     assert model.inspect()["recipe"]["dim"] == 16
-    assert "--memory holds 520 of the 3,000 users" in caplog.text
+    assert "--memory holds 520 of the 3,000 users" in capsys.readouterr().err
 
 
 def test_what_must_be_in_memory_and_is_not_is_refused():

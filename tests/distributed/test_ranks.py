@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
@@ -22,7 +23,27 @@ OPTIONS = {
 }
 
 
-def start(folder, *extra, options=OPTIONS):
+STREAMING = """
+import os, torch.distributed, leanrec
+from leanrec.dataset.memory import Allowance
+
+class Cramped(Allowance):
+    events = 1000
+    window = 4000
+
+# The ranks' machines differ: only the second has too little memory for the events.
+own = Cramped(60_000, 10**8) if os.environ["RANK"] == "1" else Allowance.of(None)
+Allowance.of = lambda _: own
+torch.distributed.init_process_group("gloo")
+run = {"distributed": True, "threads": 1}
+recipe = {"user": "user", "item": "item", "time": "step", "model": "retriever", "dim": 16}
+leanrec.train("first.parquet", **recipe, **run, epochs=4, checkpoint="state")
+leanrec.update("state", "second.parquet", **run).save("model" + os.environ["RANK"])
+torch.distributed.destroy_process_group()
+"""
+
+
+def start(folder, *extra, options=OPTIONS, program=("-m", "leanrec")):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     flags = [f"--{name}={value}" for name, value in options.items()]
@@ -31,8 +52,7 @@ def start(folder, *extra, options=OPTIONS):
         subprocess.Popen(
             [
                 sys.executable,
-                "-m",
-                "leanrec",
+                *program,
                 "train",
                 "rows",
                 *flags,
@@ -86,3 +106,20 @@ def test_two_ranks_train_a_retriever_as_well_as_one(tmp_path):
     models = leanrec.load(tmp_path / "model"), leanrec.train(earlier, **options, quiet=True)
     together, alone = (model.evaluate(later, events=earlier)["recall@10"] for model in models)
     assert together > 0.9 * alone > 0.25
+
+
+def test_two_ranks_stream_events_and_update_as_well_as_one_process(tmp_path):
+    events = shop_log(1500, 12).to_pandas().sort_values("step")
+    events[:15_000].to_parquet(first := tmp_path / "first.parquet")
+    events[15_000:16_500].to_parquet(second := tmp_path / "second.parquet")
+    for process in start(tmp_path, program=("-c", STREAMING)):
+        errors = process.communicate(timeout=300)[1]
+        assert process.returncode == 0, errors
+    with np.load(tmp_path / "state" / "run.npz") as arrays:
+        assert "bulk/50/items" in arrays
+    assert (tmp_path / "model0").read_bytes() == (tmp_path / "model1").read_bytes()
+    options = {"user": "user", "item": "item", "time": "step", "model": "retriever", "dim": 16}
+    leanrec.train(first, **options, epochs=4, checkpoint=tmp_path / "alone", quiet=True)
+    models = leanrec.load(tmp_path / "model0"), leanrec.update(tmp_path / "alone", second)
+    together, alone = (m.evaluate(events[16_500:], events=events[:16_500]) for m in models)
+    assert together["recall@10"] > 0.9 * alone["recall@10"] > 0.25

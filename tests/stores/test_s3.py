@@ -34,7 +34,7 @@ def written(table, write=pq.write_table):
 
 
 def rows_of(data, **dialect):
-    source = Source(data, [], FileOptions(**dialect), "label")
+    source = Source(data, ["label"], FileOptions(**dialect), "label")
     batches = source.batches(source.names)
     return [row for cells in batches for row in pa.table(cells).to_pylist()]
 
@@ -131,7 +131,7 @@ def test_an_export_is_written(s3, model, monkeypatch):
     assert s3.get("m.onnx") == b"the graph"
 
 
-def test_a_run_resumes_from_a_store_unless_another_has_taken_over(s3, quick, log, monkeypatch):
+def test_a_run_resumes_from_a_store_and_overwrites_no_other_run(s3, quick, log, monkeypatch):
     state = s3.uri("state")
     whole = quick(log[:2000])
 
@@ -145,13 +145,12 @@ def test_a_run_resumes_from_a_store_unless_another_has_taken_over(s3, quick, log
     with monkeypatch.context() as patch:
         patch.setattr(stages.StageCache, "save", interrupt)  # no stage is run again
         assert quick(log[:2000], checkpoint=state)._data == whole._data
-    assert s3.objects() == ["state/.leanrec-lock", "state/run.npz"]
+    assert s3.objects() == ["state/run.npz"]
 
-    before = s3.get("state/run.npz")
-    monkeypatch.setattr(stages.StageCache, "save", lambda *_: s3.put("state/.leanrec-lock", b"2"))
-    with pytest.raises(leanrec.OptionError, match="Another run has taken over"):
+    monkeypatch.setattr(stages.StageCache, "save", lambda *_: s3.put("state/run.npz", b"other"))
+    with pytest.raises(leanrec.OptionError, match="Another run has written"):
         leanrec.update(state, log[2000:4000])
-    assert s3.get("state/run.npz") == before
+    assert s3.get("state/run.npz") == b"other"
 
 
 def test_a_dropped_connection_loses_no_row(s3, model, fresh):
@@ -216,6 +215,7 @@ def test_errors_name_the_cause_and_no_credential(s3, cli, model, fresh):
         f"train {rows} --config {s3.uri('none.toml')}": "Cannot read the config",
         f"update {s3.uri('logs')} {rows} --out x": "cannot be updated",
         f"predict {m} {s3.uri('logs')} --out {s3.uri('logs/a.parquet', login='')}": "also an input",
+        f"demo --out {s3.uri('demo')}": "only a local path",
         f"inspect {m}&secret=cret9": "Unexpected query parameter",
     }.items():
         run = cli(line)

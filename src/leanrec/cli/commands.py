@@ -92,7 +92,7 @@ def demo(
     """Generate a click log and a shop's events, and train a small model on each."""
     from leanrec.cli.demo import run_demo
 
-    run_demo(rows, budget, out)
+    run_demo(rows, budget, out and Path(as_path(out)))  # which refuses a store
 
 
 @app.command()

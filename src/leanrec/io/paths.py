@@ -16,6 +16,7 @@ from leanrec.stores import (
     same_file,
     shown,
 )
+from leanrec.uris import STORES
 
 PARQUET = {".parquet", ".pq", ".parq"}
 JSON = {".jsonl", ".ndjson", ".json"}
@@ -38,7 +39,7 @@ def suffix(path: Location) -> str:
 def is_data_name(name: str) -> bool:
     """Whether the text ends as the name of a data file does, or is the path of a folder or file."""
     if isinstance(path := as_path(name), StorePath):  # an ID may be a web address
-        return path.uri.scheme not in ("http", "https")
+        return path.uri.scheme in STORES
     ends_so = name.lower().removesuffix(".gz").endswith(tuple(_DATA))
     return ends_so or (Path(name).name != name and bool(glob.glob(name)))  # noqa: PTH207
 

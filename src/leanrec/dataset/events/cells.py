@@ -63,7 +63,7 @@ def chunks_of(
 
 
 class EventCells:
-    """A log's chunks, which are spilled unless there is only one."""
+    """A log's chunks. The full ones are spilled, so a small log's only chunk is not."""
 
     def __init__(self, chunks: Iterator[Chunk], user: str, item: str, allowance: Allowance) -> None:
         self._chunks: deque[Chunk] = deque()

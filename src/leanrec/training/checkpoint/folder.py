@@ -1,7 +1,6 @@
 """The folder of `--checkpoint`: an unfinished run's stages, and then what an update needs."""
 
 import json
-import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -16,7 +15,6 @@ from leanrec.errors import ModelFileError, OptionError
 from leanrec.features.schema import Schema
 from leanrec.modelfile.config import settings
 from leanrec.options import TrainOptions
-from leanrec.storage.atomic import replacing
 from leanrec.stores import Location, StorePath
 from leanrec.training.checkpoint.events import EventWarmStart
 from leanrec.training.checkpoint.priors import prior_from, prior_state
@@ -95,14 +93,14 @@ class WarmStart:
 class Checkpoint:
     """Only rank 0 touches the folder. With no folder, nothing is kept.
 
-    A store has no locks. There, a run writes its `claim`, and the run that claimed last goes on.
+    A store has no locks. There, a run writes only if no other has written since it began.
     """
 
-    def __init__(self, folder: Location | None, world: ProcessGroup, claim: bytes = b"") -> None:
-        self._claim = claim
+    def __init__(self, folder: Location | None, world: ProcessGroup) -> None:
         self._world = world
         self._name = folder
         self._folder = folder if world.rank == 0 else None
+        self._seen = self._stamp()
         self._state: State = world.broadcast(
             (self._folder and read_state(self._folder / _RUN)) or {}
         )
@@ -118,14 +116,21 @@ class Checkpoint:
             "--checkpoint another folder, or to learn from new rows use `leanrec update`."
         )
 
+    def _stamp(self) -> object:
+        if not isinstance(self._folder, StorePath):
+            return None
+        run = self._folder / _RUN
+        return run.stamp() if run.exists() else None
+
     def _write(self, state: State) -> None:
         assert self._folder
-        if self._claim and (self._folder / _LOCK).read_bytes() != self._claim:
+        if self._stamp() != self._seen:
             raise OptionError(
-                f"Another run has taken over the checkpoint {self._name}, so this one has stopped. "
-                "Wait for that run."
+                f"Another run has written the checkpoint {self._name} since this one began. "
+                "Run this one again."
             )
         write_state(self._folder / _RUN, state)
+        self._seen = self._stamp()
 
     def check_options(self, options: TrainOptions) -> None:
         """Refuse options other than those that it began with."""
@@ -207,10 +212,8 @@ def opened(
     if folder.exists() and not folder.is_dir():
         raise OptionError(f"--checkpoint names a folder, and {folder} is a file.")
     if isinstance(folder, StorePath):
-        claim = secrets.token_hex(16).encode()
-        with replacing(folder / _LOCK) as stream:
-            stream.write(claim)
-        yield Checkpoint(folder, world, claim)
+        (folder / _RUN).check_writable()
+        yield Checkpoint(folder, world)
         return
     folder.mkdir(parents=True, exist_ok=True)
     try:

@@ -3,6 +3,8 @@
     python benchmarks/events_memory.py FOLDER [MILLIONS ...] [--flag=value ...]
 
 The logs are written to FOLDER as Parquet, unless they are there already. Flags go to `train`.
+If it chooses a half-life, an epoch has as few as a tenth of the old events. `--half-life=0` takes
+them all.
 """
 
 import json

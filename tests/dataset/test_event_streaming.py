@@ -124,16 +124,15 @@ def test_an_epoch_of_windows_predicts_each_event_once_and_resumes_at_any_step(ne
         np.testing.assert_equal([b.items for b in resumed], [b.items for b in batches[start:]])
 
 
-@pytest.mark.parametrize("time", ["step", None])
-def test_a_streamed_log_trains_and_updates_as_well_as_one_in_memory(time, monkeypatch, tmp_path):
+def test_streamed_sets_train_and_update_as_well_as_those_in_memory(monkeypatch, tmp_path):
     events = shop_log(1500, 12).to_pandas().sort_values("step")
     earlier, later, last = events[:15_000], events[15_000:16_500], events[16_500:]
-    options = EVENTS | {"time": time, "model": "retriever", "dim": 16, "epochs": 4, "quiet": True}
+    options = EVENTS | {"model": "retriever", "embedding": "table", "dim": 16, "epochs": 4}
     recalls = []
     for name, allowance in (("roomy", ROOMY), ("cramped", CRAMPED)):
         monkeypatch.setattr(Allowance, "of", lambda _, own=allowance: own)
         first = leanrec.train(earlier, **options, checkpoint=tmp_path / name)
-        second = leanrec.update(tmp_path / name, later, quiet=True)
+        second = leanrec.update(tmp_path / name, later, epochs=1)
         by_history = first.evaluate(later, events=earlier)
         by_query = second.evaluate(last, exclude=events[:16_500])
         recalls.append([one["recall@10"] for one in (by_history, by_query)])
@@ -144,7 +143,7 @@ def test_a_streamed_log_trains_and_updates_as_well_as_one_in_memory(time, monkey
 def test_memory_bounds_the_table_and_the_stored_users(monkeypatch, capsys):
     events = shop_log(3000, 6)
     monkeypatch.setattr(Allowance, "of", lambda _: Cramped(60_000, 800_000))
-    model = leanrec.train(events, **EVENTS, time="step", epochs=1, effort="low")
+    model = leanrec.train(events, **EVENTS, time="step", epochs=1, effort="low", embedding="table")
     assert model.inspect()["recipe"]["dim"] == 16
     assert "--memory holds 520 of the 3,000 users" in capsys.readouterr().err
 

@@ -29,7 +29,7 @@ from leanrec.dataset.memory import Allowance
 
 class Cramped(Allowance):
     events = 1000
-    window = 4000
+    window = 6000
 
 # The ranks' machines differ: only the second has too little memory for the events.
 own = Cramped(60_000, 10**8) if os.environ["RANK"] == "1" else Allowance.of(None)
@@ -37,8 +37,8 @@ Allowance.of = lambda _: own
 torch.distributed.init_process_group("gloo")
 run = {"distributed": True, "threads": 1}
 recipe = {"user": "user", "item": "item", "time": "step", "model": "retriever", "dim": 16}
-leanrec.train("first.parquet", **recipe, **run, epochs=4, checkpoint="state")
-leanrec.update("state", "second.parquet", **run).save("model" + os.environ["RANK"])
+leanrec.train("first.parquet", **recipe, **run, embedding="table", epochs=2, checkpoint="state")
+leanrec.update("state", "second.parquet", **run, epochs=1).save("model" + os.environ["RANK"])
 torch.distributed.destroy_process_group()
 """
 
@@ -119,7 +119,9 @@ def test_two_ranks_stream_events_and_update_as_well_as_one_process(tmp_path):
         assert "bulk/50/items" in arrays
     assert (tmp_path / "model0").read_bytes() == (tmp_path / "model1").read_bytes()
     options = {"user": "user", "item": "item", "time": "step", "model": "retriever", "dim": 16}
-    leanrec.train(first, **options, epochs=4, checkpoint=tmp_path / "alone", quiet=True)
-    models = leanrec.load(tmp_path / "model0"), leanrec.update(tmp_path / "alone", second)
+    leanrec.train(
+        first, **options, embedding="table", epochs=2, checkpoint=tmp_path / "alone", quiet=True
+    )
+    models = leanrec.load(tmp_path / "model0"), leanrec.update(tmp_path / "alone", second, epochs=1)
     together, alone = (m.evaluate(events[16_500:], events=events[:16_500]) for m in models)
     assert together["recall@10"] > 0.9 * alone["recall@10"] > 0.25

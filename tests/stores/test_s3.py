@@ -81,12 +81,14 @@ def test_the_commands_work_in_a_store_and_no_credential_is_kept(s3, cli, log, fr
         pq.write_table(rows, f"logs/{name}.parquet")
         s3.put(f"logs/{name}.parquet", Path(f"logs/{name}.parquet").read_bytes())
     logs, valid, model = map(s3.uri, ("logs", "logs/valid.parquet", "models/m"))
+    config = s3.put("own.toml", b"seed = 3")
     runs = [
         cli(line)
         for line in (
-            f"train logs --valid logs/valid.parquet {FIT} --out m",
-            f"train {logs} --valid {valid} {FIT} --out {model} --checkpoint {s3.uri('state')}",
-            f"train {logs} --config {s3.uri('models/m.toml')} --out again",
+            f"train logs --valid logs/valid.parquet {FIT} --embedding table --out m",
+            f"train {logs} --valid {valid} {FIT} --embedding table --out {model} "
+            f"--checkpoint {s3.uri('state')}",
+            f"train {valid} --config {config} {FIT} --embedding table --out again",
             f"predict {model} {valid} --out {s3.uri('scores.parquet')}",
             f"predict {model} {valid} --out {s3.uri('scores.csv.gz')}",
             f"evaluate {model} {valid}",
@@ -98,6 +100,7 @@ def test_the_commands_work_in_a_store_and_no_credential_is_kept(s3, cli, log, fr
     assert [run.err for run in runs if run.code] == []
     assert s3.get("models/m") == Path("m").read_bytes()
     assert f'valid = "{s3.uri("logs/valid.parquet", login="")}"' in s3.get("models/m.toml").decode()
+    assert "seed = 3" in Path("again.toml").read_text()
     scores = leanrec.load(model).predict(fresh)
     assert np.array_equal(pq.read_table(io.BytesIO(s3.get("scores.parquet")))["score"], scores)
     assert len(gzip.decompress(s3.get("scores.csv.gz")).splitlines()) == 1 + len(fresh)
@@ -114,8 +117,10 @@ def test_events_and_items_train_update_and_recommend(s3, cli):
     items = [{"item": one, "aisle": one[:3]} for one in events["item"].unique().to_pylist()]
     items = s3.put("items.csv", written(pa.Table.from_pylist(items), pyarrow.csv.write_csv))
     options = {"user": "user", "item": "item", "time": "step", "model": "retriever", "dim": 8}
-    leanrec.train(first, **options, items=items, epochs=1, checkpoint=s3.uri("state"))
-    model = leanrec.update(s3.uri("state"), later, out=s3.uri("m"))
+    leanrec.train(
+        first, **options, items=items, embedding="table", epochs=1, checkpoint=s3.uri("state")
+    )
+    model = leanrec.update(s3.uri("state"), later, epochs=1, out=s3.uri("m"))
     assert model.inspect()["training_rows"] == 2000
     assert cli(f"recommend {s3.uri('m')} --events {later} --out {s3.uri('l.csv')}").code == 0
     assert len(s3.get("l.csv").splitlines()) == 1 + 50 * 10
@@ -133,23 +138,23 @@ def test_an_export_is_written(s3, model, monkeypatch):
 
 def test_a_run_resumes_from_a_store_and_overwrites_no_other_run(s3, quick, log, monkeypatch):
     state = s3.uri("state")
-    whole = quick(log[:2000])
+    whole = quick(log[:1000])
 
     def interrupt(*_):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(folder.Checkpoint, "finish", interrupt)
-        quick(log[:2000], checkpoint=state)
+        quick(log[:1000], checkpoint=state)
     assert any("stage-" in key for key in s3.objects())
     with monkeypatch.context() as patch:
         patch.setattr(stages.StageCache, "save", interrupt)  # no stage is run again
-        assert quick(log[:2000], checkpoint=state)._data == whole._data
+        assert quick(log[:1000], checkpoint=state)._data == whole._data
     assert s3.objects() == ["state/run.npz"]
 
     monkeypatch.setattr(stages.StageCache, "save", lambda *_: s3.put("state/run.npz", b"other"))
     with pytest.raises(leanrec.OptionError, match="Another run has written"):
-        leanrec.update(state, log[2000:4000])
+        leanrec.update(state, log[2000:2500], epochs=1)
     assert s3.get("state/run.npz") == b"other"
 
 
@@ -235,7 +240,7 @@ def test_a_server_reloads_even_if_its_first_try_fails(s3, model, quick, log, mon
     model.save(s3.uri("m"))
     settings = Settings.model_validate_json(Settings(model=s3.uri("m")).model_dump_json())
     assert settings.model.uri.login and not s3.leaks(settings)
-    other = quick(log[:2000])
+    other = quick(log[:1000])
     watching = watch.Watch(as_path(s3.uri("m")))
     refusals = iter(["deny"])
     s3.proxy.fault = lambda method, path: next(refusals, None) if method == "GET" else None

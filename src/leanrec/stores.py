@@ -9,9 +9,7 @@ import io
 import os
 import secrets
 import shutil
-import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -262,6 +260,9 @@ class StorePath:
     @contextmanager
     def replacing(self) -> Iterator[Any]:
         """A temporary file, which becomes this object once the block has ended without an error."""
+        import tempfile
+        from concurrent.futures import ThreadPoolExecutor
+
         with tempfile.TemporaryFile(prefix="leanrec-") as spool:
             yield spool
             spool.seek(0)
@@ -307,6 +308,8 @@ def local_file(path: Location) -> Iterator[Path]:
     if isinstance(path, Path):
         yield path
         return
+    import tempfile
+
     with tempfile.TemporaryDirectory(prefix="leanrec-") as folder:
         copy = Path(folder) / "copy"
         with path.open(buffering=0) as source, copy.open("wb") as target:

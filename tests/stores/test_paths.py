@@ -7,6 +7,8 @@ from pyarrow import fs
 
 import leanrec
 from leanrec import stores
+from leanrec.modelfile.config import as_toml
+from leanrec.options import TrainOptions
 from leanrec.storage.atomic import replacing
 from leanrec.stores import as_path
 from leanrec.uris import Uri, redacted
@@ -31,6 +33,12 @@ def test_a_path_shows_no_credentials_and_survives_pathlib(given, public):
     assert as_path(path.uri.whole()).uri.whole() == path.uri.whole()
     assert redacted(f"Cannot open '{given}'.") == f"Cannot open '{public}'."
     assert str(as_path(Path(given.replace("S3", "s3")))) == public
+
+
+def test_a_saved_config_names_other_rows_without_their_credentials():
+    uri = "s3://KEY:secret@logs/a.csv"
+    text = as_toml(TrainOptions(valid=uri, items=Path(uri), join=[uri], out=uri, checkpoint=uri))
+    assert text.count('"s3://logs/a.csv"') == 3 and "secret" not in text
 
 
 def test_a_secret_reaches_the_store_escaped_once():

@@ -82,15 +82,13 @@ def test_the_commands_work_in_a_store_and_no_credential_is_kept(s3, cli, log, fr
         s3.put(f"logs/{name}.parquet", Path(f"logs/{name}.parquet").read_bytes())
     logs, valid, model = map(s3.uri, ("logs", "logs/valid.parquet", "models/m"))
     config = s3.put("own.toml", b"seed = 3")
-    ages = [{"user": one, "age": len(one)} for one in fresh["user"].unique().to_pylist()]
-    users = s3.put("users.parquet", written(pa.Table.from_pylist(ages)))
     runs = [
         cli(line)
         for line in (
             f"train logs --valid logs/valid.parquet {FIT} --embedding table --out m",
             f"train {logs} --valid {valid} {FIT} --embedding table --out {model} "
             f"--checkpoint {s3.uri('state')}",
-            f"train {valid} --config {config} --join {users} {FIT} --embedding table --out again",
+            f"train {valid} --config {config} {FIT} --embedding table --out again",
             f"predict {model} {valid} --out {s3.uri('scores.parquet')}",
             f"predict {model} {valid} --out {s3.uri('scores.csv.gz')}",
             f"evaluate {model} {valid} --out {s3.uri('quality.html')}",
@@ -103,8 +101,7 @@ def test_the_commands_work_in_a_store_and_no_credential_is_kept(s3, cli, log, fr
     assert [run.err for run in runs if run.code] == []
     assert s3.get("models/m") == Path("m").read_bytes()
     assert f'valid = "{s3.uri("logs/valid.parquet", login="")}"' in s3.get("models/m.toml").decode()
-    again = Path("again.toml").read_text()
-    assert "seed = 3" in again and "users.parquet" in again and not s3.leaks(again)
+    assert "seed = 3" in Path("again.toml").read_text()
     scores = leanrec.load(model).predict(fresh)
     assert np.array_equal(pq.read_table(io.BytesIO(s3.get("scores.parquet")))["score"], scores)
     assert len(gzip.decompress(s3.get("scores.csv.gz")).splitlines()) == 1 + len(fresh)

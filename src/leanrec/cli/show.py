@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from leanrec.results import TITLES, heading
 from leanrec.sizes import format_figure, format_size
+from leanrec.stores import Location
 
 _LISTED = 12  # columns, by importance
 
@@ -81,7 +81,7 @@ def _summary(model: Mapping[str, Any]) -> None:
     _line("Size", f"{size:,} bytes; the plain float32 model is {format_size(plain)}{ratio}")
 
 
-def trained(model: Mapping[str, Any], path: Path) -> None:
+def trained(model: Mapping[str, Any], path: Location) -> None:
     """What `train` ends with."""
     roles: dict[str, list[str]] = {}
     for name, column in model["columns"].items():
@@ -182,7 +182,7 @@ def inspection(model: Mapping[str, Any]) -> None:
     )
 
 
-def comparison(result: Mapping[str, Any], page: Path) -> None:
+def comparison(result: Mapping[str, Any], page: Location) -> None:
     """What `compare` found."""
     metric = result["metric"]
     table(

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Unpack
 
 from leanrec.distributed.group import launched
@@ -16,6 +15,7 @@ from leanrec.options import UPDATE_OPTIONS, TrainOptions
 from leanrec.pipeline.build import Built, build, rebuild
 from leanrec.progress import notes
 from leanrec.storage import outputs
+from leanrec.stores import as_path
 
 
 @usual_defaults()
@@ -55,7 +55,7 @@ def update(
     settings = TrainOptions.parse(**given)
     writes = _prepare(settings, data)
     with notes(writes and not settings.quiet):
-        return _deliver(rebuild(Path(checkpoint), data, given), settings, writes, updated=True)
+        return _deliver(rebuild(as_path(checkpoint), data, given), settings, writes, updated=True)
 
 
 def _prepare(options: TrainOptions, *inputs: Any) -> bool:

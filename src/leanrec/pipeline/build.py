@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +29,7 @@ from leanrec.pipeline import saving
 from leanrec.pipeline.retriever import train_retriever, update_retriever
 from leanrec.pipeline.saving import Saved
 from leanrec.progress import progress
+from leanrec.stores import Location
 from leanrec.training.checkpoint.events import EventWarmStart
 from leanrec.training.checkpoint.folder import Checkpoint, WarmStart, opened
 from leanrec.training.fit import Fit
@@ -96,9 +96,13 @@ def read(data: Any, options: TrainOptions, world: ProcessGroup = SINGLE, **how: 
     return dataset
 
 
-def _read_log(data: Any, options: TrainOptions, earlier: EventLog | None = None) -> EventLog:
+def _read_log(
+    data: Any, options: TrainOptions, world: ProcessGroup, earlier: EventLog | None = None
+) -> EventLog:
+    # Ranks take the same windows of events, so all of them go by the one with the least memory.
+    allowance = min(world.gather(Allowance.of(options.memory)), key=lambda own: own.table)
     with progress("Reading") as advance:
-        return read_log(data, options, Allowance.of(options.memory), advance, earlier=earlier)
+        return read_log(data, options, allowance, advance, earlier=earlier)
 
 
 def _chosen(dataset: Dataset, options: TrainOptions, run: Run) -> tuple[Saved, TrainOptions]:
@@ -176,7 +180,7 @@ def build(data: Any, options: TrainOptions) -> Built:
         options = options.model_copy(update={"user": None, "item": None, "categorical": ids})
     with _running(options) as (run, world), opened(options.checkpoint, world) as checkpoint:
         checkpoint.check_options(options)
-        log = _read_log(data, options) if _retrieves(options) else read(data, options, world)
+        log = _read_log(data, options, world) if _retrieves(options) else read(data, options, world)
         rows = log.source(world.size) if isinstance(log, EventLog) else log.source
         checkpoint.begin(rows)
         if done := checkpoint.result(rows):
@@ -235,7 +239,7 @@ def _as_before(options: TrainOptions, before: TrainOptions) -> TrainOptions:
     return options.model_copy(update={n: getattr(before, n) for n in FileOptions.model_fields})
 
 
-def rebuild(folder: Path, data: Any, changes: dict[str, Any]) -> Built:
+def rebuild(folder: Location, data: Any, changes: dict[str, Any]) -> Built:
     """The model of a finished checkpoint after learning from new rows. The checkpoint moves on."""
     with (
         _running(TrainOptions.parse(**changes, checkpoint=folder)) as (run, world),
@@ -244,7 +248,7 @@ def rebuild(folder: Path, data: Any, changes: dict[str, Any]) -> Built:
         warm_start = checkpoint.warm_start()
         options = TrainOptions.parse(**settings(warm_start.options) | changes, checkpoint=folder)
         if isinstance(warm_start, EventWarmStart):
-            log = _read_log(data, options, warm_start.log)
+            log = _read_log(data, options, world, warm_start.log)
             source = log.source(world.size)
             if built := _learned(checkpoint, source, options):
                 return built

@@ -39,6 +39,7 @@ from leanrec.runtime.evaluation import labelled_rows
 from leanrec.sizes import format_size, parse_size
 from leanrec.storage import outputs
 from leanrec.storage.atomic import replacing
+from leanrec.stores import as_path, shown
 from leanrec.training.checkpoint.stages import StageCache
 from leanrec.training.staged import Run
 
@@ -95,7 +96,7 @@ def command(data: Any, options: TrainOptions) -> str:
     dropped = [name for name in options.drop if name not in (options.fold or ())]
     given["cross"] = [list(pair) for pair in (*options.cross, *options.crossed)]
     given["ignore"] = [*options.ignore, *dropped]
-    words = ["leanrec", "train", *(map(os.fspath, patterns(data)) if patterns(data) else ["DATA"])]
+    words = ["leanrec", "train", *(map(shown, patterns(data)) if patterns(data) else ["DATA"])]
     for table in given.pop("join", ()):
         words += ["--join", table]
     for name, value in given.items():
@@ -154,7 +155,7 @@ def compare(
         raise OptionError("Give --budgets, such as 20KB,40KB.")
     each = [given.model_copy(update={"embedding": name}) for name in _names(embeddings)]
     continuous = [methods(one)[0].continuous for one in each]
-    if page := Path(out) if out else None:
+    if page := as_path(out) if out else None:
         with extra("report"):
             from leanrec.pages.comparison import render
         if page.suffix.lower() == ".json":

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Unpack, cast
 
 import numpy as np
@@ -28,6 +27,7 @@ from leanrec.runtime.novelty import SIZEABLE, NewColumns, warn_of_new_columns, w
 from leanrec.runtime.slices import Slicer, as_time
 from leanrec.storage import outputs
 from leanrec.storage.atomic import replacing
+from leanrec.stores import as_path
 
 
 class Scorer:
@@ -206,7 +206,7 @@ class Scorer:
         if not self._schema.labels:
             raise OptionError("The export of a model of events only scores. Use the model file.")
         if out:
-            check_output(Path(out), rows)
+            check_output(as_path(out), rows)
             outputs.check_replaces(out, outputs.PAGE)
             with extra("report"):
                 from leanrec.pages.quality import render

@@ -1,10 +1,9 @@
 """The folder of `--checkpoint`: an unfinished run's stages, and then what an update needs."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,12 +17,14 @@ from leanrec.features.schema import Schema
 from leanrec.modelfile.config import settings
 from leanrec.modelfile.migration import schema_of_version_1
 from leanrec.options import TrainOptions
+from leanrec.stores import Location, StorePath
 from leanrec.training.checkpoint.events import EventWarmStart
 from leanrec.training.checkpoint.priors import prior_from, prior_state
 from leanrec.training.checkpoint.stages import (
     StageCache,
     State,
     read_state,
+    stored_arrays,
     within,
     write_state,
 )
@@ -105,11 +106,16 @@ class WarmStart:
 
 
 class Checkpoint:
-    """Only rank 0 touches the folder. With no folder, nothing is kept."""
+    """Only rank 0 touches the folder. With no folder, nothing is kept.
 
-    def __init__(self, folder: Path | None, world: ProcessGroup) -> None:
+    A store has no locks. There, a run writes only if no other has written since it began.
+    """
+
+    def __init__(self, folder: Location | None, world: ProcessGroup) -> None:
+        self._world = world
         self._name = folder
         self._folder = folder if world.rank == 0 else None
+        self._seen = self._stamp()
         self._state: State = world.broadcast(
             (self._folder and read_state(self._folder / _RUN)) or {}
         )
@@ -124,6 +130,22 @@ class Checkpoint:
             f"The checkpoint {self._name} is of a run with {cause}. Run that command again, give "
             "--checkpoint another folder, or to learn from new rows use `leanrec update`."
         )
+
+    def _stamp(self) -> object:
+        if not isinstance(self._folder, StorePath):
+            return None
+        run = self._folder / _RUN
+        return run.stamp() if run.exists() else None
+
+    def _write(self, state: State) -> None:
+        assert self._folder
+        if self._stamp() != self._seen:
+            raise OptionError(
+                f"Another run has written the checkpoint {self._name} since this one began. "
+                "Run this one again."
+            )
+        write_state(self._folder / _RUN, state)
+        self._seen = self._stamp()
 
     def check_options(self, options: TrainOptions) -> None:
         """Refuse options other than those that it began with."""
@@ -142,7 +164,7 @@ class Checkpoint:
         if self._notes.setdefault("data", data) != data:
             raise self._refuse("other rows, or another number of ranks")
         if self._folder and not self._state:
-            write_state(self._folder / _RUN, {"notes": self._notes | {"version": VERSION}})
+            self._write({"notes": self._notes | {"version": VERSION}})
 
     def stage_cache(self, data: str) -> StageCache:
         """For training on the rows that `data` names, from where the checkpoint stands."""
@@ -157,7 +179,13 @@ class Checkpoint:
     def warm_start(self) -> WarmStart | EventWarmStart:
         """Raises OptionError if there is nothing to update."""
         if "events" in self._notes:
-            return EventWarmStart.from_state(self._state)
+            with ExitStack() as stack:
+                arrays: Mapping[str, Any] = {}
+                if self._folder:
+                    arrays = stack.enter_context(stored_arrays(self._folder / _RUN))
+                return EventWarmStart.from_state(
+                    self._state, lambda name: self._world.broadcast(arrays.get(name, np.empty(0)))
+                )
         if "lesson" not in self._notes:
             why = "its run has not finished. Run the same `leanrec train` again"
             why = self._notes.get("why_not", why)
@@ -182,20 +210,26 @@ class Checkpoint:
         )
         state["notes"] |= {"version": VERSION, "given": self._notes["given"], "data": data}
         state["notes"] |= {"chosen": settings(options)}
-        write_state(self._folder / _RUN, state | {"model": np.frombuffer(model, np.uint8)})
+        self._write(state | {"model": np.frombuffer(model, np.uint8)})
         for pattern in (f"stage-{'[0-9a-f]' * 20}.npz", ".stage-*.npz.*.tmp", f".{_RUN}.*.tmp"):
             for path in self._folder.glob(pattern):
                 path.unlink()
 
 
 @contextmanager
-def opened(folder: Path | None, world: ProcessGroup, create: bool = True) -> Iterator[Checkpoint]:
+def opened(
+    folder: Location | None, world: ProcessGroup, create: bool = True
+) -> Iterator[Checkpoint]:
     """The checkpoint in `folder`, which no other run can open meanwhile."""
     if folder is None or world.rank or not (create or (folder / _RUN).exists()):
         yield Checkpoint(folder, world)
         return
     if folder.exists() and not folder.is_dir():
         raise OptionError(f"--checkpoint names a folder, and {folder} is a file.")
+    if isinstance(folder, StorePath):
+        (folder / _RUN).check_writable()
+        yield Checkpoint(folder, world)
+        return
     folder.mkdir(parents=True, exist_ok=True)
     try:
         held = FileLock(folder / _LOCK).acquire(timeout=0)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +18,15 @@ _CONTEXT_COLUMNS = 16
 _MOST_COUNTERS = 3
 _LEAST_GAIN = 0.01  # of the loss
 _MANY_IDS = 200
+_RUNS = 6
 _NO_USE = 0.5  # nats, over all the validation rows
+
+
+class Useless(NamedTuple):
+    """Columns to drop, and how much lower choosing them makes the validation loss look."""
+
+    columns: tuple[str, ...] = ()
+    flattery: float = 0
 
 
 class Proposals:
@@ -57,24 +66,23 @@ class Proposals:
         )
         return self._dataset.world.broadcast(tuple(found))
 
-    def useless(
-        self, schema: Schema, rises: np.ndarray, kept: Sequence[str], slack: float
-    ) -> tuple[str, ...]:
+    def useless(self, schema: Schema, rises: np.ndarray, kept: Sequence[str]) -> Useless:
         """The columns without which the validation loss would be no higher, `kept` aside.
 
         `rises` is as `Fit.ablations` gives it. Some of many weak columns always look useless by
-        chance. So none is named unless those chosen on half of the rows are useless on the other,
-        to within the `slack` in the mean loss.
+        chance. How much that flatters shows when they are chosen on half of the rows, and tried on
+        the other. Neighbouring rows are often alike, so a half is a few long runs.
         """
         names = [name for name in schema.names if name not in kept]
-        own = np.array([[field.columns == (name,) for field in schema.fields] for name in names])
-        halves = own.reshape(len(names), len(rises)) @ np.add.reduceat(
-            rises, [0, rises.shape[1] // 2], 1
-        )
-        harm = np.sum(halves[:, ::-1][halves < _NO_USE / 2])
-        chosen = [name for name, rise in zip(names, halves.sum(1), strict=True) if rise < _NO_USE]
-        is_sound = harm < slack * rises.shape[1] and len(chosen) < len(schema.names)
-        return self._dataset.world.broadcast(tuple(chosen) if is_sound else ())
+        fields = [[field.columns == (name,) for field in schema.fields] for name in names]
+        by_column = np.reshape(fields, (len(names), len(rises)))
+        in_first = np.arange(rises.shape[1]) * _RUNS // rises.shape[1] % 2 == 0
+        halves = by_column @ np.column_stack([rises @ in_first, rises @ ~in_first])
+        whole = halves.sum(1)
+        chosen = tuple(name for name, rise in zip(names, whole, strict=True) if rise < _NO_USE)
+        flattery = np.sum(halves[:, ::-1][halves < _NO_USE / 2]) - whole[whole < _NO_USE].sum()
+        found = Useless(chosen, max(float(flattery), 0) / rises.shape[1])
+        return self._dataset.world.broadcast(found if len(chosen) < len(schema.names) else Useless())
 
     def _combinations(self) -> list[tuple[str, ...]]:
         """Pairs of the largest columns and, for each of the top two, its whole context."""

@@ -66,7 +66,7 @@ class Trial:
     unpacked: float
     number: int
     cost: float
-    """What the search lowers: the loss, or 1 less the GAUC."""
+    """What the search lowers: 1 less the GAUC, or the loss without what flatters it."""
 
     @property
     def loss(self) -> float:
@@ -101,6 +101,7 @@ class Search:
         self._changes_features = is_auto and not dataset.catalogue
         self._may_skip_packing = may_skip_packing
         self._packs_all = True
+        self._flattery: dict[tuple[str, ...], float] = {}
         self.raws: list[np.ndarray] = []
         """Each trial's raw outputs, on the validation rows."""
         self.costs: list[np.ndarray] = []
@@ -113,7 +114,8 @@ class Search:
     def trial(self, options: TrainOptions, bar: float = math.inf) -> Trial:
         """Fit the options, unless and until that shows no hope of a cost below `bar`."""
         by_gauc = options.metric == "gauc"
-        bar = math.inf if by_gauc else bar  # a learning curve says nothing of that
+        flattery = self._flattery.get(options.drop, 0)
+        bar = math.inf if by_gauc else bar - flattery  # a learning curve says nothing of a GAUC
         dataset = variants.variant(self._dataset, options, variants.counts(self._dataset, options))
         found = plan(dataset, options)
         fit = Fit(dataset, found.recipe, found.budgets, self._run)
@@ -126,7 +128,7 @@ class Search:
             self._packs_all = fit.loss > unpacked * (1 + _LOOSE)
         self.raws.append(fit.valid_raw())
         self.costs.append(row_costs(dataset.objective, dataset.valid, self.raws[-1]))
-        cost = float(self.costs[-1].mean()) if by_gauc else fit.loss
+        cost = float(self.costs[-1].mean()) if by_gauc else fit.loss + flattery
         return Trial(found.settle(options), found, fit, unpacked, len(self.raws) - 1, cost)
 
     def _better(self, best: Trial, cheaper: bool = False, **changes: Any) -> Trial:
@@ -194,11 +196,13 @@ class Search:
                 best = self._better(best, cheaper=True, counter=counters[:1])
         return best
 
-    def _without(self, best: Trial, names: tuple[str, ...]) -> Trial:
+    def _without(self, best: Trial, names: tuple[str, ...], flattery: float = 0) -> Trial:
         if not names or self._given.drop:
             return best
         _log.info("Trying without %s.", ", ".join(names))
-        return self._better(best, cheaper=True, drop=best.options.drop + names)
+        dropped = best.options.drop + names
+        self._flattery[dropped] = self._flattery.get(best.options.drop, 0) + flattery
+        return self._better(best, cheaper=True, drop=dropped)
 
     def _drop_redundant(self, best: Trial) -> Trial:
         kept = [*_named(self._dataset, best.options), *self._dataset.schema.joined]
@@ -209,8 +213,9 @@ class Search:
         for _ in range(min(self._effort.steps, _DROPS)):
             before = best.number
             schema = best.fit.dataset.schema
-            useless = self._proposals.useless(schema, best.fit.ablations(), kept, _TIE * best.loss)
-            best = self._without(best, useless)
+            useless = self._proposals.useless(schema, best.fit.ablations(), kept)
+            if useless.flattery < _WITHIN_REACH * best.loss:
+                best = self._without(best, *useless)
             if best.number == before:
                 break
         return best

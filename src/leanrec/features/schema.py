@@ -15,7 +15,7 @@ from leanrec.features.counters import Counters
 from leanrec.features.examples import Examples, Layout, Ragged
 from leanrec.features.fields import field_keys
 from leanrec.features.labels import MAX_LABELS, Label
-from leanrec.kernels.ids.buckets import bucket_keys
+from leanrec.kernels.ids.buckets import bucket_keys, positions
 from leanrec.options import FileOptions
 
 Role = Literal["categorical", "numeric", "list", "time"]
@@ -77,7 +77,7 @@ class Column(BaseModel):
 
     def continuous(self, values: np.ndarray) -> np.ndarray:
         """Each number's place among the edges, from -1 to 1, which no outlier can stretch."""
-        return np.nan_to_num(np.interp(values, self.edges, np.linspace(-1, 1, len(self.edges))))
+        return positions(np.require(values, float, ["C", "W"]), np.array(self.edges, float))
 
     def items(self, cells: pa.Array) -> tuple[pa.Array, np.ndarray]:
         """A list column's items, and each list's length."""

@@ -6,6 +6,8 @@ of a matrix that adds those inputs to the first layer, and `readout` that of the
 for several outputs. The first two weights are each output's bias and scale.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from leanrec.kernels.compiler.simd import WIDE
@@ -16,16 +18,21 @@ from leanrec.storage.section import expect
 from leanrec.storage.weights import unpack_weights
 
 
-def _tiled(matrix: np.ndarray, bias: np.ndarray) -> np.ndarray:
-    lines = np.pad(np.vstack([bias, matrix.T]), ((0, 0), (0, -len(bias) % WIDE)))
-    return lines.reshape(len(lines), -1, WIDE).transpose(1, 0, 2).ravel()
+def _tiled(matrix: np.ndarray, bias: np.ndarray, wide: int) -> np.ndarray:
+    lines = np.pad(np.vstack([bias, matrix.T]), ((0, 0), (0, -len(bias) % wide)))
+    return lines.reshape(len(lines), -1, wide).transpose(1, 0, 2).ravel()
 
 
-def kernel_head(model: ModelFile) -> Head | None:
-    """The head, if the backbone is a simple sum. Raises ValueError unless it suits the fields."""
+def kernel_head(
+    model: ModelFile, wide: int = WIDE, weights: Sequence[np.ndarray] = ()
+) -> Head | None:
+    """The head, if the backbone is a simple sum. Raises ValueError unless it suits the fields.
+
+    It is for kernels whose vectors are `wide`. Other `weights` are laid out in place of the file's.
+    """
     if (terms := model.dense.get("sum")) is None:
         return None
-    weights = unpack_weights(model.dense, model.dense["shapes"])
+    weights = weights or unpack_weights(model.dense, model.dense["shapes"])
     outputs = model.objective.outputs
     bias, scale = (expect(weight, "f4", outputs).astype(float) for weight in weights[:2])
     readout = NO_READOUT
@@ -49,7 +56,7 @@ def kernel_head(model: ModelFile) -> Head | None:
         or not all(matrix.size for matrix, _ in layers)
     ):
         raise ValueError("weights that do not match the columns")
-    hidden = [_tiled(*layer) for layer in layers[:-1]]
+    hidden = [_tiled(*layer, wide) for layer in layers[:-1]]
     last = [part.ravel() for layer in layers[-1:] for part in layer]
     return Head(
         dim,

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leanrec.kernels.forward.codes import CODE_BITS, CODE_STEP, hash_buckets, hash_levels
-from leanrec.kernels.ids.hashing import PRIMES, mixed
+from leanrec.kernels.forward.codes import CODE_BITS, CODE_STEP, hash_buckets, hash_family, hash_levels
+from leanrec.kernels.ids.hashing import PRIMES
 from leanrec.ops.tensors import array, empty, use_kernels
 
 _P2, _P3 = (int(prime.view(np.int64)) for prime in PRIMES[1:3])  # int64 products wrap, as they must
@@ -13,9 +13,7 @@ _P2, _P3 = (int(prime.view(np.int64)) for prime in PRIMES[1:3])  # int64 product
 
 def family(count: int, seed: int) -> Tensor:
     """int64 `[2, count]`: the odd multiplier and the addend of each of `count` hashes."""
-    start = mixed(np.array([seed + 1], np.int64)).view(np.int64)
-    numbers = mixed(start + np.arange(2 * count)).view(np.int64)
-    return torch.from_numpy(np.array([numbers[::2] | 1, numbers[1::2]]))
+    return torch.from_numpy(hash_family(count, seed))
 
 
 def _top(values: Tensor, bits: int) -> Tensor:

@@ -9,11 +9,8 @@ from leanrec.features.examples import Ragged
 from leanrec.kernels.compiler.jit import thread_count
 from leanrec.kernels.compiler.simd import LANES
 from leanrec.kernels.forward import top_k
+from leanrec.kernels.forward.items import load_items, round_queries, store_items
 from leanrec.kernels.forward.top_k import Queries
-
-ITEM_UNIT = 127
-QUERY_UNIT = 8191
-"""What a vector's largest weight is rounded to. The products' sum then fits in 32 bits."""
 
 _CHUNK = 4096 * LANES  # items that are held as floats at once
 _SMALL = 500_000  # products, which one thread has done before another wakes
@@ -27,14 +24,6 @@ class Best(NamedTuple):
     scores: np.ndarray
     leads: np.ndarray
     """For each mark, the items that score less than it, less those that score more."""
-
-
-def _rounded(vectors: np.ndarray, unit: int, dtype: type) -> tuple[np.ndarray, np.ndarray]:
-    """Whole numbers in an even number of columns, and the scale of each row."""
-    scales = np.abs(vectors).max(1, initial=1e-20) / np.float32(unit)
-    codes: np.ndarray = np.zeros((len(vectors), vectors.shape[1] + vectors.shape[1] % 2), dtype)
-    codes[:, : vectors.shape[1]] = np.rint(vectors / scales[:, None])
-    return codes, scales
 
 
 def no_lists(count: int) -> Ragged:
@@ -53,16 +42,15 @@ class ItemTable:
         self._tiles = top_k.Tiles(
             np.zeros((tiles, pairs, LANES, 2), np.int8), np.zeros(tiles * LANES, np.float32)
         )
-        self._pairs = self._tiles.codes.view(np.int16)[..., 0]
         for first in range(0, count, _CHUNK):
             items = np.arange(first, min(first + _CHUNK, count))
-            codes, self._tiles.scales[items] = _rounded(read(items), ITEM_UNIT, np.int8)
-            self._pairs[items // LANES, :, items % LANES] = codes.view(np.int16)
+            store_items(np.ascontiguousarray(read(items), np.float32), first, self._tiles)
 
     def vectors(self, items: np.ndarray) -> np.ndarray:
         """float32 `[len(items), dim]`"""
-        codes = np.ascontiguousarray(self._pairs[items // LANES, :, items % LANES]).view(np.int8)
-        return codes[:, : self.dim] * self._tiles.scales[items, None]
+        out = np.empty((len(items), self.dim), np.float32)
+        load_items(self._tiles, items.astype(np.int64), out)
+        return out
 
     def padded(self, biases: np.ndarray) -> np.ndarray:
         """`[lines, items]`, as queries take it."""
@@ -72,7 +60,9 @@ class ItemTable:
 
     def queries(self, vectors: np.ndarray, lines: np.ndarray, biases: np.ndarray) -> Queries:
         """Each adds its line of the `padded` biases to its dot products."""
-        codes, scales = _rounded(vectors, QUERY_UNIT, np.int16)
+        codes = np.zeros((len(vectors), self.dim + self.dim % 2), np.int16)
+        scales = np.empty(len(vectors), np.float32)
+        round_queries(np.ascontiguousarray(vectors, np.float32), codes, scales)
         return Queries(codes.view(np.int32), scales, lines.astype(np.int64), biases)
 
     def query_vectors(self, queries: Queries) -> np.ndarray:

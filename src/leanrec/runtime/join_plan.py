@@ -5,12 +5,11 @@ import numpy as np
 from leanrec.features.examples import Ragged
 from leanrec.features.rows import RowReader
 from leanrec.kernels.forward.joins import JOINED, JoinPlan
-from leanrec.kernels.ids.find import IndexTables
 from leanrec.modelfile.contents import ModelFile
 from leanrec.storage.keyindex import KeyIndex
 
 
-def join_plan(model: ModelFile) -> tuple[JoinPlan, IndexTables]:
+def join_plan(model: ModelFile) -> tuple[JoinPlan, KeyIndex]:
     """For the columns in the order in which a `RowReader` gives them, and the index of all keys."""
     reader = RowReader(model.schema)
     ids = [column.name for column in reader.ids]
@@ -41,4 +40,4 @@ def join_plan(model: ModelFile) -> tuple[JoinPlan, IndexTables]:
         np.concatenate(floats),
         sum(int(np.diff(one.offsets).max(initial=0)) for one in lists),
     )
-    return plan, index.tables
+    return plan, index

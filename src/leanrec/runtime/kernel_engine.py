@@ -1,4 +1,4 @@
-"""Scoring with kernels alone, for one packed table under a backbone that is a simple sum.
+"""Scoring with kernels alone, for a packed table or `dhe` under a backbone that is a simple sum.
 
 A batch goes through the kernels a step at a time, on all threads. A few plain rows take two calls
 that do the same arithmetic in the same order, so both ways give the same digits.
@@ -20,16 +20,16 @@ from leanrec.kernels.forward.joins import join_cells
 from leanrec.kernels.ids.distinct import distinct_arrays
 from leanrec.modelfile.contents import ModelFile
 from leanrec.modelfile.head import kernel_head
+from leanrec.modelfile.layers import has_kernels
 from leanrec.runtime.engine import FileEngine
 from leanrec.runtime.join_plan import join_plan
-from leanrec.runtime.rows import list_means, packed_means
+from leanrec.runtime.rows import KeyVectors, list_means, packed_means
 
-_TABLE_LAYERS = ("TableEmbedding", "LocalEmbedding")
 _BATCH = 32_768
 _FEW_ROWS = 512
 
 
-def _field_plan(model: ModelFile) -> plain_rows.FieldPlan:
+def field_plan(model: ModelFile) -> plain_rows.FieldPlan:
     """For the columns in the order in which a `RowReader` gives them."""
     schema = model.schema
     reader = RowReader(schema)
@@ -68,9 +68,9 @@ class KernelEngine(FileEngine):
         self._shaped = model.objective.shaped
         self._layout = model.schema.layout
         self._index = model.embedders[0].index
-        self._table = model.embedders[0].tables["table"]
-        if self._table.shape != (self._index.rows, model.width):
-            raise ValueError("a table of the wrong shape")
+        self._of_keys = KeyVectors(model)
+        self._table = None if model.side or self._of_keys.decoder else self._of_keys.table
+        """Given if a key's row is all that its vector depends on."""
         self._indexes = self._index.tables, (model.counters or model.embedders[0]).index.tables
         self._joins = join_plan(model) if model.side_tables else None
         self._uncounted = np.zeros((2, len(self._layout.vocabs)), np.int64)
@@ -78,24 +78,25 @@ class KernelEngine(FileEngine):
     @classmethod
     def of(cls, model: ModelFile) -> Self | None:
         """The engine, if it can run the model. Raises ValueError if the file is inconsistent."""
-        if len(model.embedders) > 1 or model.embedders[0].kind not in _TABLE_LAYERS:
+        if not has_kernels(model):
             return None
         head = kernel_head(model)
         return cls(model, head) if head else None
 
     def embed(self, keys: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        vectors = self._table.read(self._index.find(keys, starts))
+        side = None
         if self.model.catalogue and self.model.side:
             items = slice(starts[ITEM], starts[ITEM + 1])
             features = self.model.catalogue.features_of(keys[items])
-            vectors[items] += packed_means(self.model.side, features)
-        return vectors
+            side = np.zeros((len(keys), self.model.width), np.float32)
+            side[items] = packed_means(self.model.side, features)
+        return self._of_keys(keys, starts, side)
 
     def _vectors(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         """The batch's distinct vectors, and each ID's place among them."""
         bounds = batch.starts[self._layout.first_fields]
         keys, starts, places = distinct_arrays(batch.ids, bounds, Workspace())
-        if self.model.side:
+        if self._table is None:
             return self.embed(keys, starts), places
         # Most rare keys share an unseen row, so there are fewer distinct rows than keys.
         rows, _, shared = distinct_arrays(self._index.find(keys, starts), starts, Workspace())
@@ -123,17 +124,17 @@ class KernelEngine(FileEngine):
         return self._shaped(np.concatenate([nothing, *parts]))
 
     @cached_property
-    def _plan(self) -> plain_rows.FieldPlan | None:
-        """None for a model that reads more than its fields' rows."""
-        return None if self.model.side or self._layout.numbers else _field_plan(self.model)
+    def _plan(self) -> plain_rows.FieldPlan:
+        return field_plan(self.model)
 
     def raw_of_plain(
         self, rows: PlainRows, reader: RowReader, unseen: np.ndarray | None
     ) -> np.ndarray:
-        if rows.size > _FEW_ROWS or self._plan is None:
+        if rows.size > _FEW_ROWS or self._table is None or self._layout.numbers:
             return super().raw_of_plain(rows, reader, unseen)
         if self._joins:
-            keys, ends, numbers = join_cells(*rows, *self._joins)
+            plan, index = self._joins
+            keys, ends, numbers = join_cells(None, *rows, plan, index.tables)
             rows = PlainRows(keys, ends, numbers, rows.size)
         counts = self._uncounted if unseen is None else unseen
         found, places, bounds = plain_rows.table_rows(

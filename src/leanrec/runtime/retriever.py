@@ -8,21 +8,24 @@ import numpy as np
 from leanrec.features.catalogue import USER, Catalogue
 from leanrec.features.examples import Ragged
 from leanrec.features.schema import Inputs
+from leanrec.kernels.forward.items import encode
 from leanrec.kernels.forward.top_k import Queries
 from leanrec.kernels.forward.views import Sequences, pool_views
 from leanrec.kernels.ids.hashing import MISSING
 from leanrec.modelfile.contents import ModelFile, StoredEmbedder
 from leanrec.modelfile.encoder import Encoder
+from leanrec.modelfile.layers import has_kernels, kernel_layers
 from leanrec.runtime.engine import FileEngine
 from leanrec.runtime.item_table import ItemTable
 from leanrec.runtime.ranking import Askers, Ranker
-from leanrec.runtime.rows import Linear, packed_means, unit_vectors
+from leanrec.runtime.rows import KeyVectors, packed_means, unit_vectors
 
 ItemRows = Callable[[np.ndarray], np.ndarray]
 """From item numbers to float32 rows: a vector of any length, and then a bias."""
 
 _OWN, _POPULAR = range(2)  # the lines of the biases
 _FEW_EVENTS = 2000
+_FEW_QUERIES = 256
 
 
 class Retriever(Ranker):
@@ -48,8 +51,7 @@ class Retriever(Ranker):
 
         self.table = self.directions = ItemTable(len(popular), encoder.dim, vectors)
         self._biases = self.table.padded(biases)
-        self._linear, *self._tower = (Linear(w) for w in encoder.weights if w.ndim == 2)
-        self._tower_biases = [weight for weight in encoder.weights if weight.ndim == 1]
+        self._layers = kernel_layers(encoder.weights)
 
     def _as_read(self, histories: Ragged) -> Ragged:
         if self.ordered:
@@ -72,12 +74,9 @@ class Retriever(Ranker):
         pooling = sequences, encoder.decays, views, scales
         pool_views(self.table.vectors(used), *pooling, few=len(items) < _FEW_EVENTS)
         values = views.reshape(count, len(encoder.decays) * encoder.dim)
-        directions = self._linear(values)
-        if self._tower:
-            for layer, bias in zip(self._tower[:-1], self._tower_biases, strict=True):
-                values = np.maximum(layer(values) + bias, 0)
-            directions = directions + self._tower[-1](values)
-        return np.float32(encoder.scale) * unit_vectors(directions, encoder.dim)
+        queries = np.empty((count, encoder.dim), np.float32)
+        encode(self._layers, encoder.scale, values, queries, few=count < _FEW_QUERIES)
+        return queries
 
     def _user_rows(self, users: np.ndarray) -> np.ndarray:
         return self._users.index.find_in(0, users) if self._users else np.zeros(len(users), int)
@@ -111,19 +110,16 @@ class Retriever(Ranker):
 
 
 def table_rows(model: ModelFile) -> ItemRows | None:
-    """The items' rows, if they are those of one packed table, which needs no PyTorch."""
-    (embedder,) = model.embedders
-    if embedder.kind != "TableEmbedding":
+    """The items' rows, if kernels can make them, which needs no PyTorch."""
+    if not has_kernels(model):
         return None
-    table = embedder.tables["table"]
-    if table.shape != (embedder.index.rows, model.width):
-        raise ValueError("a table of the wrong shape")
+    of_keys = KeyVectors(model)
 
     def rows(items: np.ndarray) -> np.ndarray:
-        found = table.read(embedder.index.find_in(0, items))
+        side = None
         if model.side and model.catalogue and model.catalogue.features:
-            found += packed_means(model.side, model.catalogue.features.take(items))
-        return found
+            side = packed_means(model.side, model.catalogue.features.take(items))
+        return of_keys(items, np.array([0, len(items)]), side)
 
     return rows
 

@@ -5,6 +5,7 @@ from typing import ClassVar, Literal, Self
 import numpy as np
 
 from leanrec.host.registry import register
+from leanrec.kernels.forward.uniform import decode_rows
 from leanrec.storage.section import Tree, blank, expect
 
 Bits = Literal[8, 16, 32]
@@ -62,10 +63,12 @@ class UniformRows(PackedRows, kind="uniform"):
         return {"values": blank(_DTYPES[bits], rows, width), **scale}
 
     def read(self, rows: np.ndarray, alone: bool = False) -> np.ndarray:
-        values = self.arrays["values"].take(rows, 0)
-        if "scale" in self.arrays:
-            return values * self.arrays["scale"]
-        return values.astype(np.float32, copy=False)
+        values = self.arrays["values"]
+        if "scale" not in self.arrays:
+            return values.take(rows, 0).astype(np.float32, copy=False)
+        out = np.empty((len(rows), self.shape[1]), np.float32)
+        decode_rows(values.take(rows, 0).ravel(), self.arrays["scale"], np.arange(len(rows)), out)
+        return out
 
     def state(self) -> Tree:
         return dict(self.arrays)

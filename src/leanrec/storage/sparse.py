@@ -4,7 +4,7 @@ from typing import Self
 
 import numpy as np
 
-from leanrec.kernels.forward.sparse import decode
+from leanrec.kernels.forward.sparse import decode, row_starts
 from leanrec.storage.packed import Bits, PackedRows, UniformRows
 from leanrec.storage.section import Tree, blank, expect
 
@@ -21,12 +21,13 @@ class SparseRows(PackedRows, kind="sparse"):
         self, width: int, mask: np.ndarray, values: np.ndarray, scale: np.ndarray | None = None
     ) -> None:
         self.shape = len(expect(mask, "u1", -1, (width + 7) // 8)), width
-        ends = np.cumsum(np.bitwise_count(mask).sum(1, dtype=np.int64))
+        starts = np.empty(len(mask), np.int32)
+        kept = row_starts(mask, starts)
         coded = values.dtype.kind != "f"
-        self._dtype = expect(values, "i1" if coded else values.dtype.str, int(ends[-1])).dtype
+        self._dtype = expect(values, "i1" if coded else values.dtype.str, kept).dtype
         self.arrays = {
             "mask": mask,
-            "starts": np.r_[0, ends[:-1]].astype(np.int32),
+            "starts": starts,
             # A zero in front serves every pruned weight. Kernels have no float16.
             "values": np.insert(values if coded else values.astype(np.float32), 0, 0),
             "scale": expect(scale, "f4", width) if coded else np.ones(width, np.float32),
@@ -46,7 +47,7 @@ class SparseRows(PackedRows, kind="sparse"):
 
     def read(self, rows: np.ndarray, alone: bool = False) -> np.ndarray:
         out = np.empty((len(rows), self.shape[1]), np.float32)
-        decode(*self.arrays.values(), rows, out, few=alone)
+        decode(tuple(self.arrays.values()), rows, out, few=alone)
         return out
 
     def state(self) -> Tree:

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from leanrec.kernels.forward.tiers import BLOCK, decode
+from leanrec.kernels.forward.tiers import BLOCK, block_offsets, decode
 from leanrec.kernels.ids import bits as packing
 from leanrec.storage.packed import PackedRows
 from leanrec.storage.section import Tree, blank, expect
@@ -85,8 +85,8 @@ class TieredRows(PackedRows, kind="tiered"):
         if (np.maximum.reduceat(tiers, firsts[:-1, 0]) >= kinds).any():
             raise ValueError("a row in a tier that does not exist")
         sizes = bits.sum(1, dtype=np.int64)
-        ends = np.r_[0, np.cumsum(sizes[np.repeat(firsts[:-1, 1], rows) + tiers])]
-        expect(codes, "u1", (int(ends[-1]) + 7) // 8)
+        offsets = np.empty(firsts[-1, 2], np.int64)
+        expect(codes, "u1", (block_offsets(tiers, firsts, sizes, offsets) + 7) // 8)
 
         all_steps = np.zeros(bits.shape, np.float32)
         all_steps[bits > 0] = step_sizes(expect(steps, "u1", int(np.count_nonzero(bits))))
@@ -96,13 +96,10 @@ class TieredRows(PackedRows, kind="tiered"):
             if len(frame):
                 centre[group] = frame[0]
                 basis[group, : len(frame) - 1] = frame[1:]
-        offsets = [
-            ends[start : start + count : BLOCK] for start, count in np.c_[firsts[:-1, 0], rows]
-        ]
         self.arrays = {
             "words": packing.as_words(codes).view(np.int64),  # the codes, row after row
             "tiers": tiers,  # each row's, counted within its group
-            "offsets": np.concatenate(offsets),  # where a block of a group's rows starts in `words`
+            "offsets": offsets,  # where a block of a group's rows starts in `words`
             "groups": firsts,  # each group's first row, first tier and first block
             "bits": bits.astype(np.int64),  # [tiers, width]
             "sizes": sizes,  # the bits in a row of each tier
@@ -135,7 +132,7 @@ class TieredRows(PackedRows, kind="tiered"):
 
     def read(self, rows: np.ndarray, alone: bool = False) -> np.ndarray:
         out = np.empty((len(rows), self.shape[1]), np.float32)
-        decode(*self.arrays.values(), rows, out, few=alone)
+        decode(tuple(self.arrays.values()), rows, out, few=alone)
         return out
 
     def state(self) -> Tree:

@@ -58,10 +58,11 @@ def pack_weights(weights: Sequence[np.ndarray], bits: Bits) -> Tree:
     return template | {"codes": np.concatenate(codes), "floats": np.concatenate(floats)}
 
 
-def unpack_weights(state: Tree, shapes: Shapes) -> list[np.ndarray]:
-    """The float32 weights that `state` holds. Raises ValueError unless they have these shapes.
+def weight_factors(state: Tree, shapes: Shapes) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Each weight as whole numbers and scales, whose product it is. Both are float32 of its shape.
 
-    A state of format version 1 does not say what its own are.
+    Raises ValueError unless the weights have these shapes. A state of format version 1 does not
+    say what its own are.
     """
     template = weights_template(shapes, state["bits"])
     if state.get("shapes", template["shapes"]) != template["shapes"]:
@@ -70,13 +71,19 @@ def unpack_weights(state: Tree, shapes: Shapes) -> list[np.ndarray]:
         expect(state[name], template[name].dtype, len(template[name])).astype(np.float32)
         for name in ("codes", "floats")
     )
-    weights = []
+    factors = []
     for shape in shapes:
         if is_coded(shape, state["bits"]):
             largest, floats = np.split(floats, [shape[0]])
-            values, codes = np.split(codes, [math.prod(shape)])
-            values = values.reshape(len(largest), -1) * (largest / np.float32(SCALE_UNIT))[:, None]
+            whole, codes = np.split(codes, [math.prod(shape)])
+            scales = (largest / np.float32(SCALE_UNIT)).reshape(-1, *[1] * (len(shape) - 1))
+            factors.append((whole.reshape(shape), np.broadcast_to(scales, shape)))
         else:
             values, floats = np.split(floats, [math.prod(shape)])
-        weights.append(values.reshape(shape))
-    return weights
+            factors.append((np.broadcast_to(np.float32(1), shape), values.reshape(shape)))
+    return factors
+
+
+def unpack_weights(state: Tree, shapes: Shapes) -> list[np.ndarray]:
+    """The float32 weights that `state` holds. Raises ValueError unless they have these shapes."""
+    return [np.asarray(whole * scales) for whole, scales in weight_factors(state, shapes)]

@@ -33,10 +33,11 @@ def _remove_outdated(current: Path) -> None:
             shutil.rmtree(folder, ignore_errors=True)
 
 
+def folders(kernel: Any) -> list[Path]:
+    """Where a compiled function may be kept, in the order of preference."""
+    return [parent / _FOLDER for parent in numba_internals.cache_folders(kernel.py_func)]
+
+
 def enable(kernel: Any) -> None:
     """Cache a compiled function. Where no folder can be written, each process compiles it."""
-
-    def folders() -> list[Path]:
-        return [parent / _FOLDER for parent in numba_internals.cache_folders(kernel.py_func)]
-
-    numba_internals.cache_in(kernel, folders, _remove_outdated)
+    numba_internals.cache_in(kernel, functools.partial(folders, kernel), _remove_outdated)

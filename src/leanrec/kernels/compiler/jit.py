@@ -20,6 +20,7 @@ from leanrec.host.forking import after_fork
 from leanrec.host.threads import usable_threads
 from leanrec.kernels.compiler import cache, numba_internals
 from leanrec.kernels.compiler.fork import fork, loop, pool
+from leanrec.kernels.compiler.lowering import PORTABLE
 
 # Fused multiply-add only. Numba optimises a kernel once more on its way into the cache, so if sums
 # could be reordered, a first run would round differently from every later one.
@@ -33,6 +34,8 @@ def _compile(function: Callable[..., Any], **options: Any) -> Any:
     options |= {"fastmath": _FAST_MATH, "error_model": "numpy", "nogil": True}
     if function is not loop:
         options |= numba_internals.NO_C_WRAPPER
+    if PORTABLE:  # LLVM decides what to inline, once it knows the model and the target
+        return numba.njit(**options | numba_internals.CODE_ONLY)(function)
     compiled = numba.njit(**options)(function)
     cache.enable(compiled)
     return compiled

@@ -4,6 +4,7 @@ An intrinsic is a function that Numba does not compile from Python: it writes LL
 through a `builder`. That is how a kernel gets a type that Numba lacks, such as a vector register.
 """
 
+import os
 from typing import Any
 
 from llvmlite import ir
@@ -12,11 +13,16 @@ from numba.extending import models, register_model
 
 from leanrec.kernels.compiler.numba_internals import cgutils, cpu_features
 
-_FEATURES = cpu_features()
+FOR_BUNDLES = "LEANREC_KERNELS_FOR_BUNDLES"
+PORTABLE = FOR_BUNDLES in os.environ
+"""Whether this process only writes kernels out as LLVM code, for any processor, and runs none."""
+
+_FEATURES = "" if PORTABLE else cpu_features()
 AVX512, BFLOAT16, AMX = (f"+{name}" in _FEATURES for name in ("avx512f", "avx512bf16", "amx-bf16"))
 AVX2 = "+avx2" in _FEATURES
 LANES = 16
-WIDE = 64 if AVX512 else 16
+PORTABLE_WIDE = 16
+WIDE = 64 if AVX512 else PORTABLE_WIDE
 """The lanes of a wide vector. Four of them take half of the registers."""
 
 I16 = ir.IntType(16)

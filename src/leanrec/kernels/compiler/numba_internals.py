@@ -1,5 +1,6 @@
 """Every use of Numba's private interface. Check this file first against a new release."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -8,14 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core import caching, cgutils, codegen
+from numba.core import caching, cgutils, codegen, cpu
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.runtime.context import NRTContext
 
 __all__ = ["cgutils"]
 
 NO_REFERENCE_COUNTS = {"_nrt": False}
 NO_C_WRAPPER = {"no_cfunc_wrapper": True}
 NO_PYTHON_WRAPPER = {"no_cpython_wrapper": True}
+CODE_ONLY = NO_PYTHON_WRAPPER | {"forceinline": False, "_nrt": True}
 
 if hasattr(os, "register_at_fork"):  # a child could never take a lock that another thread held
     os.register_at_fork(
@@ -46,6 +49,54 @@ def without_owner(context: Any, builder: Any, kind: Any, value: Any) -> Any:
     array = context.make_array(kind)(context, builder, value)
     array.meminfo = array.meminfo.type(None)
     return array._getvalue()
+
+
+def allocate(context: Any, builder: Any, size: Any, alignment: int) -> tuple[Any, Any]:
+    """Emit an allocation. Gives its owner, which counts the references, and its address."""
+    owner = context.nrt.meminfo_alloc_aligned(builder, size, alignment)
+    return owner, context.nrt.meminfo_data(builder, owner)
+
+
+def new_array(context: Any, builder: Any, kind: Any, data: Any, shape: Any, owner: Any) -> Any:
+    """The LLVM value of a contiguous array at `data`."""
+    array = context.make_array(kind)(context, builder)
+    itemsize = context.get_abi_sizeof(context.get_data_type(kind.dtype))
+    strides = [cgutils.intp_t(itemsize)]
+    for length in shape[:0:-1]:
+        strides.insert(0, builder.mul(strides[0], length))
+    data = builder.bitcast(data, array.data.type)
+    context.populate_array(
+        array, data=data, shape=shape, strides=strides, itemsize=itemsize, meminfo=owner
+    )
+    return array._getvalue()
+
+
+def stop_at_llvm() -> None:
+    """From now on, count no references, optimise nothing and make no machine code to run."""
+    NRTContext.incref = NRTContext.decref = lambda *_: None
+    library = codegen.JITCodeLibrary
+    for step in ("_optimize_functions", "_optimize_final_module", "_finalize_specific"):
+        setattr(library, step, lambda *_: None)
+    library.get_pointer_to_function = lambda *_: 0
+    cpu.CPUContext.get_executable = lambda *_: object()
+
+
+def llvm_of(dispatcher: Any, arguments: Any) -> tuple[Any, str]:
+    """The LLVM module of a function and all that it calls, and the function's name there.
+
+    That function takes a place for its result, one for an exception, and then the arguments as
+    `flattened` has them. It returns 0 unless it has raised.
+    """
+    dispatcher.compile(tuple(arguments))
+    compiled = dispatcher.overloads[tuple(arguments)]
+    return compiled.library._final_module, compiled.fndesc.llvm_func_name
+
+
+def flattened(address: str, shape: tuple[int, ...], itemsize: int) -> list[str]:
+    """The LLVM arguments that stand for a contiguous array. A tuple's are those of its parts."""
+    strides = [itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    sizes = [f"i64 {size}" for size in (math.prod(shape), itemsize, *shape, *strides)]
+    return ["ptr null", "ptr null", *sizes[:2], f"ptr {address}", *sizes[2:]]
 
 
 def call_and_catch(context: Any, builder: Any, compiled: Any, arguments: list[Any]) -> Any:

@@ -5,7 +5,8 @@ how many floats are left in the row, so one loop serves every embedding size. LL
 vector to fit AVX-512, AVX2 or NEON. Wide vectors are for matrix products, and are never partial.
 
 A partial load or store still waits for every cache line under its whole vector, so a prefetch must
-cover those.
+cover those. In a bundle every array has a vector's room after it, so a partial vector is a whole one
+that is blended: WebAssembly and NEON have no masks.
 """
 
 import math
@@ -26,6 +27,7 @@ from leanrec.kernels.compiler.lowering import (
     HALVES,
     I32,
     INTS,
+    PORTABLE,
     WIDES,
     Vector,
     address,
@@ -53,6 +55,10 @@ def _mask(builder: Any, count: Any) -> Any:
     return builder.icmp_signed("<", INTS(list(range(LANES))), limit)
 
 
+def _blended(builder: Any, count: Any, first: Any, rest: Any) -> Any:
+    return builder.select(_mask(builder, count), first, rest)
+
+
 def _layout(array: Any) -> tuple[Any, str, int]:
     """The LLVM vector type, its name and its alignment. An int16 array holds bfloat16."""
     if array.dtype == types.boolean:
@@ -69,6 +75,8 @@ def load(_: Any, array: Any, at: Any, count: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind, name, align = _layout(array)
         place = address(context, builder, signature, args, kind)
+        if PORTABLE and kind is FLOATS:
+            return _blended(builder, args[2], builder.load(place, align=4, typ=kind), kind(None))
         slot = cgutils.alloca_once(builder, kind)
         # With AVX-512 a masked load is as quick as a whole one.
         whole = builder.icmp_signed(">=", args[2], args[2].type(LANES))
@@ -113,7 +121,12 @@ def store(_: Any, array: Any, at: Any, count: Any, value: Any) -> Any:
                 with otherwise:
                     write(sizes[1:])
 
-        write((LANES, 8, 4, 1))
+        if PORTABLE:
+            place = address(context, builder, signature, args, kind)
+            before = builder.load(place, align=align, typ=kind)
+            builder.store(_blended(builder, args[2], lanes, before), place, align=align)
+        else:
+            write((LANES, 8, 4, 1))
 
     return types.void(array, types.int64, types.int64, value), emit
 
@@ -216,6 +229,16 @@ def sqrt(_: Any, value: Any) -> Any:
         return call(builder, f"llvm.sqrt.v{LANES}f32", FLOATS, args[0])
 
     return vector(vector), emit
+
+
+@intrinsic
+def multiply_add(_: Any, left: Any, right: Any, addend: Any) -> Any:
+    """`left * right + addend`, spelled out so that a bundle can round it as the host does."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, *args)
+
+    return vector(vector, vector, vector), emit
 
 
 def _held(builder: Any, value: Any, low: Any, high: Any) -> Any:

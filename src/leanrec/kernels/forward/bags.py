@@ -15,6 +15,7 @@ from leanrec.kernels.compiler.simd import (
     add,
     in_vectors,
     load,
+    multiply_add,
     prefetch,
     splat,
     store,
@@ -57,7 +58,8 @@ def pool_rows(
                 _fetch(matrix, index, item)
                 at = index[uint64(item)] * width
                 weight = _weight(weights, item, last - first)
-                summed = summed + splat(weight) * load(floats, at + column, whole - column)
+                row = load(floats, at + column, whole - column)
+                summed = multiply_add(splat(weight), row, summed)
                 lone += weight * floats[uint64(at + width - 1)]
                 item += 1
             target[uint64((bag + 1) * width - 1)] = lone

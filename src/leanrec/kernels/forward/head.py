@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import uint64
 
-from leanrec.kernels.compiler.jit import aligned, inline, serial, share, threaded
+from leanrec.kernels.compiler.jit import inline, serial, share, threaded
+from leanrec.kernels.compiler.scratch import flat, take
 from leanrec.kernels.compiler.simd import (
     LANES,
     WIDE,
@@ -92,7 +93,7 @@ def _multiply_fields(
     """`_multiply` for a tile of the first layer. Field `f`'s jobs start at `bounds[f]`."""
     for field in range(len(bounds) - 1):
         own = jobs[bounds[field] : bounds[field + 1]]
-        _multiply(matrix.reshape(-1), dim, lines[(1 + field * dim) * WIDE :], out, own)
+        _multiply(flat(matrix), dim, lines[(1 + field * dim) * WIDE :], out, own)
 
 
 @inline
@@ -182,14 +183,14 @@ def _later_layers(
     """From the first layer's `values[0]` to the last's, in `out`. Each has a line per example."""
     at = 0
     stride = values.shape[2]
-    flat = values.reshape(2, -1)
     for example in range(len(out)):
         jobs[example, 0] = jobs[example, 1] = example * stride
     for layer in range(1, len(widths) - 1):
+        before = flat(values[1 - layer % 2])
         for unit in range(0, widths[layer], WIDE):
-            own = flat[layer % 2, unit:]
+            own = flat(values[layer % 2])[unit:]
             inputs = widths[layer - 1]
-            _multiply(flat[1 - layer % 2], inputs, weights[at + WIDE :], own, jobs[: len(out)])
+            _multiply(before, inputs, weights[at + WIDE :], own, jobs[: len(out)])
             for to in range(0, len(out) * stride, stride):
                 store_wide(own, to, _relu(load_wide(own, to) + load_wide(weights, at)))
             at += (inputs + 1) * WIDE
@@ -202,6 +203,7 @@ def _later_layers(
 
 @serial
 def score_some(
+    scratch: Any,
     matrix: np.ndarray,
     index: np.ndarray,
     numbers: np.ndarray,
@@ -215,39 +217,49 @@ def score_some(
     fields = len(index)
     width = matrix.shape[1]
     capacity = max(min(len(out), _BLOCK, max(_BLOCK_IDS // fields // 4 * 4, 64)), 1)
-    tiles = -(-widths[:1].sum() // WIDE)
+    tiles = -(-widths[0] // WIDE) if len(widths) else 0
     span = (fields * dim + extras + 1) * WIDE
     sample = min(len(out) // 2, _SAMPLE) if tiles else 0
     most = min(sample // 2, _MOST_FLOATS // (fields * max(tiles, 1) * WIDE))
-    places = np.zeros(len(matrix) if tiles else 0, np.int32)
-    jobs = np.empty((fields * max(most, capacity), 2), np.int64)
-    recurring, others = np.zeros((2, fields + 1), np.int64)
-    parts = np.empty((capacity, fields), np.int32)
+    places = take(scratch, len(matrix) if tiles else 0, np.int32)
+    places.fill(0)
+    jobs = take(scratch, (fields * max(most, capacity), 2), np.int64)
+    recurring = take(scratch, fields + 1, np.int64)
+    others = take(scratch, fields + 1, np.int64)
+    recurring[0] = others[0] = 0
+    parts = take(scratch, (capacity, fields), np.int32)
     _find_recurring(index[:, first : first + sample], width, most, places, jobs, recurring)
     new = parts.size * WIDE
-    known = recurring[-1] * WIDE
-    products = aligned(new + tiles * known)
+    known = recurring[fields] * WIDE
+    products = take(scratch, new + tiles * known if tiles else 0, np.float32)
     for tile in range(tiles):
         own = products[new + tile * known :]
         _multiply_fields(matrix, dim, weights[tile * span :], own, jobs, recurring)
 
+    widest = 0
+    for units in widths:
+        widest = max(widest, units)
     # The odd stride spreads the examples over the cache's sets.
-    stride = -(-widths.max() // WIDE) * WIDE + LANES if tiles else 0
-    values = aligned(2 * capacity * stride).reshape(2, capacity, stride)
-    extra_inputs = np.empty((capacity, extras), np.float32)
-    extra_sums = aligned(capacity * WIDE if extras else 0)
-    extra_jobs = np.empty((capacity, 2), np.int64)
+    stride = -(-widest // WIDE) * WIDE + LANES if tiles else 0
+    values = take(scratch, (2, capacity, stride), np.float32)
+    extra_inputs = take(scratch, (capacity, extras), np.float32)
+    extra_sums = take(scratch, capacity * WIDE if extras else 0, np.float32)
+    extra_jobs = take(scratch, (capacity, 2), np.int64)
     for example in range(capacity):
         extra_jobs[example, 0], extra_jobs[example, 1] = example * extras, example * WIDE
-    every = np.arange(fields if terms[0, 1] or terms[0, 2] else 0)
+    every = take(scratch, fields if terms[0, 1] or terms[0, 2] else 0, np.int64)
+    for field in range(len(every)):
+        every[field] = field
     pieces = -(-dim // LANES) * (terms[0, 2] != 0)
-    pooled = np.empty(head.readout.shape[1], np.float32)
-    rest = np.zeros((capacity, len(terms)), np.float32)
+    pooled = take(scratch, head.readout.shape[1], np.float32)
+    rest = take(scratch, (capacity, len(terms)), np.float32)
+    rest.ravel().fill(0)
     for start in range(first, first + len(out), capacity):
         size = min(capacity, first + len(out) - start)
-        vectors = aligned(pieces * size * LANES).reshape(pieces, size, LANES)
-        found = np.zeros((2, size), np.float32)
-        vectors.fill(0)
+        vectors = take(scratch, (pieces, size, LANES), np.float32)
+        found = take(scratch, (2, size), np.float32)
+        vectors.ravel().fill(0)
+        found.ravel().fill(0)
         add_fields(matrix, index, every, start, dim, vectors, found)
         finish(vectors, 0, size, found)
         if tiles:
@@ -290,7 +302,7 @@ def score(
 ) -> None:
     """`score_some` for all the examples."""
     first, last = share(task, tasks, len(out))
-    score_some(matrix, index, numbers, head, first, out[first:last])
+    score_some(None, matrix, index, numbers, head, first, out[first:last])
 
 
 NO_NUMBERS = np.empty((0, 0), np.float32)

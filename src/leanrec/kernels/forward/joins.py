@@ -1,10 +1,11 @@
 """Filling in a few plain rows from the side tables: `features.side_tables` for `plain_rows`."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from leanrec.kernels.compiler.jit import inline, serial
+from leanrec.kernels.compiler.scratch import take
 from leanrec.kernels.ids.find import IndexTables, row_of
 from leanrec.kernels.ids.hashing import MISSING
 
@@ -36,6 +37,7 @@ def _value(
 
 @serial
 def join_cells(
+    scratch: Any,
     keys: np.ndarray,
     ends: np.ndarray,
     numbers: np.ndarray,
@@ -44,9 +46,10 @@ def join_cells(
     index: IndexTables,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The rows' `keys`, `ends` and `numbers`, with a stored value wherever they have none."""
-    new_keys = np.empty(len(keys) + size * plan.most_items, np.int64)
-    new_ends = np.zeros(len(ends), np.int64)
-    new_numbers = numbers.copy()
+    new_keys = take(scratch, len(keys) + size * plan.most_items, np.int64)
+    new_ends = take(scratch, len(ends), np.int64)
+    new_numbers = take(scratch, len(numbers), np.float64)
+    new_ends[0] = 0
     done = 0
     for example in range(size):
         cells = ends[example * len(plan.ids) :]
@@ -61,6 +64,7 @@ def join_cells(
             new_ends[example * len(plan.ids) + at + 1] = done
         for at, column in enumerate(plan.numbers):
             place = example * len(plan.numbers) + at
+            new_numbers[place] = numbers[place]
             if column["table"] >= 0 and np.isnan(numbers[place]):
                 new_numbers[place] = plan.floats[_value(plan, index, column, keys, cells)]
     return new_keys[:done], new_ends, new_numbers

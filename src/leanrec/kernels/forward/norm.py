@@ -5,6 +5,8 @@ those of the batch in which every row is repeated. Each way takes two passes, be
 needs sums over all rows. A thread writes its part of those to its own `sums[task]`.
 """
 
+from typing import Any
+
 import numpy as np
 
 from leanrec.kernels.compiler.jit import inline, share, threaded
@@ -36,23 +38,28 @@ def sum_moments(
     _keep(mine, sums[task])
 
 
+@inline
+def mish(z: Any) -> Any:
+    """Of a vector: `z * tanh(softplus(z))`, where `tanh(softplus(z)) = n / (n + 2)`."""
+    e = exp(z)
+    n = e * (e + splat(2.0))
+    return z * n / (n + splat(2.0))
+
+
 @threaded
 def affine_mish(
     task: int, tasks: int, values: np.ndarray, affine: np.ndarray, out: np.ndarray
 ) -> None:
-    """`mish(x * affine[0] + affine[1])`, where `tanh(softplus(z)) = n / (n + 2)`."""
+    """`mish(x * affine[0] + affine[1])`"""
     rows, width = values.shape
     first, last = share(task, tasks, rows)
-    two = splat(2.0)
     for row in range(first, last):
         for column in range(0, width, LANES):
             at = row * width + column
             left = width - column
             z = load(values, at, left) * load(affine, column, left)
             z = z + load(affine, width + column, left)
-            e = exp(z)
-            n = e * (e + two)
-            store(out, at, left, z * n / (n + two))
+            store(out, at, left, mish(z))
 
 
 @threaded

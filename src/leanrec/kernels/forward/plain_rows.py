@@ -39,7 +39,7 @@ class FieldPlan(NamedTuple):
 
 
 @inline
-def _field_key(
+def field_key(
     plan: FieldPlan, field: np.void, keys: np.ndarray, cells: np.ndarray, numbers: np.ndarray
 ) -> int:
     """`cells` says where each of the example's ID cells starts in `keys`."""
@@ -85,7 +85,7 @@ def table_rows(
             source = plan.sources[field["first_source"]]
             column = source["ids"]
             for item in range(cells[column + 1] - cells[column] if column >= 0 else 1):
-                key = _field_key(plan, field, keys[item:], cells, own_numbers)
+                key = field_key(plan, field, keys[item:], cells, own_numbers)
                 if field["counter"] >= 0:
                     key = plan.levels[row_of(counters, field["counter"], key)]
                 rows[done] = row_of(index, field["vocab"], key)
@@ -127,5 +127,5 @@ def score_rows(
     if pooled:
         pool_rows(vectors, places, bounds, np.empty(0, np.float32), matrix[first:])
     out = np.empty((size, len(head.terms)), np.float32)
-    score_some(matrix, index, np.empty((0, 0), np.float32), head, 0, out)
+    score_some(None, matrix, index, np.empty((0, 0), np.float32), head, 0, out)
     return out

@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from leanrec.kernels.compiler.jit import inline, serial, share, threaded
+from leanrec.kernels.compiler.jit import inline, serial
 from leanrec.kernels.compiler.lowering import (
     AVX512,
     BFLOAT,
@@ -29,7 +29,6 @@ from leanrec.kernels.compiler.lowering import (
 from leanrec.kernels.compiler.numba_internals import cgutils
 
 _ROWS, _VECTORS = (8, 2) if AVX512 else (6, 1)  # of a tile, which must fit in the registers
-_BLOCK = 96  # rows of the left side, which stay in the cache
 _I64 = ir.IntType(64)
 _PLACE = types.int64
 
@@ -117,19 +116,6 @@ def multiply(left: Any, right: Any, out: Any, shape: tuple[int, int, int], adds:
                 _broad(some, lines, sums, rows - row, inner, adds)
             else:
                 _narrow(some, lines, sums, rows - row, inner, adds)
-
-
-@threaded
-def product(task: int, tasks: int, left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
-    """`out = left @ right` in float32, for a `right` whose rows are whole vectors."""
-    inner, columns = right.shape
-    first, last = share(task, tasks, len(left))
-    for row in range(first, last, _BLOCK):
-        some = left.ravel(), row * inner, inner, 1
-        shape = min(_BLOCK, last - row), inner, columns
-        multiply(
-            some, (right.ravel(), 0, columns), (out.ravel(), row * columns, columns), shape, False
-        )
 
 
 @intrinsic

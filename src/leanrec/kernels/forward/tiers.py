@@ -5,11 +5,14 @@ for each axis, and every row belongs to one. Rows lie end to end in one stream o
 starts from the recorded offset of the row's block, and adds the sizes of the rows before it there.
 """
 
+from typing import Any
+
 import numpy as np
 from numba import float32, int64, uint64
 
 from leanrec.kernels.compiler.jit import inline, serial, share, threaded
-from leanrec.kernels.compiler.simd import LANES, load, prefetch, splat, store
+from leanrec.kernels.compiler.scratch import take
+from leanrec.kernels.compiler.simd import LANES, load, multiply_add, prefetch, splat, store
 from leanrec.kernels.ids.bits import read
 
 BLOCK = 16
@@ -17,32 +20,30 @@ BLOCK = 16
 _TOGETHER = 32
 
 
-@threaded
-def decode(
-    task: int,
-    tasks: int,
-    words: np.ndarray,
-    tiers: np.ndarray,
-    offsets: np.ndarray,
-    groups: np.ndarray,
-    bits: np.ndarray,
-    sizes: np.ndarray,
-    steps: np.ndarray,
-    basis: np.ndarray,
-    centre: np.ndarray,
-    rows: np.ndarray,
-    out: np.ndarray,
-) -> None:
-    """Fill `out` with the `rows`. `TieredRows` describes the other arrays."""
+@serial
+def block_offsets(tiers: np.ndarray, groups: np.ndarray, sizes: np.ndarray, out: np.ndarray) -> int:
+    """Fill `out` with the bit at which each block of rows starts. Gives the bits of all the rows."""
+    position = 0
+    for group in range(len(groups) - 1):
+        for place in range(groups[group + 1, 0] - groups[group, 0]):
+            if place % BLOCK == 0:
+                out[groups[group, 2] + place // BLOCK] = position
+            position += sizes[groups[group, 1] + tiers[groups[group, 0] + place]]
+    return position
+
+
+@serial
+def decode_rows(scratch: Any, table: Any, rows: np.ndarray, out: np.ndarray) -> None:
+    """Fill `out` with the `rows`. `table` is a tuple of the arrays of `TieredRows`."""
+    words, tiers, offsets, groups, bits, sizes, steps, basis, centre = table
     width = out.shape[1]
     unsigned = words.view(np.uint64)
-    first, last = share(task, tasks, len(rows))
     group = 0
-    found = np.empty((_TOGETHER, 3), np.int64)
-    axes = np.empty((_TOGETHER, width), np.float32)
+    found = take(scratch, (_TOGETHER, 3), np.int64)
+    axes = take(scratch, (_TOGETHER, width), np.float32)
     # Each step is taken for several rows, so that none waits for memory or for the step before.
-    for start in range(first, last, _TOGETHER):
-        count = min(_TOGETHER, last - start)
+    for start in range(0, len(rows), _TOGETHER):
+        count = min(_TOGETHER, len(rows) - start)
         for at in range(count):
             row = rows[start + at]
             while row >= groups[group + 1, 0]:
@@ -74,8 +75,15 @@ def decode(
                 value = load(centre, line + column, left)
                 for axis in range(width):
                     direction = load(basis, (line + axis) * width + column, left)
-                    value = value + splat(axes[at, axis]) * direction
+                    value = multiply_add(splat(axes[at, axis]), direction, value)
                 store(out, (start + at) * width + column, left, value)
+
+
+@threaded
+def decode(task: int, tasks: int, table: Any, rows: np.ndarray, out: np.ndarray) -> None:
+    """`decode_rows` on all threads."""
+    first, last = share(task, tasks, len(rows))
+    decode_rows(None, table, rows[first:last], out[first:last])
 
 
 @inline

@@ -61,7 +61,8 @@ def _scores(tiles: Tiles, queries: Queries, query: int, tile: int, sums: Any) ->
 
 
 @inline
-def _tile_scores(tiles: Tiles, queries: Queries, query: int, tile: int) -> Any:
+def tile_scores(tiles: Tiles, queries: Queries, query: int, tile: int) -> Any:
+    """One query's scores of the items of a tile, as a vector."""
     pairs = tiles.codes.shape[1]
     sums = splat(0.0)
     for pair in range(pairs):
@@ -114,7 +115,7 @@ def _may_give(wanted: Wanted, query: int, item: int) -> bool:
     return low == end or wanted.seen[uint64(low)] != item
 
 
-class _Heaps(NamedTuple):
+class Heaps(NamedTuple):
     """One part's line of `Found`, flat, and room for one vector."""
 
     scores: np.ndarray
@@ -125,7 +126,7 @@ class _Heaps(NamedTuple):
 
 
 @inline
-def _offer(wanted: Wanted, heaps: _Heaps, query: int, tile: int, scores: Any) -> None:
+def _offer(wanted: Wanted, heaps: Heaps, query: int, tile: int, scores: Any) -> None:
     start = query * heaps.size
     better = above(scores, splat(heaps.scores[uint64(start)]))
     if better:
@@ -146,7 +147,7 @@ def _offer(wanted: Wanted, heaps: _Heaps, query: int, tile: int, scores: Any) ->
 
 @inline
 def _scan_group(
-    tiles: Tiles, queries: Queries, wanted: Wanted, heaps: _Heaps, query: int, tile: int
+    tiles: Tiles, queries: Queries, wanted: Wanted, heaps: Heaps, query: int, tile: int
 ) -> None:
     pairs = tiles.codes.shape[1]
     words = queries.words
@@ -168,7 +169,7 @@ def _scan_group(
 
 
 @inline
-def _sort(heaps: _Heaps, query: int) -> None:
+def _sort(heaps: Heaps, query: int) -> None:
     start = query * heaps.size
     for size in range(heaps.size - 1, 0, -1):
         score = heaps.scores[start + size]
@@ -176,6 +177,16 @@ def _sort(heaps: _Heaps, query: int) -> None:
         heaps.scores[start + size] = heaps.scores[start]
         heaps.items[start + size] = heaps.items[start]
         _replace_worst(heaps.scores, heaps.items, start, size, score, item)
+
+
+@inline
+def select_one(
+    tiles: Tiles, queries: Queries, wanted: Wanted, heaps: Heaps, query: int, first: int, last: int
+) -> None:
+    """Leave one query's best items of the tiles `first:last` in its heap, in their order."""
+    for tile in range(first, last):
+        _offer(wanted, heaps, query, tile, tile_scores(tiles, queries, query, tile))
+    _sort(heaps, query)
 
 
 @threaded
@@ -188,17 +199,16 @@ def select(
     lanes = np.empty(LANES, np.float32)
     for part in range(task if parts > 1 else 0, parts, tasks):
         scores = found.scores[part].ravel()
-        heaps = _Heaps(scores, found.items[part].ravel(), found.leads[part], size, lanes)
+        heaps = Heaps(scores, found.items[part].ravel(), found.leads[part], size, lanes)
         first_tile, last_tile = share(part, parts, len(tiles.codes))
         grouped = last - (last - first) % _GROUP
         for query in range(first, grouped, _GROUP):
             for tile in range(first_tile, last_tile):
                 _scan_group(tiles, queries, wanted, heaps, query, tile)
-        for query in range(grouped, last):
-            for tile in range(first_tile, last_tile):
-                _offer(wanted, heaps, query, tile, _tile_scores(tiles, queries, query, tile))
-        for query in range(first, last):
+        for query in range(first, grouped):
             _sort(heaps, query)
+        for query in range(grouped, last):
+            select_one(tiles, queries, wanted, heaps, query, first_tile, last_tile)
 
 
 @serial
@@ -210,7 +220,7 @@ def pair_scores(
     lanes = np.empty(LANES, np.float32)
     for query in range(len(bounds) - 1):
         for at in range(bounds[query], bounds[query + 1]):
-            store(lanes, 0, LANES, _tile_scores(tiles, queries, query, items[at] // LANES))
+            store(lanes, 0, LANES, tile_scores(tiles, queries, query, items[at] // LANES))
             out[at] = lanes[items[at] % LANES]
     return out
 

@@ -7,7 +7,7 @@ import numpy as np
 from numba import float32
 
 from leanrec.kernels.compiler.jit import inline, share, threaded
-from leanrec.kernels.compiler.simd import LANES, load, splat, store, total
+from leanrec.kernels.compiler.simd import LANES, load, multiply_add, splat, store, total
 
 TINY = 1e-12
 """Added to a squared length, so that a vector of zeros stays as it is."""
@@ -19,7 +19,8 @@ def dot(left: np.ndarray, left_at: int, right: np.ndarray, right_at: int, count:
     summed = splat(0.0)
     for column in range(0, count, LANES):
         rest = count - column
-        summed = summed + load(left, left_at + column, rest) * load(right, right_at + column, rest)
+        factor = load(left, left_at + column, rest)
+        summed = multiply_add(factor, load(right, right_at + column, rest), summed)
     return total(summed)
 
 

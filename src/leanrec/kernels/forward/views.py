@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from leanrec.kernels.compiler.jit import aligned, inline, threaded
-from leanrec.kernels.compiler.simd import LANES, load, prefetch, splat, store
+from leanrec.kernels.compiler.jit import aligned, inline, serial, threaded
+from leanrec.kernels.compiler.simd import LANES, load, multiply_add, prefetch, splat, store
 from leanrec.kernels.forward.unit import store_unit
 
 
@@ -45,21 +45,20 @@ def fetch_ahead(matrix: np.ndarray, rows: np.ndarray, event: int) -> None:
         prefetch(matrix, start + column)
 
 
-@threaded
-def pool_views(
-    task: int,
-    tasks: int,
+@serial
+def pool_some(
+    first: int,
+    last: int,
+    state: np.ndarray,
     vectors: np.ndarray,
     sequences: Sequences,
     decays: np.ndarray,
     out: np.ndarray,
     scales: np.ndarray,
 ) -> None:
-    """Fill `out`, `[queries, views, dim]`, and `scales` with what made each view a unit one."""
+    """`pool_views` for the sequences `first:last`. `state` has room for one query's views."""
     dim = vectors.shape[1]
     views = len(decays)
-    state = aligned(views * dim + LANES)
-    first, last = own_sequences(task, tasks, sequences)
     for sequence in range(first, last):
         state[:] = 0
         event = sequences.bounds[sequence]
@@ -72,8 +71,25 @@ def pool_views(
                     value = load(vectors, row * dim + column, rest)
                     for view in range(views):
                         at = view * dim + column
-                        store(state, at, rest, splat(decays[view]) * load(state, at, rest) + value)
+                        before = load(state, at, rest)
+                        store(state, at, rest, multiply_add(splat(decays[view]), before, value))
                 event += 1
             for view in range(views):
                 to = (query * views + view) * dim
                 scales[query, view] = store_unit(state, view * dim, dim, out, to)
+
+
+@threaded
+def pool_views(
+    task: int,
+    tasks: int,
+    vectors: np.ndarray,
+    sequences: Sequences,
+    decays: np.ndarray,
+    out: np.ndarray,
+    scales: np.ndarray,
+) -> None:
+    """Fill `out`, `[queries, views, dim]`, and `scales` with what made each view a unit one."""
+    state = aligned(len(decays) * vectors.shape[1] + LANES)
+    first, last = own_sequences(task, tasks, sequences)
+    pool_some(first, last, state, vectors, sequences, decays, out, scales)

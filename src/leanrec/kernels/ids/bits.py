@@ -19,15 +19,21 @@ def read(words: np.ndarray, position: int, width: int) -> np.uint64:
     return value if width == 64 else value & ((uint64(1) << uint64(width)) - uint64(1))
 
 
+@inline
+def write(words: np.ndarray, position: int, value: np.uint64) -> None:
+    """Put a value at bit `position`, where the words are still zeros."""
+    word = uint64(position) >> uint64(6)
+    shift = uint64(position) & uint64(63)
+    words[word] |= value << shift
+    words[word + uint64(1)] |= value >> uint64(1) >> (uint64(63) - shift)
+
+
 @serial
 def _pack(values: np.ndarray, widths: np.ndarray, words: np.ndarray) -> None:
-    position = uint64(0)
+    position = 0
     for at in range(len(values)):
-        word = position >> uint64(6)
-        shift = position & uint64(63)
-        words[word] |= values[at] << shift
-        words[word + uint64(1)] |= values[at] >> uint64(1) >> (uint64(63) - shift)
-        position += uint64(widths[at])
+        write(words, position, values[at])
+        position += widths[at]
 
 
 @serial

@@ -24,6 +24,27 @@ def bucket_key(value: float, edges: np.ndarray, part: int) -> int:
     return hours % 24 if part == 1 else (hours // 24 + 3) % 7  # type: ignore[return-value]
 
 
+@inline
+def position(value: float, edges: np.ndarray) -> float:
+    """A number's place among two or more `edges`, from -1 to 1. A missing one has 0."""
+    if np.isnan(value):
+        return 0.0
+    below = bucket_key(value, edges, 0) - 1
+    if below < 0 or below == len(edges) - 1:
+        return -1.0 if below < 0 else 1.0
+    part = (value - edges[below]) / (edges[below + 1] - edges[below])
+    return 2 * (below + part) / (len(edges) - 1) - 1
+
+
+@serial
+def positions(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """`position` of each."""
+    out = np.empty(len(values))
+    for at in range(len(values)):
+        out[at] = position(values[at], edges)
+    return out
+
+
 @serial
 def bucket_keys(values: np.ndarray, edges: np.ndarray, keys: np.ndarray) -> None:
     """Fill `keys[part, row]`."""

@@ -136,6 +136,12 @@ def find(
         _find_some(keys, bounds, tables, first, first + _TURN, rows)
 
 
+@inline
+def with_salt(key: int, vocab: int) -> int:
+    """The key as a layer that hashes is given it."""
+    return int64(uint64(key) + uint64(vocab) * uint64(SALT))
+
+
 @serial
 def describe(
     keys: np.ndarray, found: np.ndarray, bounds: np.ndarray, unseen: np.ndarray
@@ -148,10 +154,9 @@ def describe(
     rows = np.empty_like(found)
     known = np.empty(len(keys), np.bool_)
     for vocab in range(len(bounds) - 1):
-        salt = uint64(vocab) * uint64(SALT)
         first = unseen[vocab]
         for at in range(uint64(bounds[vocab]), uint64(bounds[vocab + 1])):
-            salted[at] = uint64(keys[at]) + salt
+            salted[at] = with_salt(keys[at], vocab)
             rows[at] = max(found[at], first)
             known[at] = found[at] > first
     return salted, rows, known

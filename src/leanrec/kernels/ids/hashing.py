@@ -181,13 +181,19 @@ def _written_key(text: np.ndarray, start: int, stop: int, whole: bool) -> int:
 
 
 @inline
-def _key(text: np.ndarray, start: int, stop: int, rule: int) -> int:
-    key = _written_key(text, start, stop, rule != AS_WRITTEN)
+def by_rule(key: int, rule: int) -> int:
+    """The key of an integer or a truth value, in a column that takes one for the other."""
     if rule == BY_VALUE and key in (_TRUE_KEY, _FALSE_KEY):
         return int64(key == _TRUE_KEY)
     if rule == AS_BOOLEAN and 0 <= key <= 1:
         return _TRUE_KEY if key else _FALSE_KEY
     return key
+
+
+@inline
+def text_key(text: np.ndarray, start: int, stop: int, rule: int) -> int:
+    """The key of `text[start:stop]`."""
+    return by_rule(_written_key(text, start, stop, rule != AS_WRITTEN), rule)
 
 
 @serial
@@ -196,7 +202,7 @@ def text_keys(text: np.ndarray, offsets: np.ndarray, rule: int, keys: np.ndarray
     for row in range(len(keys)):
         prefetch(offsets, row + _AHEAD)
         prefetch(text, offsets[row] + 8 * _AHEAD)
-        keys[row] = _key(text, int64(offsets[row]), int64(offsets[row + 1]), rule)
+        keys[row] = text_key(text, int64(offsets[row]), int64(offsets[row + 1]), rule)
 
 
 @inline
@@ -232,7 +238,7 @@ def joined_keys(text: np.ndarray, cells: int, kinds: np.ndarray) -> tuple[np.nda
         if cell == cells or (byte == ITEM_END and not kind["is_list"]):
             return keys[:0], ends[:0]
         if kind["is_list"] == (byte == ITEM_END):
-            keys[count] = _key(text, start, at, kind["rule"])
+            keys[count] = text_key(text, start, at, kind["rule"])
             if kind["numbers"] and _is_odd_number(text, start, at, keys[count], kind["whole"]):
                 return keys[:0], ends[:0]
             count += 1

@@ -45,7 +45,7 @@ _PARTS_AT_ONCE = 4_000_000
 def _retriever_engine(
     model: ModelFile, device: str | None, engine: Literal["torch"] | None
 ) -> RetrieverEngine:
-    """Ranking is the kernels' work. PyTorch only makes the vectors of a layer that is no table."""
+    """Ranking is the kernels' work. PyTorch only makes the vectors of a layer with no kernel."""
     if str(device or "auto") not in ("auto", "cpu"):
         from leanrec.ops.hardware import choose_device
 
@@ -138,13 +138,33 @@ class Model(Scorer):
         if not unchanged:
             config.refresh_beside(target, self.config)
 
-    def export(self, path: str | os.PathLike[str]) -> None:
-        """Write the model as an ONNX file, which `leanrec.load` also opens."""
-        outputs.check_replaces(path, outputs.EXPORT)
-        with extra("onnx"):
-            from leanrec.export.onnx.writer import to_onnx
-        with replacing(path) as stream:
-            stream.write(to_onnx(self._file))
+    def export(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        bundle: str | os.PathLike[str] | None = None,
+        target: str | None = None,
+    ) -> None:
+        """Write the model as an ONNX file at `path`, which `leanrec.load` also opens, or a `bundle`.
+
+        A bundle is a folder that scores raw rows with nothing installed. Its `target` is "wasm",
+        which is the default, "native" for this machine, or a triple such as "aarch64-linux".
+        """
+        if path is None and bundle is None:
+            raise OptionError("Say what to write, with --onnx FILE or --bundle DIR.")
+        if target is not None and bundle is None:
+            raise OptionError("--target is for --bundle.")
+        if path is not None:
+            outputs.check_replaces(path, outputs.EXPORT)
+            with extra("onnx"):
+                from leanrec.export.onnx.writer import to_onnx
+        if bundle is not None:
+            with extra("bundle"):
+                from leanrec.export.bundle.writer import write_bundle
+            write_bundle(self._file, bundle, "wasm" if target is None else target)
+        if path is not None:
+            with replacing(path) as stream:
+                stream.write(to_onnx(self._file))
 
     @spelled_out
     def evaluate(

@@ -344,15 +344,27 @@ def export(
     model: ModelPath,
     onnx: Annotated[
         Any, typer.Option(metavar="FILE", parser=as_path, help="The ONNX file to write.")
-    ],
+    ] = None,
+    bundle: Annotated[
+        Any,
+        typer.Option(
+            metavar="DIR", parser=as_path, help="A folder that scores with nothing installed."
+        ),
+    ] = None,
+    target: Annotated[
+        str | None,
+        typer.Option(help="The bundle's: wasm (the default), native, or such as aarch64-linux."),
+    ] = None,
 ) -> None:
-    """Write a model as ONNX, with its key look-up and packed weights inside the graph."""
+    """Write a model as a bundle, for browsers, Node, C and plain Python, or as ONNX."""
     from leanrec.io.paths import check_output
 
     loaded = _load_model_file(model)
-    check_output(onnx, model)
-    loaded.export(onnx)
-    print(f"Saved {onnx}.")
+    if onnx:
+        check_output(onnx, model)
+    with notes(True):
+        loaded.export(onnx, bundle=bundle, target=target)
+    print(f"Saved {' and '.join(str(path) for path in (bundle, onnx) if path)}.")
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""ONNX: writing a model as one graph, and scoring raw rows with such a file."""
+"""Writing a model as a bundle or as one ONNX graph, and scoring raw rows with such a graph."""
 
 import os
 

@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core import caching, cgutils, codegen, cpu
+from numba.core import caching, cgutils, codegen
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.dispatcher import Dispatcher
+from numba.core.imputils import impl_ret_borrowed as borrowed
 from numba.core.runtime.context import NRTContext
 
-__all__ = ["cgutils"]
+__all__ = ["borrowed", "cgutils"]
 
 NO_REFERENCE_COUNTS = {"_nrt": False}
 NO_C_WRAPPER = {"no_cfunc_wrapper": True}
@@ -77,8 +79,13 @@ def stop_at_llvm() -> None:
     library = codegen.JITCodeLibrary
     for step in ("_optimize_functions", "_optimize_final_module", "_finalize_specific"):
         setattr(library, step, lambda *_: None)
-    library.get_pointer_to_function = lambda *_: 0
-    cpu.CPUContext.get_executable = lambda *_: object()
+    library.get_pointer_to_function = lambda *_: 1
+    codegen.JITCPUCodegen.set_env = lambda *_: None
+    # Numba would compile a function again for each constant that it is given.
+    template = Dispatcher.get_call_template
+    Dispatcher.get_call_template = lambda self, arguments, keywords: template(
+        self, tuple(map(numba.types.unliteral, arguments)), keywords
+    )
 
 
 def llvm_of(dispatcher: Any, arguments: Any) -> tuple[Any, str]:
@@ -89,6 +96,8 @@ def llvm_of(dispatcher: Any, arguments: Any) -> tuple[Any, str]:
     """
     dispatcher.compile(tuple(arguments))
     compiled = dispatcher.overloads[tuple(arguments)]
+    with global_compiler_lock:
+        compiled.library._ensure_finalized()
     return compiled.library._final_module, compiled.fndesc.llvm_func_name
 
 

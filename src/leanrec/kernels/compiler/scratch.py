@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from leanrec.kernels.compiler.numba_internals import allocate, cgutils, new_array
+from leanrec.kernels.compiler.numba_internals import allocate, borrowed, cgutils, new_array
 
 LINE = 64
 """Each array starts a cache line. A vector may be loaded from its last element."""
@@ -44,12 +44,13 @@ def array_at(_: Any, address: Any, shape: Any, dtype: Any) -> Any:
 
 @intrinsic
 def flat(_: Any, array: Any) -> Any:
-    """`ravel` of a contiguous array, for `inline` helpers. The array must outlive the view."""
+    """`ravel` of a contiguous array. Numba's own calls into its C library."""
     kind = array.copy(ndim=1)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         whole = context.make_array(array)(context, builder, args[0])
-        return new_array(context, builder, kind, whole.data, [whole.nitems], None)
+        view = new_array(context, builder, kind, whole.data, [whole.nitems], whole.meminfo)
+        return borrowed(context, builder, kind, view)
 
     return (kind(array), emit) if array.layout == "C" else None
 

@@ -10,6 +10,7 @@ from numba import float32, uint64
 
 from leanrec.kernels.compiler.fork import fork
 from leanrec.kernels.compiler.jit import aligned, inline, phased, serial, share, threaded
+from leanrec.kernels.compiler.scratch import flat
 from leanrec.kernels.compiler.simd import (
     LANES,
     add,
@@ -43,8 +44,8 @@ def pool_rows(
 ) -> None:
     """The forward kernel. With no `weights`, it takes means."""
     batch, width = out.shape
-    floats = matrix.ravel()
-    target = out.ravel()
+    floats = flat(matrix)
+    target = flat(out)
     whole = max(in_vectors(width), 1)
     for bag in range(batch):
         first = offsets[bag]

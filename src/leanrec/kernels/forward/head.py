@@ -253,13 +253,13 @@ def score_some(
     pieces = -(-dim // LANES) * (terms[0, 2] != 0)
     pooled = take(scratch, head.readout.shape[1], np.float32)
     rest = take(scratch, (capacity, len(terms)), np.float32)
-    rest.ravel().fill(0)
+    flat(rest).fill(0)
     for start in range(first, first + len(out), capacity):
         size = min(capacity, first + len(out) - start)
         vectors = take(scratch, (pieces, size, LANES), np.float32)
         found = take(scratch, (2, size), np.float32)
-        vectors.ravel().fill(0)
-        found.ravel().fill(0)
+        flat(vectors).fill(0)
+        flat(found).fill(0)
         add_fields(matrix, index, every, start, dim, vectors, found)
         finish(vectors, 0, size, found)
         if tiles:
@@ -271,7 +271,7 @@ def score_some(
                 _multiply_fields(matrix, dim, weights[tile * span :], products, jobs, others)
                 if extras:
                     lines = weights[(tile + 1) * span - extras * WIDE :]
-                    _multiply(extra_inputs.ravel(), extras, lines, extra_sums, extra_jobs[:size])
+                    _multiply(flat(extra_inputs), extras, lines, extra_sums, extra_jobs[:size])
                 for example in range(size):
                     sums = load_wide(weights, tile * span)
                     if extras:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from leanrec.kernels.compiler.jit import serial
-from leanrec.kernels.compiler.scratch import take
+from leanrec.kernels.compiler.scratch import flat, take
 from leanrec.kernels.compiler.simd import LANES, load, store, where_positive
 from leanrec.kernels.forward.norm import mish
 from leanrec.kernels.forward.product import multiply
@@ -31,9 +31,9 @@ def through(scratch: Any, layers: Layers, first: int, end: int, values: np.ndarr
         units = layers.shapes[layer, 1]
         start = layers.shapes[layer, 2]
         out = take(scratch, (rows, units), np.float32)
-        left = values.ravel(), 0, values.shape[1], 1
+        left = flat(values), 0, values.shape[1], 1
         right = layers.weights, start + units, units
-        multiply(left, right, (out.ravel(), 0, units), (rows, inputs, units), False)
+        multiply(left, right, (flat(out), 0, units), (rows, inputs, units), False)
         for row in range(rows):
             for unit in range(0, units, LANES):
                 at = row * units + unit

@@ -15,6 +15,7 @@ from numba import float32, int64, uint64
 
 from leanrec.kernels.compiler.fork import fork
 from leanrec.kernels.compiler.jit import inline, phased, serial, share, thread_count
+from leanrec.kernels.compiler.scratch import flat
 from leanrec.kernels.compiler.simd import LANES, add, load, splat, total
 from leanrec.kernels.compiler.workspace import Workspace
 
@@ -60,8 +61,8 @@ def add_fields(
     added. Four fields go together, so that a sum is fetched a quarter as often.
     """
     width = matrix.shape[1]
-    floats = matrix.ravel()
-    rows = index.ravel()
+    floats = flat(matrix)
+    rows = flat(index)
     count = terms.shape[1]
     linear = terms[0]
     squares = terms[1]

@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 from outcome_tasks import TASKS, figure, is_loss, splits
 
-MOST_SECONDS = 100  # of the processor, after which the default CatBoost fit is broken off
+MOST_SECONDS = 100  # of the processor, after which a CatBoost fit is broken off
 CATBOOST = [{"depth": 4}, {"depth": 7}]
 LIGHTGBM = [
     {"num_leaves": leaves, "min_child_samples": least, "cat_smooth": least, "reg_lambda": 5}

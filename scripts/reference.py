@@ -15,7 +15,7 @@ from leanrec.cli.commands import app
 from leanrec.cli.flags import NOT_FLAGS
 from leanrec.compression.tables import Report, TableReport
 from leanrec.options import TrainOptions
-from leanrec.sklearn import LeanRecClassifier
+from leanrec.sklearn import LeanRecClassifier, LeanRecRegressor
 
 INTRODUCTION = """# Reference
 
@@ -101,9 +101,9 @@ def function(module: str, thing: Any) -> Iterator[str]:
     yield inspect.getdoc(thing)
 
 
-def class_(title: str, kind: type) -> Iterator[str]:
+def class_(title: str, kind: type, inherited: bool = False) -> Iterator[str]:
     """A class, and those of its own members that are fields or have a docstring."""
-    own = members(kind, inherited=False)
+    own = members(kind, inherited)
     yield f"### `{title}`"
     if constructor := own.pop("__init__", None):
         yield code(constructor.call.replace("__init__", kind.__name__))
@@ -187,7 +187,8 @@ def blocks() -> Iterator[str]:
     yield "## Commands"
     yield from commands()
     yield "## scikit-learn"
-    yield from class_("leanrec.sklearn.LeanRecClassifier", LeanRecClassifier)
+    for kind in (LeanRecClassifier, LeanRecRegressor):
+        yield from class_(f"leanrec.sklearn.{kind.__name__}", kind, inherited=True)
     yield "## Layers"
     for name in nn.__all__:
         thing = getattr(nn, name)

@@ -8,7 +8,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from leanrec.sklearn import LeanRecClassifier
+from leanrec.sklearn import LeanRecClassifier, LeanRecRegressor
 
 QUICK = {"model": "fm", "dim": 4, "l2": 1e-3, "epochs": 4}
 EXCEPTIONS = {
@@ -19,7 +19,10 @@ EXCEPTIONS = {
 
 
 @parametrize_with_checks(
-    [LeanRecClassifier(embedding="table", model="lr", l2=1e-3, epochs=3)],
+    [
+        kind(embedding="table", model="lr", l2=1e-3, epochs=4)
+        for kind in (LeanRecClassifier, LeanRecRegressor)
+    ],
     expected_failed_checks=lambda _: EXCEPTIONS,
 )
 def test_scikit_learns_checks(estimator, check):

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from leanrec.errors import OptionError, extra
 from leanrec.features.cells import Cells, in_column
-from leanrec.features.names import locate
+from leanrec.features.names import locate, place_of
 from leanrec.io import frames
 from leanrec.io.sources import Source
 from leanrec.keywords import FileKeywords, spelled_out
@@ -322,6 +322,8 @@ class Model(Scorer):
 
         A retriever gives its `query_vectors` and `item_vectors`, which have two more columns.
         """
+        if place_of(column, list(self._schema.dropped or ())) is not None:
+            return np.zeros((len(ids), self._file.recipe.dim or 1), np.float32)
         feature = self._schema.columns[locate(column, self._schema.names, "the model")]
         if self._file.encoder:
             return self._events().embeddings(feature.name, ids)

@@ -1,9 +1,14 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import leanrec
-from leanrec.budget.optimism import optimism, row_losses
+from leanrec.budget import crosses
+from leanrec.budget.optimism import optimism, row_costs
+from leanrec.budget.plan import plan
 from leanrec.budget.proposals import Proposals
 from leanrec.budget.variants import counts, variant
 from leanrec.features.counters import levels
@@ -12,6 +17,7 @@ from leanrec.objectives import Binary, metrics
 from leanrec.options import TrainOptions
 from leanrec.pipeline.build import read
 from leanrec.training.fit import Fit
+from leanrec.training.staged import Run
 
 
 def habits(rows, seed):
@@ -78,7 +84,7 @@ def test_the_best_of_many_useless_models_is_reported_as_useless():
         labels = np.float32(random.integers(2, size=400))
         valid = Examples(Layout((0,), (False,)), np.zeros((400, 1)), [], labels)
         logits = list(0.3 * random.normal(size=(20, 400)))
-        losses = [row_losses(Binary(), valid, one) for one in logits]
+        losses = [row_costs(Binary(), valid, one) for one in logits]
         winner = int(np.argmin(np.sum(losses, 1)))
         raw.append(metrics.auc(labels, logits[winner]))
         honest.append(raw[-1] - optimism(Binary(), valid, logits, losses, winner)[0])
@@ -113,3 +119,69 @@ def test_auto_tries_res_embedding_where_there_are_histories(log, fresh, capsys):
     leanrec.train(log[:2000], "label", **options)
     notes = capsys.readouterr().err
     assert 0 <= notes.index("Training (pnn") < notes.index("Training (deepfm")
+
+
+def parities(rows, seed, useless=True):
+    """The user's and the item's parity interact. The true probabilities reach an AUC of 0.8."""
+    random = np.random.default_rng(seed)
+    users, items = random.integers(100, size=(2, rows))
+    labels = random.random(rows) < np.where(users % 2 == items % 2, 0.8, 0.2)
+    others = {
+        "tags": random.integers(200, size=(rows, 3)).tolist(),
+        "shop": [f"s{shop}" for shop in random.integers(300, size=rows)],
+        "ts": 1_700_000_000 + np.sort(random.integers(10**7, size=rows)),
+    }
+    return {"label": labels, "user": users, "item": items} | (others if useless else {})
+
+
+def test_useless_columns_are_dropped(tmp_path):
+    model = leanrec.train(parities(6000, 1), "label", quiet=True, out=tmp_path / "model")
+    found = model.inspect()
+    assert model.evaluate(parities(4000, 2))["auc"] > 0.77
+    assert "shop" in found["dropped"] and found["importance"]["shop"] == 0
+    assert found["columns"]["shop"]["bytes"] == 0 and not model.embeddings("shop", ["s1"]).any()
+    again = leanrec.train(parities(6000, 1), config=tmp_path / "model.toml", quiet=True)
+    assert np.array_equal(again.predict(parities(50, 2)), model.predict(parities(50, 2)))
+
+
+def test_the_pair_that_a_model_misses_is_proposed_as_a_cross(quick):
+    random = np.random.default_rng(0)
+    ids = random.integers(12, size=(5, 9000))
+    table = random.normal(size=(12, 12))
+    rows = dict(zip("abcde", ids.astype(str), strict=True))
+    rows["label"] = random.random(9000) < Binary().predict(table[ids[1], ids[3]] + ids[0] / 6 - 1)
+    options = TrainOptions(label="label", model="lr", l2=1e-3, epochs=3)
+    dataset = read(rows, options)
+    fit = Fit(dataset, plan(dataset, options).recipe, None, Run(torch.device("cpu")))
+    fit.advance()
+    assert list(map(set, crosses.propose(fit, np.ones(5)))) == [{"b", "d"}]
+    linear = {"model": "lr", "dim": None, "hidden": None}
+    assert (
+        quick(rows, crossed="b:d", **linear).metrics["auc"]
+        > quick(rows, **linear).metrics["auc"] + 0.08
+    )
+
+
+def test_by_gauc_the_search_prefers_what_ranks_within_groups(log):
+    groups = np.repeat(np.arange(100), 20)
+    random = np.random.default_rng(0)
+    level, own = 3 * random.normal(size=100)[groups], random.normal(size=2000)
+    labels = np.float32(random.random(2000) < Binary().predict(level + own))
+    valid = Examples(Layout((0,), (False,)), np.zeros((2000, 1)), [], labels)
+    by_loss, by_gauc = (
+        [row_costs(Binary(), rows, raw).mean() for raw in (level, own)]
+        for rows in (valid, replace(valid, groups=groups))
+    )
+    aucs, sizes = metrics.group_aucs(labels, own, None, groups)
+    assert by_loss[0] < by_loss[1]
+    assert by_gauc == pytest.approx([0.5, 1 - np.average(aucs, weights=sizes)])
+    options = {"group": "user", "metric": "gauc", "epochs": 2, "effort": "low", "quiet": True}
+    model = leanrec.train(log[:3000], "label", valid=log[3000:4000], **options)
+    assert model.evaluate(log[4000:], "user")["gauc"] > 0.7
+
+
+def test_rounding_without_a_budget_costs_next_to_nothing(quick, log, fresh):
+    exact = quick(log, valid=fresh, embedding="adaptive:tolerance=1e-7")
+    rounded, budgeted = (quick(log, valid=fresh, budget=budget) for budget in (None, "1MB"))
+    assert rounded.metrics["log_loss"] < 1.001 * exact.metrics["log_loss"]
+    assert rounded.nbytes < exact.nbytes and rounded.metrics == budgeted.metrics

@@ -1,11 +1,9 @@
 import numpy as np
-import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import log_loss, roc_auc_score
 
-from leanrec import DataError
 from leanrec.objectives import Binary, metrics
 
 
@@ -25,16 +23,3 @@ def test_metrics_agree_with_scikit_learn(seed):
     )
     aucs, sizes = metrics.group_aucs(labels, logits, None, groups)
     assert np.average(aucs, weights=sizes) == pytest.approx(wanted)
-
-
-@pytest.mark.parametrize("pair", [(0, 1), (-1, 1), (False, True), ("No", " yes"), ("0.0", "1.0")])
-def test_labels_that_need_no_option(pair):
-    assert Binary.infer("y", pa.array(pair), None).read(pa.array(pair)).tolist() == [0, 1]
-
-
-def test_other_labels_need_their_positive_class():
-    values = pa.array(["click", "skip"])
-    with pytest.raises(DataError, match="--positive"):
-        Binary.infer("y", values, None)
-    assert Binary.infer("y", values, "Skip").read(values).tolist() == [0, 1]
-    assert Binary.infer("y", pa.array([0, 1]), "0").read(pa.array([0, 1])).tolist() == [1, 0]

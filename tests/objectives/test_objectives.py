@@ -1,4 +1,4 @@
-"""What every objective must do. A new one adds itself to `CASES`, with a way to draw its labels."""
+"""What every objective must do. A new one adds itself to `LABELS`, with a way to draw its labels."""
 
 import subprocess
 import sys
@@ -7,99 +7,160 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from sklearn import metrics
 
 from leanrec import DataError
-from leanrec.features.counters import LEVELS
+from leanrec.features.labels import Label
 from leanrec.kernels.forward import link
-from leanrec.objectives import Binary
+from leanrec.objectives import objective_for
+from leanrec.objectives.inference import check_varied
 
-CASES = {"binary": (Binary(), lambda random, means: random.random(len(means)) < means)}
+ROWS = 40_001
 
 
-@pytest.fixture(params=CASES)
-def case(request):
+def tweedie(random, means):
+    """A Poisson number of gamma amounts, whose variance is the mean to the power 1.5."""
+    return random.gamma(random.poisson(2 * means**0.5), means**0.5 / 2)
+
+
+LABELS = {
+    "binary": (
+        {"positive": "1", "negative": "0"},
+        lambda random, means: random.random(len(means)) < means,
+    ),
+    "regression": ({"mean": 30, "spread": 7}, lambda random, means: random.normal(means)),
+    "poisson": ({"mean": 2, "spread": 3}, lambda random, means: random.poisson(means)),
+    "tweedie": ({"mean": 2, "spread": 3, "power": 1.5}, tweedie),
+    "multiclass": (
+        {"classes": tuple("abcdefghijklmnopqr")},
+        lambda random, means: (means.cumsum(1) > random.random((len(means), 1))).argmax(1),
+    ),
+}
+
+
+def drawn(kinds):
     """An objective, some rows' labels, and the raw outputs that they were drawn from."""
-    objective, draw = CASES[request.param]
+    objective = objective_for(tuple(Label(name=k, objective=k, **LABELS[k][0]) for k in kinds))
     random = np.random.default_rng(0)
-    raw = random.normal(-1, 1.5, 150_001).astype(np.float32)
-    return objective, draw(random, objective.predict(raw)).astype(np.float32), raw
+    raw = objective.shaped(random.normal(-0.5, 1, (ROWS, objective.outputs)).astype(np.float32))
+    every = objective.known(objective.joined([np.zeros(ROWS)] * len(kinds)), raw, None)
+    columns = [LABELS[one.objective.kind][1](random, one.objective.means(one.raw)) for one in every]
+    labels = objective.joined(columns).astype(np.float32)
+    if len(kinds) > 1:
+        labels[random.random(labels.shape) < 0.2] = np.nan
+    return objective, labels, raw
 
 
-def test_gradient_and_curvature_are_those_of_the_loss(case):
+@pytest.fixture(params=[*([kind] for kind in LABELS), list(LABELS)], ids=[*LABELS, "several"])
+def case(request):
+    return drawn(request.param)
+
+
+def slopes(objective, labels, raw, step=1e-4):
+    """The loss's gradient, by central differences."""
+    moves = objective.shaped(step * np.eye(objective.outputs))
+    found = [
+        objective.loss(labels, raw + move) - objective.loss(labels, raw - move) for move in moves
+    ]
+    return objective.shaped(np.transpose(found) / (2 * step))
+
+
+def test_the_kernel_and_torch_gradients_are_those_of_the_loss(case):
     objective, labels, raw = case
-    step = 1e-3
-    below, at, above = (objective.loss(labels, np.float64(raw) + n * step) for n in (-1, 0, 1))
-    assert_allclose(objective.grad(labels, raw), (above - below) / (2 * step), atol=1e-6)
-    assert_allclose(objective.hessian(raw), (above - 2 * at + below) / step**2, atol=1e-6)
-
-
-def test_the_kernel_and_torch_forms_agree(case):
-    objective, labels, raw = case
-    raw[:2] = -60, 60
+    labels, raw = labels[:1001], raw[:1001]
+    wanted = slopes(objective, labels, np.float64(raw))
+    targets = objective.targets(labels)
+    found = objective.grad_torch(torch.from_numpy(targets), torch.from_numpy(raw))
+    assert_allclose(found, wanted, rtol=1e-4, atol=1e-4)
+    assert_allclose(objective.predict_torch(torch.from_numpy(raw)), objective.predict(raw), 1e-5)
     weights = np.random.default_rng(1).random(len(raw), np.float32)
-    tensor = torch.from_numpy(raw)
-    grad = objective.grad(labels, raw)
-    assert_allclose(objective.predict_torch(tensor), objective.predict(raw), atol=1e-6)
-    assert_allclose(objective.hessian_torch(tensor), objective.hessian(raw), atol=1e-6)
-    assert_allclose(objective.grad_torch(torch.from_numpy(labels), tensor), grad, atol=1e-6)
-    for given, wanted in ((weights, weights * grad), (weights[:0], grad)):
-        link.loss_grads(objective.link, found := raw.copy(), labels, given)
-        assert_allclose(found, wanted, atol=1e-5)
+    wanted = wanted.reshape(len(raw), -1)
+    for given, weighted in ((weights, weights[:, None] * wanted), (weights[:0], wanted)):
+        found = raw.reshape(wanted.shape).copy()
+        link.loss_grads(objective.links, found, targets.reshape(wanted.shape), given)
+        assert_allclose(found, weighted, rtol=1e-4, atol=1e-4)
 
 
-def test_the_identity_link_gives_the_gradient_of_the_squared_error():
-    raw = np.float32([-2, 0.5, 3])
-    assert link.predict(link.IDENTITY, raw).tolist() == [-2, 0.5, 3]
-    link.loss_grads(link.IDENTITY, raw, np.float32([1, 1, 1]), raw[:0])
-    assert raw.tolist() == [-3, -0.5, 2]
+def test_the_spread_has_the_covariance_of_the_gradients(case):
+    objective, labels, raw = case
+    targets, raw = torch.from_numpy(objective.targets(labels)), torch.from_numpy(raw)
+    signs = torch.from_numpy(np.random.default_rng(2).choice(np.float32([-1, 1]), raw.shape))
+    both = objective.spread_torch(raw, signs * ~targets.isnan()), objective.grad_torch(targets, raw)
+    found, wanted = (np.cov(one.reshape(ROWS, -1).T) for one in both)
+    assert_allclose(found, wanted, rtol=0.08, atol=0.015)
 
 
 def test_the_baseline_is_the_best_constant(case):
     objective, labels, raw = case
-    constant = np.full(len(labels), objective.baseline(float(labels.mean())))
-    assert objective.grad(labels, constant).mean() == pytest.approx(0, abs=1e-6)
-    assert np.isfinite([objective.baseline(labels.min().item()), objective.baseline(1)]).all()
-    assert_allclose(objective.raw_of(objective.predict(raw)), raw, atol=1e-6)
-    summed = objective.group_losses(len(labels), labels.sum(dtype=float))
-    assert summed == pytest.approx(objective.loss(labels, constant).sum())
+    sums, weights = objective.target_sums(labels, np.ones(ROWS))
+    constant = objective.shaped(np.tile(objective.baseline(sums / weights), (ROWS, 1)))
+    assert np.abs(slopes(objective, labels, constant).mean(0)).max() < 1e-5
+    assert np.isfinite(objective.baseline(0 * sums)).all()
+    predictions = objective.predict(raw)
+    assert_allclose(objective.predict(objective.raw_of(predictions)), predictions, 1e-6)
+    assert objective.loss(labels, raw).min() > -1e-9
 
 
 def test_calibration_undoes_overconfidence(case):
     objective, labels, raw = case
-    assert objective.calibrate(labels, 2 * raw - 0.4, None) == pytest.approx((0.5, 0.2), abs=0.03)
-    kept = objective.calibrate(labels, 2 * raw - 0.4, None, scale=0.5)
-    assert kept.scale == 0.5 and kept.shift == pytest.approx(0.2, abs=0.03)
+    scale, shift = objective.calibrate(labels, 1.5 * raw - 0.2, None)
+    assert scale == pytest.approx(1 / 1.5, abs=0.03)
+    best = objective.mean_loss(labels, raw)
+    assert objective.mean_loss(labels, scale * (1.5 * raw - 0.2) + shift) < 1.002 * best
+    assert objective.calibrate(labels, raw, None, scale).scale == pytest.approx(scale)
 
 
 def test_a_weight_counts_as_that_many_rows(case):
     objective, labels, raw = case
-    weights = np.arange(len(labels)) % 3
-    repeated = objective.metrics(labels.repeat(weights), raw.repeat(weights))
-    assert objective.metrics(labels, raw, weights) == pytest.approx(repeated | {"rows": len(raw)})
+    weights = np.arange(ROWS) % 3
+    repeated = objective.headline(labels.repeat(weights, 0), raw.repeat(weights, 0))
+    assert objective.headline(labels, raw, weights) == pytest.approx(repeated)
 
 
-def test_concordance_runs_from_reversed_to_perfect(case):
-    objective, labels, raw = case
-    found = [objective.concordance(labels, scores) for scores in (-labels, 0 * raw, labels)]
-    assert found == pytest.approx([0, 0.5, 1])
-    assert objective.concordance(0 * labels, raw) == 0.5
-
-
-def test_strata_and_levels_are_in_range(case):
+def test_labels_are_high_and_low_unless_they_never_vary(case):
     objective, labels, _ = case
-    assert set(objective.strata(labels)) == set(range(objective.stratum_count))
-    rows = np.arange(200.0)
-    sums = np.r_[0, labels[:199].cumsum()]
-    levels = objective.levels(rows, sums)
-    assert levels[0] == 0 < levels[1:].min() <= levels.max() < LEVELS
-    assert np.isfinite(objective.raw_of(objective.smoothed_means(rows, sums))).all()
+    assert set(objective.high(labels)) == {0, 1}
+    check_varied(objective, labels, "test", "Mend it.")
+    with pytest.raises(DataError, match=r"test rows.* Mend it"):
+        check_varied(objective, 0 * labels, "test", "Mend it.")
 
 
-def test_labels_that_never_vary_are_refused(case):
-    objective, labels, _ = case
-    objective.check_varied(len(labels), labels.sum(), "test", "Mend it.")
-    with pytest.raises(DataError, match=r"test rows .* Mend it"):
-        objective.check_varied(len(labels), 0, "test", "Mend it.")
+REFERENCES = {
+    "regression": {
+        "rmse": metrics.root_mean_squared_error,
+        "mae": metrics.mean_absolute_error,
+        "r2": metrics.r2_score,
+    },
+    "poisson": {
+        "deviance": metrics.mean_poisson_deviance,
+        "d2": lambda *both, **how: metrics.d2_tweedie_score(*both, power=1, **how),
+    },
+    "tweedie": {
+        "deviance": lambda *both, **how: metrics.mean_tweedie_deviance(*both, power=1.5, **how),
+        "d2": lambda *both, **how: metrics.d2_tweedie_score(*both, power=1.5, **how),
+        "rmse": metrics.root_mean_squared_error,
+    },
+    "multiclass": {
+        "log_loss": metrics.log_loss,
+        "accuracy": lambda labels, scores, **how: metrics.accuracy_score(
+            labels, scores.argmax(1), **how
+        ),
+    },
+    "binary": {"average_precision": metrics.average_precision_score},
+}
+
+
+@pytest.mark.parametrize("kind", REFERENCES)
+def test_metrics_agree_with_scikit_learn_however_the_rows_are_batched(kind):
+    objective, labels, raw = drawn([kind])
+    weights = np.random.default_rng(3).random(ROWS)
+    tally = objective.tally()
+    for rows in np.array_split(np.arange(ROWS), 3):
+        tally.add(labels[rows], raw[rows], weights[rows])
+    truth = objective.centre + objective.spread * np.float64(labels)
+    for name, reference in REFERENCES[kind].items():
+        wanted = reference(truth, objective.predict(raw), sample_weight=weights)
+        assert tally.figures()[name] == pytest.approx(wanted, rel=1e-5)
 
 
 def test_objectives_import_no_torch():

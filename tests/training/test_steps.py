@@ -10,13 +10,16 @@ from torch.testing import assert_close
 from leanrec.backbones import Backbone, Network, Shape
 from leanrec.backbones.network import Head
 from leanrec.backbones.tracing import trace
+from leanrec.dataset import bases
 from leanrec.features.examples import Examples, Layout, Ragged
+from leanrec.features.labels import Label
 from leanrec.kernels.compiler.lowering import BFLOAT16
 from leanrec.kernels.compiler.workspace import Workspace
 from leanrec.kernels.train import recurring
 from leanrec.nn import Embedder, PrunedEmbedding, TableEmbedding
+from leanrec.nn.basis import SharedVectors
 from leanrec.nn.methods.gained import GainedTable
-from leanrec.objectives import Binary
+from leanrec.objectives import Binary, objective_for
 from leanrec.ops import bags, hardware, project, sums
 from leanrec.storage.keyindex import KeyIndex
 from leanrec.training.fused import head
@@ -28,7 +31,7 @@ from leanrec.training.warm_start import Anchored
 SIZES, OWNERS = [3, 400, 40, 9, 2000], (0, 1, 1, 2, 3, 4, 4)
 
 
-def network_of(model, dim, gained=False, anchored=False, hidden=(12, 6), lists=()):
+def network_of(model, dim, gained=False, anchored=False, hidden=(12, 6), lists=(), outputs=1):
     torch.manual_seed(0)
     kind, layout = (
         Backbone.registry[model],
@@ -39,7 +42,7 @@ def network_of(model, dim, gained=False, anchored=False, hidden=(12, 6), lists=(
     layer = GainedTable(index.starts, width, 1e9) if gained else TableEmbedding(index.rows, width)
     if anchored:
         layer.table = Anchored(layer.table.weight.detach(), 5 * torch.rand(index.rows), 1, True)
-    head = Head(kind(Shape(layout, dim, hidden)))
+    head = Head(kind(Shape(layout, dim, hidden, outputs)))
     head.rescale(0.8, -0.3)
     return Network(Embedder(index, layer, 32), head)
 
@@ -52,11 +55,24 @@ def examples_of(network):
         ids = random.integers(*starts[vocab : vocab + 2], lengths.sum()).astype(np.int32)
         fields.append(Ragged.of(ids, lengths) if is_list else ids)
     labels, weights = random.random((2, 1000), np.float32)
+    if len(network.head.bias) > 1:
+        labels = np.float32(
+            [labels, random.integers(3, size=1000), random.poisson(1, 1000)]
+        ).T.copy()
+        labels[random.random(labels.shape) < 0.2] = np.nan
     return replace(Examples.of(network.layout, fields), labels=labels, weights=weights)
 
 
+def objective_of(network):
+    classes = Label(name="b", objective="multiclass", classes=("x", "y", "z"))
+    count = Label(name="c", objective="poisson", mean=1, spread=1)
+    return (
+        objective_for((Label(name="a"), classes, count)) if len(network.head.bias) > 1 else Binary()
+    )
+
+
 def trained(network):
-    trainer = Trainer(network, Binary(), rate=0.002, l2=0.3)
+    trainer = Trainer(network, objective_of(network), rate=0.002, l2=0.3)
     for batch in examples_of(network).batches(301):
         trainer.step(batch, 0.9)
     squares = trainer.squares
@@ -67,7 +83,7 @@ def trained(network):
 def both(monkeypatch, network):
     """The weights after the kernels' steps, and after those of autograd."""
     monkeypatch.setattr(hardware, "has_bfloat16", lambda device: False)
-    assert Trainer(copy.deepcopy(network), Binary(), 1, 1)._head_step
+    assert Trainer(copy.deepcopy(network), objective_of(network), 1, 1)._head_step
     fast = trained(copy.deepcopy(network))
     for module in (bags, head, sums, project):
         monkeypatch.setattr(module, "use_kernels", lambda tensor: False)
@@ -84,6 +100,28 @@ def test_the_direct_step_is_the_one_that_autograd_takes(
     monkeypatch, model, dim, gained, anchored, lists
 ):
     network = network_of(model, dim, gained, anchored, lists=lists)
+    assert Trainer(copy.deepcopy(network), Binary(), 1, 1)._table_step
+    assert_close(*both(monkeypatch, network), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("model", "dim"), [("lr", 4), *MODELS[1:]])
+def test_so_is_that_of_several_outputs(monkeypatch, model, dim):
+    network = network_of(model, dim, gained=True, lists=(2, 3), outputs=5)
+    assert_close(*both(monkeypatch, network), atol=2e-4, rtol=2e-4)
+
+
+@pytest.mark.parametrize(("model", "dim"), [("lr", 0), ("deepfm", 21)])
+def test_so_is_that_of_rows_that_share_vectors(monkeypatch, model, dim):
+    network = network_of(model, dim)
+    index, keys = network.embedder.index, np.arange(30)
+    tags = Ragged.of(np.arange(45) % 4, keys % 2 + 1)
+    shared = {
+        1: bases.of_values(keys, [keys % 5, tags]),
+        3: bases.of_buckets(np.ones(8), np.ones(8), 20),
+    }
+    network.embedder.layer = GainedTable(
+        index.starts, dim + 1, 1e9, SharedVectors(index, shared, dim + 1)
+    )
     assert Trainer(copy.deepcopy(network), Binary(), 1, 1)._table_step
     assert_close(*both(monkeypatch, network), atol=1e-4, rtol=1e-4)
 
@@ -134,7 +172,7 @@ def test_the_towers_gradients_at_every_shape(monkeypatch, few, half):
         )
         ids = fields.index, fields.vocabs, fields.starts, dim
         summary = sums.summarise(fields.matrix, *ids, True, Workspace())
-        head = FusedHeadStep(network.head, Binary.link, dim, trace(network.head.backbone), half)
+        head = FusedHeadStep(network.head, Binary(), dim, trace(network.head.backbone), half)
         found = sums.summary_grad(summary, head.step(summary, batch))
         found = [found, network.head.bias.grad, *(weight.grad for weight in weights)]
         for one, other in zip(found, wanted, strict=True):

@@ -82,7 +82,9 @@ class Proposals:
         chosen = tuple(name for name, rise in zip(names, whole, strict=True) if rise < _NO_USE)
         flattery = np.sum(halves[:, ::-1][halves < _NO_USE / 2]) - whole[whole < _NO_USE].sum()
         found = Useless(chosen, max(float(flattery), 0) / rises.shape[1])
-        return self._dataset.world.broadcast(found if len(chosen) < len(schema.names) else Useless())
+        return self._dataset.world.broadcast(
+            found if len(chosen) < len(schema.names) else Useless()
+        )
 
     def _combinations(self) -> list[tuple[str, ...]]:
         """Pairs of the largest columns and, for each of the top two, its whole context."""

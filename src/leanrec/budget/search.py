@@ -34,6 +34,7 @@ _LOOSE = 0.001  # of the loss: if packing costs less, the budget does not bind
 _NEAR = 0.01  # of the loss: what other features, shapes and rates may gain
 _FEW_ROWS = 400_000  # below which a smaller model or rate may overfit less
 _FEW_EPOCHS = 6
+_LONGER = 3
 _DROPS = 2  # rounds of dropping columns
 _L2_STEP = 3
 _RATE_STEP = 2.5
@@ -238,6 +239,13 @@ class Search:
             return self._better(best, lr=short((best.options.lr or 0) / _RATE_STEP))
         return best
 
+    def _lengthen(self, best: Trial) -> Trial:
+        """A fit that was still gaining when it stopped may go on doing so, slowly."""
+        is_open = self._given.epochs is None and self._effort.steps
+        if not (is_open and best.fit.was_gaining and self._dataset.rows < _FEW_ROWS):
+            return best
+        return self._better(best, epochs=math.ceil(_LONGER * max(best.fit.epochs.values())))
+
     def _tune(self, best: Trial) -> Trial:
         factors = [_L2_STEP] if best.tight else [_L2_STEP, 1 / _L2_STEP]
         return self._climb(best, "l2", *factors)
@@ -253,7 +261,7 @@ class Search:
             return best
         if best.plan.recipe.dim:
             best = self._reshape(best)
-        return self._change_rate(best)
+        return self._lengthen(self._change_rate(best))
 
     def finalists(self) -> list[Trial]:
         """The best trial of each backbone that came near the best, the fastest last."""

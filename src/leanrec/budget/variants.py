@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from leanrec.budget.plan import methods
 from leanrec.dataset.counter_features import count, with_counters
 from leanrec.dataset.crosses import with_crosses
 from leanrec.dataset.dataset import Dataset
@@ -69,9 +70,12 @@ def variant(
         )
     capacity = _COUNTER_SHARE * (options.budget or math.inf)
     capacity = 0.8 * len(within.encoded) if within else capacity
-    dataset = keep(dataset, dropped & set(side), options.budget is not None, options.min_count or 2)
-    if unused := [name for name in dataset.schema.names if name in dropped]:
-        dataset = dataset.without(unused)
+    least = options.min_count or 2
+    can_fold = methods(options)[0].takes_bases
+    dataset = keep(dataset, dropped & set(side), options.budget is not None, least, can_fold)
+    gone = {name for join in dataset.schema.joins or () for name in join.folded}
+    if unused := {c.name: c.role for c in schema.columns if c.name in dropped - gone}:
+        dataset = dataset.without(unused.keys() - side)
         dataset = replace(dataset, schema=dataset.schema.changed(dropped=unused))
     most = Allowance.of(options.memory).table // _COUNT_BYTES // max(len(crossed), 1)
     dataset = with_crosses(dataset, crossed, most)

@@ -150,8 +150,8 @@ class Schema(BaseModel):
     """The columns of each counter. Their fields come last."""
     labels: tuple[Label, ...] = ()
     joins: tuple[Join, ...] | None = None
-    dropped: tuple[str, ...] | None = None
-    """Columns that the search found of no use."""
+    dropped: dict[str, Role] | None = None
+    """Columns that the search found of no use, and the role that each had."""
     header: tuple[str, ...] = ()
     """The names of the training file's columns, if it had no header."""
     continuous: bool = False

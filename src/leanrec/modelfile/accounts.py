@@ -82,6 +82,8 @@ def accounts(model: ModelFile, size: int) -> Accounts:
                 "rows": 0,
                 "shares": first.name,
             }
+    for name, role in (schema.dropped or {}).items():
+        columns[name] = {"role": role, "embedding": "", "bytes": 0, "ids": 0, "keys": 0, "rows": 0}
     parts = {
         "keys": sum(sum(spent.keys) for spent in spending),
         "rows": sum(sum(spent.rows) for spent in spending),

@@ -192,9 +192,11 @@ def build(data: Any, options: TrainOptions) -> Built:
             model, options, kept = train_retriever(log, options, run, world)
             warm_start = kept if options.checkpoint else warm_start
         else:
+            epochs = options.epochs  # those that a search chose say nothing of an update's
             saved, options = _best(log, options, run)
             model = saved.data
-            warm_start = _warm_start(saved, options) if options.checkpoint else warm_start
+            later = options.model_copy(update={"epochs": epochs})
+            warm_start = _warm_start(saved, later) if options.checkpoint else warm_start
         checkpoint.finish(rows, model, options, warm_start)
         if isinstance(warm_start, str):
             _log.info("This model cannot be updated later: %s.", warm_start)

@@ -70,6 +70,8 @@ class StagedFit:
         self.prior: Prior | None = None
         self.epochs: dict[str, float] = {}
         """After how many epochs each whole fit was at its best, by its stage's name."""
+        self.was_gaining = False
+        """Whether the last whole fit was at its best when it stopped."""
         self.random = np.random.default_rng(0)
         self._world = world
         self._replaying = True
@@ -164,6 +166,7 @@ class StagedFit:
         self.loss = state["notes"]["loss"]
         if "epochs" in state["notes"]:
             self.epochs[stage.name] = state["notes"]["epochs"]
+            self.was_gaining = state["notes"].get("was_gaining", False)
         if math.isinf(self.loss):
             raise OptionError(f"Training diverged with --lr {self.recipe.lr:g}. Give a lower one.")
         self._end(first, torch.as_tensor(state["evidence"]))
@@ -204,6 +207,7 @@ class StagedFit:
             notes["gave_up_at"] = bar
         if stage.kind in _WHOLE_FITS:
             notes["epochs"] = loop.best_epochs
+            notes["was_gaining"] = loop.best_epochs == loop.epochs
         state = {"evidence": loop.trainer.squares / max(loop.epochs, 1), "notes": notes}
         stage_cache.save(key, under("network", network.state_dict()) | state)
         return state

@@ -88,8 +88,10 @@ def _basis(schema: Schema, joined: Joined, names: Collection[str]) -> bases.KeyB
     return bases.of_values(joined.keys, fields)
 
 
-def keep(dataset: Dataset, folded: Collection[str], budgeted: bool, min_count: int) -> Dataset:
-    """The dataset with those side columns folded, and the others stored."""
+def keep(
+    dataset: Dataset, folded: Collection[str], budgeted: bool, min_count: int, can_fold: bool = True
+) -> Dataset:
+    """The dataset with those side columns folded or else left out, and the others stored."""
     schema = dataset.schema
     if not schema.joins:
         return dataset
@@ -100,7 +102,7 @@ def keep(dataset: Dataset, folded: Collection[str], budgeted: bool, min_count: i
     shared = {}
     for join, joined in zip(schema.joins, dataset.joins, strict=True):
         stored = tuple(name for name in join.columns if name not in folded)
-        others = tuple(name for name in join.columns if name in folded)
+        others = tuple(name for name in join.columns if name in folded and can_fold)
         joins.append(Join(key=join.key, columns=stored, folded=join.folded + others))
         if stored:
             tables.append(_table(dataset, joined, stored, budgeted))

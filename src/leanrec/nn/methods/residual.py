@@ -130,6 +130,7 @@ class Residual(Adaptive):
     """Under a budget or a `tolerance`, the folded table is packed as `adaptive` packs one."""
 
     name = "residual"
+    takes_bases = False
     models = ("pnn",)
     history = True
     bits: Bits | None = None

@@ -72,7 +72,18 @@ def in_turns(contenders):
 def from_c(model, rows, keys, folder):
     native = folder / "native"
     objects = native / "libmodel.a", folder / "forest.o", "-lm"
-    run("cc", "-O2", "-shared", "-fPIC", HERE / "bundles.c", "-I", native, *objects, "-o", folder / "so")
+    run(
+        "cc",
+        "-O2",
+        "-shared",
+        "-fPIC",
+        HERE / "bundles.c",
+        "-I",
+        native,
+        *objects,
+        "-o",
+        folder / "so",
+    )
     loops = ctypes.CDLL(folder / "so")
     cells, _held = raw_cells(rows)
     count = len(rows)
@@ -168,7 +179,9 @@ def main(data, peer_python, folder, path=None):
         ],
     )
     memory = "MB to the first score", *targets.at_most(megabytes[0], 20, ".1f")
-    table("The bundle", ["", "Measured", "At most"], [*sizes(model, folder, seconds, targets), memory])
+    table(
+        "The bundle", ["", "Measured", "At most"], [*sizes(model, folder, seconds, targets), memory]
+    )
     targets.exit()
 
 

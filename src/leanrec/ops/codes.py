@@ -4,7 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leanrec.kernels.forward.codes import CODE_BITS, CODE_STEP, hash_buckets, hash_family, hash_levels
+from leanrec.kernels.forward.codes import (
+    CODE_BITS,
+    CODE_STEP,
+    hash_buckets,
+    hash_family,
+    hash_levels,
+)
 from leanrec.kernels.ids.hashing import PRIMES
 from leanrec.ops.tensors import array, empty, use_kernels
 

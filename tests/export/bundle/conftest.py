@@ -26,7 +26,9 @@ def generated_log(rows=1500):
         random.integers(count, size=rows) for count in (len(WORDS), 150, 40, 4, 2, 24 * 30)
     )
     price = random.lognormal(1, 1, rows)
-    raw = sum(np.sin(3.0 * part) for part in (word, user, item, size, flag, hour, np.log(price))) / 2
+    raw = (
+        sum(np.sin(3.0 * part) for part in (word, user, item, size, flag, hour, np.log(price))) / 2
+    )
     seconds = 1_700_000_000 + 3600 * hour
     moments = seconds.astype("M8[s]").tolist()
     columns = {
@@ -85,7 +87,9 @@ def _retriever(numbered=False, **options):
     aisles = [name.split("-")[0] for name in names]
     if numbered:
         numbers = {name: 7 * at + 2**60 * (at % 9 == 0) for at, name in enumerate(names)}
-        events = events.set_column(1, "item", [[numbers[one] for one in events["item"].to_pylist()]])
+        events = events.set_column(
+            1, "item", [[numbers[one] for one in events["item"].to_pylist()]]
+        )
         names = list(numbers.values())
     items = pa.table({"item": names, "aisle": aisles})
     options |= {"model": "retriever", "epochs": 2, "quiet": True}
@@ -110,7 +114,9 @@ MODELS = {
         history="history:item",
     ),
     "dhe": lambda: _labelled(
-        "click", FEW, embedding="dhe:width=20,hashes=33,depth=2,code=gaussian,frequent=30,imitate=20"
+        "click",
+        FEW,
+        embedding="dhe:width=20,hashes=33,depth=2,code=gaussian,frequent=30,imitate=20",
     ),
     "sequences": lambda: _retriever(time="step", dim=17, hidden="20", budget="30KB"),
     "sets": lambda: _retriever(

@@ -31,7 +31,7 @@ for (let round = 0; round < 6000; round++) {
     assert(pick(calls)().flat().every((one) => Number.isFinite(one.score ?? one)));
     counts[0]++;
   } catch (error) {
-    assert(error.constructor === Error && !error.message.includes("code"), error);
+    assert(error.constructor === Error && !error.message.includes("with code"), error);
     counts[1]++;
   }
 }

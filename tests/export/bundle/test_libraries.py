@@ -85,7 +85,9 @@ def test_model_py_needs_the_standard_library_alone(bundles):
 @pytest.mark.parametrize("name", NAMES)
 def test_fuzzing_in_c_touches_no_memory_but_the_callers(bundles, program, tmp_path, name):
     folder = bundles.folder(name, "native")
-    run(program("cc"), HERE / "fuzz.c", "-I", folder, folder / "libmodel.a", "-o", tmp_path / "fuzz")
+    run(
+        program("cc"), HERE / "fuzz.c", "-I", folder, folder / "libmodel.a", "-o", tmp_path / "fuzz"
+    )
     answered, _, no_room, unread, too_long, _ = map(int, run(tmp_path / "fuzz", "8000").split())
     assert min(answered, unread) > 1000 and min(no_room, too_long) > 20
 
@@ -125,7 +127,8 @@ def machine_of(library):
 )
 def test_windows_and_macos_libraries_link(bundles, target, name, processor, file):
     folder = bundles.folder(name, target)
-    assert {path.name for path in folder.iterdir()} == {file, "libmodel.a", "model.h", "model.py"}
+    names = {path.name for path in folder.iterdir()} - {"model.lib"}  # Windows links to that
+    assert names == {file, "libmodel.a", "model.h", "model.py"}
     library = (folder / file).read_bytes()
     assert machine_of(library) == processor
     assert b"leanrec_predict\0" in library
@@ -141,6 +144,8 @@ def test_a_bundle_is_at_most_60_kb_more_than_its_file(bundles, name, target):
 @pytest.mark.parametrize("name", ["lr", "everything"])
 def test_the_runtime_is_under_25_kb_gzipped(bundles, name):
     folder = bundles.folder(name, "wasm")
-    served = sum(len(gzip.compress((folder / f"model.{end}").read_bytes())) for end in ("wasm", "mjs"))
+    served = sum(
+        len(gzip.compress((folder / f"model.{end}").read_bytes())) for end in ("wasm", "mjs")
+    )
     weights = gzip.compress(writer.contents_of(bundles.model(name)._file).image)
     assert served - len(weights) < 25_000

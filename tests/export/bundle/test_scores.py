@@ -33,12 +33,38 @@ ODD_TIMES = [
     *("2023-11-20", "2023-11-20T05:06", "2023-11-20 05:06:07.891", "2023-11-20T23:59:59.9999999Z"),
     *("2023-11-20T05:06:07+05:30", "2023-11-20 05:06:07-0800", "2023-11-20T05:06+01", "2024-02-29"),
     *("1969-12-31T23:59:59.5", "2023-02-29", "2023-11-20T24:00", "2023-11-20T05:06:60", "2023-11"),
-    *("2023-11-20Z", "20/11/2023", "Nov 20 2023", "2023-11-20 05:06 EST", "0001-01-01", "0000-01-01"),
-    *(20231120, "20231120", 2023112005, 20231120050607, 1_700_500_000, "1700500000123", 45250, 0, -1),
+    *(
+        "2023-11-20Z",
+        "20/11/2023",
+        "Nov 20 2023",
+        "2023-11-20 05:06 EST",
+        "0001-01-01",
+        "0000-01-01",
+    ),
+    *(
+        20231120,
+        "20231120",
+        2023112005,
+        20231120050607,
+        1_700_500_000,
+        "1700500000123",
+        45250,
+        0,
+        -1,
+    ),
     *(1_700_500_000.5, 1_700_500_000_123_456_789, "2023-11-20T05:06:07+24:00", "2023-11-20T05"),
 ]
 ODD_LISTS = [
-    *("red|café", " red | two words ", "red||", "|", "red\u2003|\u3000true", "30|60", "30,60", "30 60"),
+    *(
+        "red|café",
+        " red | two words ",
+        "red||",
+        "|",
+        "red\u2003|\u3000true",
+        "30|60",
+        "30,60",
+        "30 60",
+    ),
     *("30;60", "[30, 60]", "[]", "(30, 60)", "(30)", "{30}", "array([30])", "set()", "(no genres)"),
 ]
 ids = st.sampled_from(ODD_IDS) | st.text("u0123.,- e\u0301é", max_size=5) | st.integers(-99, 1100)
@@ -98,7 +124,7 @@ def test_awkward_rows_get_the_same_score_or_an_error_that_names_the_column(bundl
     model = bundles.model(name)
     changed = data.draw(st.sets(st.sampled_from(list(model.roles)), min_size=1, max_size=3))
     row = bundles.rows[data.draw(st.integers(0, 299))]
-    row = row | {one: data.draw(CELLS[model.roles[one]], one) for one in sorted(changed)}
+    row = row | {one: data.draw(CELLS[model.roles[one]], label=one) for one in sorted(changed)}
     for target in TARGETS:
         assert_same_or_refused(model, bundles.opened(name, target), row, changed)
 

@@ -39,7 +39,9 @@ class Contents(NamedTuple):
 
 
 def _leaves(value: Any) -> list[Any]:
-    return [leaf for part in value for leaf in _leaves(part)] if isinstance(value, tuple) else [value]
+    return (
+        [leaf for part in value for leaf in _leaves(part)] if isinstance(value, tuple) else [value]
+    )
 
 
 def _bound(name: str, kernel: str, first: Any, others: int) -> str:
@@ -171,9 +173,15 @@ def _multiply_add(in_doubles: bool) -> str:
 
 # The optimiser turns loops into calls of these. WebAssembly has instructions for them.
 _MEMORY_FUNCTIONS = """
-    @llvm.compiler.used = appending global [3 x ptr] [ptr @memset, ptr @memmove, ptr @memcpy]
+    @llvm.compiler.used = appending global [5 x ptr]
+        [ptr @memset, ptr @memmove, ptr @memcpy, ptr @bzero, ptr @__bzero]
+    @__bzero = internal alias void (ptr, i64), ptr @bzero
+    define void @bzero(ptr %to, i64 %size) "no-builtins" {
+        call ptr @memset(ptr %to, i32 0, i64 %size) nobuiltin
+        ret void
+    }
     define ptr @memcpy(ptr %to, ptr %from, i64 %size) "no-builtins" {
-        %result = call ptr @memmove(ptr %to, ptr %from, i64 %size)
+        %result = call ptr @memmove(ptr %to, ptr %from, i64 %size) nobuiltin
         ret ptr %result
     }
     define ptr @memmove(ptr %to, ptr %from, i64 %size) noinline "no-builtins" {

@@ -122,7 +122,9 @@ class Image:
         if np.array_equal(whole * scales, scales):
             return self.store(scales)
         placed = self.store(scales, writable=True)
-        self._step(unpacking.MULTIPLY, whole.size, placed.place, self.store(whole.astype("i1")).place)
+        self._step(
+            unpacking.MULTIPLY, whole.size, placed.place, self.store(whole.astype("i1")).place
+        )
         return placed
 
     def keys(self, index: KeyIndex | None) -> IndexTables:
@@ -145,7 +147,9 @@ class Image:
 
     def tree(self, value: Any) -> Any:
         """Nested tuples, with every array stored."""
-        return mapped(value, lambda leaf: self.store(leaf) if isinstance(leaf, np.ndarray) else leaf)
+        return mapped(
+            value, lambda leaf: self.store(leaf) if isinstance(leaf, np.ndarray) else leaf
+        )
 
     def finish(self) -> tuple[bytes, unpacking.Packed]:
         """The image, and the argument of the kernel that opens it."""

@@ -132,7 +132,10 @@ def scorer(image: Image, model: ModelFile) -> Scorer:
     head = kernel_head(model, PORTABLE_WIDE)
     assert head
     weights = _dense(
-        image, model.dense, model.dense["shapes"], lambda own: kernel_head(model, PORTABLE_WIDE, own)
+        image,
+        model.dense,
+        model.dense["shapes"],
+        lambda own: kernel_head(model, PORTABLE_WIDE, own),
     )
     plan = field_plan(model)
     continuous = [schema.field_of(column.name) for column in schema.continuous_columns]

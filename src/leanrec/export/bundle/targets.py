@@ -105,7 +105,8 @@ def _commands(target: Target, exports: list[str]) -> list[list[str]]:
         "windows": ["lld-link", "-dll", "-noentry", "-nodefaultlib", "-Brepro", f"-out:{name}"],
         "macos": [
             *("build-lib", "-dynamic", "-target", f"{target.processor}-macos.11.0", "-fstrip"),
-            *("-fno-compiler-rt", "-install_name", f"@rpath/{name}", f"-femit-bin={name}"),
+            *("-fno-compiler-rt", "-fno-ubsan-rt", "-OReleaseSmall", "-headerpad", "0"),
+            *("-install_name", f"@rpath/{name}", f"-femit-bin={name}"),
             *("--cache-dir", "cache", "--global-cache-dir", "cache"),
         ],
     }

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from leanrec.backbones.retriever import ViewEncoder
 from leanrec.export.onnx.graph import graph_layer, repack
 from leanrec.export.onnx.lookups import Constants, Finder, Numbers, SideFeatures, pick
+from leanrec.kernels.forward.items import ITEM_UNIT, QUERY_UNIT
 from leanrec.kernels.ids.hashing import MISSING, PADDING
 from leanrec.modelfile.contents import ModelFile
 from leanrec.nn import Embedder, Ids
 from leanrec.nn.quantized import Quantized, load_weights
 from leanrec.objectives import objective_of
 from leanrec.ops.softmax import unit_torch
-from leanrec.runtime.item_table import ITEM_UNIT, QUERY_UNIT
 from leanrec.runtime.retriever import unlisted_score
 from leanrec.storage.keyindex import KeyIndex
 

@@ -280,7 +280,13 @@ def _fill_query(
 
 @serial
 def predict(
-    model: Retriever, cells_at: int, rows: int, out_at: int, memory_at: int, room: int, error_at: int
+    model: Retriever,
+    cells_at: int,
+    rows: int,
+    out_at: int,
+    memory_at: int,
+    room: int,
+    error_at: int,
 ) -> int:
     """`leanrec_predict`, for rows of a user, an item and a history."""
     cells = array_at(cells_at, (rows, len(model.reader.columns)), CELL)

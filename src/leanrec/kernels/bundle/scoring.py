@@ -82,7 +82,11 @@ def _keep_distinct(slots: np.ndarray, ids: np.ndarray, count: int, places: np.nd
 
 @inline
 def _gather(
-    model: Scorer, field: np.void, plain: tuple[np.ndarray, ...], ids: np.ndarray, bounds: np.ndarray
+    model: Scorer,
+    field: np.void,
+    plain: tuple[np.ndarray, ...],
+    ids: np.ndarray,
+    bounds: np.ndarray,
 ) -> int:
     """Fill `ids` with one field's keys, and `bounds` with where each example's start."""
     keys, ends, numbers = plain
@@ -99,7 +103,9 @@ def _gather(
                 count += 1
         else:
             own = numbers[example * (counts[NUMBERS] + counts[TIMES]) :]
-            ids[uint64(count)] = field_key(model.plan, field, keys, ends[example * id_columns :], own)
+            ids[uint64(count)] = field_key(
+                model.plan, field, keys, ends[example * id_columns :], own
+            )
             count += 1
         bounds[uint64(example + 1)] = count
     return count
@@ -185,7 +191,9 @@ def check_rows(cells_at: int, rows: int, out_at: int, memory_at: int, error_at: 
     """The code for the arguments of `leanrec_predict`."""
     if not 0 <= rows <= MOST_ROWS:
         return fail(error_at, PAST_LIMIT, -1, -1)
-    return fail(error_at, BAD_ARGUMENT if rows and 0 in (cells_at, out_at, memory_at) else OK, -1, -1)
+    return fail(
+        error_at, BAD_ARGUMENT if rows and 0 in (cells_at, out_at, memory_at) else OK, -1, -1
+    )
 
 
 @serial

@@ -28,8 +28,9 @@ const plain = (name) =>
 const isList = (value) => Array.isArray(value) || (ArrayBuffer.isView(value) && "length" in value);
 
 function refusal(column, value, cause = UNREAD) {
-  const isObject = typeof value === "object" && !(value instanceof Date);
-  const shown = isObject ? `this ${isList(value) ? "list" : "object"}` : String(value).slice(0, 80);
+  let shown = `this ${isList(value) ? "list" : typeof value}`;
+  if (typeof value === "string") shown = JSON.stringify(value.slice(0, 80));
+  if (typeof value === "number" || value == null) shown = `${value}`;
   return new Error(`Column ${JSON.stringify(column.name)}: ${shown} ${cause}.`);
 }
 

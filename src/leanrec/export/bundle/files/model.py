@@ -89,7 +89,9 @@ class _Call:
         is_time = role == "time" and isinstance(value, datetime.date)
         if isinstance(value, (str, bytes, numbers.Number)) or is_time:
             try:
-                return self._text(value.decode() if isinstance(value, bytes) else str(value), column)
+                return self._text(
+                    value.decode() if isinstance(value, bytes) else str(value), column
+                )
             except UnicodeError:
                 raise _refusal(column, value, "is not valid Unicode") from None
         if hasattr(value, "tolist"):  # of NumPy
@@ -153,7 +155,9 @@ def predict(rows: Iterable[Mapping]) -> list:
             raise _failure(code, column, named[first + call.error[0]].get(column[0]))
         scores += out
         first += size
-    return scores if width == 1 else [scores[at : at + width] for at in range(0, len(scores), width)]
+    return (
+        scores if width == 1 else [scores[at : at + width] for at in range(0, len(scores), width)]
+    )
 
 
 def _rank(name: str, values: list, k: int) -> list[dict]:

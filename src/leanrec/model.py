@@ -145,7 +145,7 @@ class Model(Scorer):
         bundle: str | os.PathLike[str] | None = None,
         target: str | None = None,
     ) -> None:
-        """Write the model as an ONNX file at `path`, which `leanrec.load` also opens, or a `bundle`.
+        """Write the model as ONNX at `path`, which `leanrec.load` also opens, or as a `bundle`.
 
         A bundle is a folder that scores raw rows with nothing installed. Its `target` is "wasm",
         which is the default, "native" for this machine, or a triple such as "aarch64-linux".

@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 from leanrec.errors import DataError
 from leanrec.features import cells as reading
 
-_UNITS = {  # the spellings of each, and its nanoseconds
+UNITS = {  # the spellings of each, and its nanoseconds
     "w|weeks?": 604_800e9,
     "d|days?": 86_400e9,
     "h|hours?": 3600e9,
@@ -24,7 +24,7 @@ _CLOCK = (
     r"(?P<hours>\d+):(?P<minutes>[0-5]\d):(?P<seconds>[0-5]\d(?:\.\d+)?)$"
 )
 _COUNTED = "^(?P<minus>-)?p?{}$".format(
-    "".join(f"(?:t?(?P<n{at}>{_AMOUNT}) ?(?:{unit}) ?)?" for at, unit in enumerate(_UNITS))
+    "".join(f"(?:t?(?P<n{at}>{_AMOUNT}) ?(?:{unit}) ?)?" for at, unit in enumerate(UNITS))
 )
 _SURELY = rf"{_CLOCK}|^-?p(-?\d+d)?t\d[\d.e+hms-]*$|^-?p\d+d$|^-?\d+ (days|[a-z]*seconds)$"
 
@@ -55,7 +55,7 @@ def seconds(cells: pa.Array) -> np.ndarray:
     timed = (_amounts(hours) * 60 + _amounts(minutes)) * 60e9 + _amounts(rest) * 1e9
     total = _amounts(days) * 86_400e9 + np.where(reading.blank(minus), timed, -timed)
     minus, *parts = counted.flatten()
-    summed = sum(_amounts(part) * size for part, size in zip(parts, _UNITS.values(), strict=True))
+    summed = sum(_amounts(part) * size for part, size in zip(parts, UNITS.values(), strict=True))
     total += np.where(reading.blank(minus), summed, -summed)
     return np.where(words.is_valid(), np.rint(total) / 1e9, np.nan)
 

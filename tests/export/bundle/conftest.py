@@ -16,6 +16,7 @@ import leanrec
 from leanrec.dataset.events.synthetic import shop_log
 
 ODD_NAME = 'a"b\\c */ ${x} `y` </script>\n__proto__ é'
+RARE = ("wait", "plan", "band")
 WORDS = ["red", "café", "नमस्ते", "two words", "a" * 40, "true", "007", "1.50", "-5", "日本"]
 
 
@@ -46,6 +47,9 @@ def generated_log(rows=1500):
         "seen_at": [str(moment) for moment in moments],
         "day": [int(f"{moment:%Y%m%d}") for moment in moments],
         "stamp": seconds * 1000,
+        "wait": pa.array(np.rint(price * 20_000_000).astype(int), pa.duration("ms")),
+        "plan": [("0:01:30", "1 day, 0:00:00")[at] for at in flag],
+        "band": [f"({at}, {at + 1.5}]" for at in size],
         "tags": ["|".join(random.choice(WORDS, count)) for count in random.integers(4, size=rows)],
         "history": [(random.integers(9, size=count) * 30).tolist() for count in item % 5],
     }
@@ -54,8 +58,8 @@ def generated_log(rows=1500):
 
 def _labelled(label, columns=(), **options):
     log = generated_log()
-    features = columns or log.column_names[4:]
-    roles = {"categorical": ("size", "item"), "list": ("tags",), "numeric": ("weight",)}
+    features = columns or [name for name in log.column_names[4:] if name not in RARE]
+    roles = {"categorical": ("size", "item", "plan"), "list": ("tags",), "numeric": ("weight",)}
     options |= {role: [name for name in names if name in features] for role, names in roles.items()}
     shape = {"model": "deepfm", "dim": 8, "hidden": "20,6", "l2": 1e-4, "lr": 0.02, "counter": ()}
     rows = log.select([*label.split(","), *features])
@@ -103,7 +107,9 @@ MODELS = {
     "pep": lambda: _labelled(
         "amount", FEW, model="fm", dim=20, hidden=None, embedding="pep", budget="5KB"
     ),
-    "local": lambda: _labelled("kind", FEW, model="wide-deep", dim=None, embedding="local:bits=16"),
+    "local": lambda: _labelled(
+        "kind", FEW + RARE, model="wide-deep", dim=None, embedding="local:bits=16"
+    ),
     "residual": lambda: _labelled(
         "visits",
         FEW,
@@ -210,7 +216,7 @@ def bundles(tmp_path_factory):
         started.append(InNode(folder(name, target)))
         return started[-1]
 
-    rows = generated_log().slice(0, 300).to_pylist()
+    rows = [row | {"wait": str(row["wait"])} for row in generated_log().slice(0, 300).to_pylist()]
     yield SimpleNamespace(model=model, folder=folder, opened=opened, rows=rows, words=WORDS)
     for one in started:
         one.process.communicate()

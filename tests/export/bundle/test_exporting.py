@@ -4,7 +4,6 @@ import re
 import sys
 
 import numpy as np
-import pyarrow as pa
 import pytest
 
 import leanrec
@@ -66,13 +65,10 @@ def test_other_models_are_refused_by_name(quick, log, tmp_path, options, named):
     assert not list(tmp_path.iterdir())
 
 
-def test_pairs_and_durations_are_refused_by_name(quick, log, tmp_path):
+def test_a_model_of_pairs_is_refused_by_name(quick, tmp_path):
     pairs = quick(shop_log(30, 8), None, user="user", item="item", epochs=1)
     with pytest.raises(leanrec.OptionError, match="--model deepfm trained on events"):
         pairs.export(bundle=tmp_path)
-    waits = log[:300].append_column("wait", pa.array(np.arange(300), pa.duration("s")))
-    with pytest.raises(leanrec.OptionError, match="the column 'wait' of durations"):
-        quick(waits, epochs=1).export(bundle=tmp_path)
 
 
 def test_it_says_how_to_get_the_linker(bundles, tmp_path, monkeypatch):

@@ -67,6 +67,31 @@ ODD_LISTS = [
     ),
     *("30;60", "[30, 60]", "[]", "(30, 60)", "(30)", "{30}", "array([30])", "set()", "(no genres)"),
 ]
+DURATIONS = [
+    *(
+        "0:01:30",
+        "1 day, 0:00:00",
+        "0 days 14:01:30.250",
+        "-1 days +23:59:57",
+        "-0:00:01",
+        "30:00:00",
+    ),
+    *(
+        "90s",
+        "1min 30s",
+        "PT90.0S",
+        "P1D",
+        "P0DT7H30M",
+        "-PT5H",
+        "1.5 hours",
+        "7000ms",
+        "NaT",
+        None,
+    ),
+    *("90000000000 nanoseconds", "1w2d", "24H"),
+]
+ODD_DURATIONS = ["90", "0:61:00", "0:01:300", "30s 1m", "1 day", "P", "1 das 0:00:00", "1e2s", "5t"]
+INTERVALS = ["(1, 2.5]", "(1.0, 2.5]", " (0.0, 1.5]", "(9, 10.0)", None]
 ids = st.sampled_from(ODD_IDS) | st.text("u0123.,- e\u0301é", max_size=5) | st.integers(-99, 1100)
 numbers = (
     st.sampled_from(ODD_NUMBERS)
@@ -144,6 +169,19 @@ def test_every_odd_spelling_in_every_column(bundles):
                 assert_same_or_refused(model, bundles.opened("everything", target), row, [column])
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_durations_and_intervals(bundles, target):
+    model = bundles.model("local")
+    assert [column.holds for column in model._schema.columns[4:]] == ["duration"] * 2 + ["interval"]
+    bundle = bundles.opened("local", target)
+    usual = {"wait": DURATIONS, "plan": ["90s", "24H", "5s", None], "band": INTERVALS}
+    rows = [bundles.rows[0] | {name: one} for name, values in usual.items() for one in values]
+    assert_close(bundle.predict(rows), model.predict(rows))
+    for column in usual:
+        for value in [*DURATIONS, *ODD_DURATIONS, 90, 1.5, "true", "(" * 100]:
+            assert_same_or_refused(model, bundle, bundles.rows[0] | {column: value}, [column])
+
+
 USUAL = {
     "user": ["u7", " u7\n", "never seen", 7, None, "", "é" * 50],
     "item": [30, "30", 30.0, "30.0", 2**60 + 36, str(2**60 + 36), 2**64, "a new one", float("nan")],
@@ -151,7 +189,7 @@ USUAL = {
     "flag": [True, "false", 1, "0"],
     "price": [3, "3.25", " 1e1 ", "-0.5", "NA", None, float("inf"), "2,5"],
     "weight": ["12,345", 12.345, "12.5"],
-    "seen_at": ODD_TIMES[:8] + [1_700_500_000, "1700500000123", None, ""],
+    "seen_at": [*ODD_TIMES[:8], 1_700_500_000, "1700500000123", None, ""],
     "day": [20231120, "20231120", "2023-11-20"],
     "tags": ["red| true", ["cafe\u0301", None], "", None, "(no genres)", "नमस्ते|日本"],
     "history": [[30, "60"], [], "30|60", 30, [30] * 10_000],

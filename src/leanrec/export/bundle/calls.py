@@ -6,6 +6,7 @@ of a user's enters this code but the bytes of the image.
 
 import hashlib
 import struct
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from leanrec.export.bundle.image import Placed
@@ -124,7 +125,8 @@ class _Exports:
         parameters = "".join(f", {word} %given{at}" for at in range(count))
         widen = "bitcast" if word == "i64" else "zext"
         widened = "\n".join(f"%wide{at} = {widen} {word} %given{at} to i64" for at in range(count))
-        arguments = [*first, *(f"%wide{at}" for at in range(count))]
+        values = *first, *(f"%wide{at}" for at in range(count))
+        arguments = "".join(f", i64 {value}" for value in values)
         return f"""
             {self._define} {result} @leanrec_{name}({word} %model{parameters}) {{
                 {self._memory()}
@@ -137,7 +139,7 @@ class _Exports:
                 ret {result} {0 if text else BAD_ARGUMENT}
             run:
                 {widened}
-                %code = call i64 @bound.{bound}(ptr %memory{"".join(f", i64 {a}" for a in arguments)})
+                %code = call i64 @bound.{bound}(ptr %memory{arguments})
                 %result = {"bitcast" if result == "i64" else "trunc"} i64 %code to {result}
                 ret {result} %result
             }}"""
@@ -171,67 +173,6 @@ def _multiply_add(in_doubles: bool) -> str:
         }}"""
 
 
-# The optimiser turns loops into calls of these. WebAssembly has instructions for them.
-_MEMORY_FUNCTIONS = """
-    @llvm.compiler.used = appending global [5 x ptr]
-        [ptr @memset, ptr @memmove, ptr @memcpy, ptr @bzero, ptr @__bzero]
-    @__bzero = internal alias void (ptr, i64), ptr @bzero
-    define void @bzero(ptr %to, i64 %size) "no-builtins" {
-        call ptr @memset(ptr %to, i32 0, i64 %size) nobuiltin
-        ret void
-    }
-    define ptr @memcpy(ptr %to, ptr %from, i64 %size) "no-builtins" {
-        %result = call ptr @memmove(ptr %to, ptr %from, i64 %size) nobuiltin
-        ret ptr %result
-    }
-    define ptr @memmove(ptr %to, ptr %from, i64 %size) noinline "no-builtins" {
-    start:
-        %backwards = icmp ugt ptr %to, %from
-        br label %test
-    test:
-        %moved = phi i64 [0, %start], [%next, %single]
-        %is_done = icmp eq i64 %moved, %size
-        br i1 %is_done, label %done, label %single
-    single:
-        %next = add i64 %moved, 1
-        %from_end = sub i64 %size, %next
-        %at = select i1 %backwards, i64 %from_end, i64 %moved
-        %source = getelementptr i8, ptr %from, i64 %at
-        %place = getelementptr i8, ptr %to, i64 %at
-        %byte = load i8, ptr %source
-        store i8 %byte, ptr %place
-        br label %test
-    done:
-        ret ptr %to
-    }
-    define ptr @memset(ptr %to, i32 %value, i64 %size) noinline "no-builtins" {
-    start:
-        %byte = trunc i32 %value to i8
-        %one = insertelement <32 x i8> poison, i8 %byte, i32 0
-        %all = shufflevector <32 x i8> %one, <32 x i8> poison, <32 x i32> zeroinitializer
-        br label %test
-    test:
-        %at = phi i64 [0, %start], [%after_many, %many], [%after_one, %single]
-        %place = getelementptr i8, ptr %to, i64 %at
-        %left = sub i64 %size, %at
-        %has_many = icmp uge i64 %left, 32
-        br i1 %has_many, label %many, label %few
-    many:
-        store <32 x i8> %all, ptr %place, align 1
-        %after_many = add i64 %at, 32
-        br label %test
-    few:
-        %is_done = icmp eq i64 %left, 0
-        br i1 %is_done, label %done, label %single
-    single:
-        store i8 %byte, ptr %place
-        %after_one = add i64 %at, 1
-        br label %test
-    done:
-        ret ptr %to
-    }"""
-
-
 def source(contents: Contents, target: Target) -> str:
     """LLVM code to link with the kernels'. Only the functions `leanrec_*` are to be exported."""
     exports = _Exports(contents, target)
@@ -242,7 +183,7 @@ def source(contents: Contents, target: Target) -> str:
         *map(_maths, MATHS),
         # A retriever rounds its vectors to integers, where one last bit can move a score.
         _multiply_add(in_doubles=recommends and target.is_wasm),
-        "" if target.is_wasm else _MEMORY_FUNCTIONS,
+        "" if target.is_wasm else Path(__file__).with_name("memory.ll").read_text(),
         _bound("unpack", "unpack", contents.packed, 0),
         _bound("prepare", "prepare", contents.model, 0),
         _bound("predict", "predict", contents.model, 6),

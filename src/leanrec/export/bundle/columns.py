@@ -7,10 +7,11 @@ from functools import cache, reduce
 
 import numpy as np
 
-from leanrec.features import epochs, ids
+from leanrec.features import durations, epochs, ids
 from leanrec.features.cells import NOT_A_NUMBER
 from leanrec.features.schema import Column, Schema
 from leanrec.kernels.bundle import cells
+from leanrec.kernels.bundle.text import WORD_BASE, Words
 
 _ROLES = {
     "categorical": cells.IDS,
@@ -23,6 +24,14 @@ _WORDS = {
     "true": 1,
     "false": 0,
     **{sign + word: float(sign + word) for sign in ("", "+", "-") for word in ("inf", "infinity")},
+}
+_HOLDS = {"duration": cells.DURATIONS, "interval": cells.INTERVALS}
+_UNITS = {
+    word: size
+    for pattern, size in durations.UNITS.items()
+    for spelling in pattern.split("|")
+    for word in (spelling.removesuffix("s?"), spelling.removesuffix("?"))
+    if word.isascii()
 }
 
 
@@ -43,6 +52,7 @@ def _described(column: Column) -> tuple[int, ...]:
     commas = column.decimal != ","
     return (
         _ROLES[column.role],
+        _HOLDS.get(column.holds or "", cells.OTHERS),
         ids.rule(column.holds, column.whole),
         cells.USUAL_SPACES if ids.is_tidied(column.holds) else cells.KEEP_SPACES,
         column.reads_numbers,
@@ -54,16 +64,24 @@ def _described(column: Column) -> tuple[int, ...]:
     )
 
 
+def _words(meanings: dict[str, float]) -> Words:
+    keys = [
+        reduce(lambda key, letter: key * WORD_BASE + letter, one.encode(), 0) for one in meanings
+    ]
+    wrapped = np.array([key % 2**64 for key in keys], np.uint64).view(np.int64)
+    return Words(wrapped, np.array(list(meanings.values()), float))
+
+
 def reader(schema: Schema) -> cells.Reader:
     """For rows whose cells are in the order of the schema's columns."""
     columns = np.array(list(map(_described, schema.columns)), cells.COLUMN)
     single, lists, numbers, times = np.bincount(columns["role"], minlength=len(_ROLES)).tolist()
-    words = [reduce(lambda word, letter: word << 7 | ord(letter), word, 0) for word in _WORDS]
     return cells.Reader(
         columns,
         (single, lists, numbers, times),
         _bounds(str.isspace),
         _bounds(_is_accent),
-        np.array(words, np.int64),
-        np.array(list(_WORDS.values()), float),
+        _words(_WORDS),
+        _words(_UNITS if cells.DURATIONS in columns["holds"] else {}),
+        int(cells.INTERVALS in columns["holds"]),
     )

@@ -13,6 +13,7 @@ import re
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -78,7 +79,8 @@ def bitcode(arguments: list[Any]) -> bytes:
     """Of the kernels whose first arguments are like these."""
     examples = [*mapped(tuple(arguments), _example), 0.0]
     kinds = numba.__version__, llvm.llvm_version_info, [str(numba.typeof(one)) for one in examples]
-    name = f"bundle-{hashlib.sha256(repr(kinds).encode()).hexdigest()[:16]}.bc"
+    digest = hashlib.sha256(repr(kinds).encode() + Path(__file__).read_bytes())
+    name = f"bundle-{digest.hexdigest()[:16]}.bc"
     paths = [folder / name for folder in cache.folders(unpacking.unpack)]
     for path in paths:
         with suppress(OSError):
@@ -97,6 +99,7 @@ def bitcode(arguments: list[Any]) -> bytes:
             path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path) as stream:
                 stream.write(code)
+            cache.remove_outdated(path.parent)
             break
     return code
 

@@ -62,9 +62,6 @@ def _obstacle(model: ModelFile) -> str | None:
         return f"--model {recipe.model} in this file of an earlier release"
     if not model.encoder and model.dense.get("sum") is None:
         return f"--model {recipe.model}"
-    for column in model.schema.columns:
-        if column.holds in ("duration", "interval"):
-            return f"the column {column.name!r} of {column.holds}s"
     return None
 
 
@@ -73,8 +70,8 @@ def check_covered(model: ModelFile) -> None:
     if obstacle := _obstacle(model):
         raise OptionError(
             f"A bundle cannot run {obstacle}. It takes lr, fm, mlp, wide-deep, deepfm, pnn or "
-            "retriever, with adaptive, table, pep, magnitude, local, residual or dhe, on IDs, "
-            "lists, numbers and times. Train one of those, or export with --onnx."
+            "retriever, with adaptive, table, pep, magnitude, local, residual or dhe. "
+            "Train one of those, or export with --onnx."
         )
 
 
@@ -140,7 +137,7 @@ def scorer(image: Image, model: ModelFile) -> Scorer:
     plan = field_plan(model)
     continuous = [schema.field_of(column.name) for column in schema.continuous_columns]
     joined = _nothing(JOINED)
-    joins = JoinPlan(joined, joined, *map(_nothing, ("u4", "i8", "i8", "f8")), 0)  # type: ignore[call-arg]
+    joins = JoinPlan._make([joined, joined, *map(_nothing, ("u4", "i8", "i8", "f8")), 0])
     join_keys = None
     if model.side_tables:
         joins, join_keys = join_plan(model)

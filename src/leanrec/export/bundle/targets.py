@@ -90,6 +90,9 @@ def object_code(kernels: bytes, calls: str, target: Target) -> bytes:
     tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = False
     builder = llvm.create_pass_builder(machine, tuning)
     builder.getModulePassManager().run(module, builder)
+    for value in (*module.functions, *module.global_variables):
+        if value.name.startswith(("_ZN", ".const")):  # Numba's long names stay out of the library
+            value.linkage = "private"
     return machine.emit_object(module)
 
 

@@ -17,13 +17,16 @@ from leanrec.kernels.bundle.text import (
     POINT,
     SPACE,
     ZERO,
+    Words,
     byte_at,
     decimal,
     digits_end,
+    duration_seconds,
     iso_seconds,
+    meaning,
 )
 from leanrec.kernels.compiler.jit import inline, serial
-from leanrec.kernels.compiler.scratch import array_at
+from leanrec.kernels.compiler.scratch import array_at, on_stack
 from leanrec.kernels.ids.hashing import AS_WRITTEN, MISSING, PADDING, by_rule, text_key
 from leanrec.kernels.ids.moments import NO_FORM, moment
 
@@ -37,12 +40,10 @@ CELL = np.dtype(
 )
 """`leanrec_cell` of the C header. The `value` of text or of a list is its address."""
 IDS, LISTS, NUMBERS, TIMES = range(4)
+OTHERS, DURATIONS, INTERVALS = range(3)
 COLUMN = np.dtype(
-    [
-        (name, np.int32)
-        for name in ("role", "rule", "tidied", "numbers", "whole", "grouping", "separator", "form")
-    ]
-    + [("unit", np.int64)]
+    [(name, np.int32) for name in ("role", "holds", "rule", "tidied", "numbers", "whole")]
+    + [(name, np.int32) for name in ("grouping", "separator", "form", "unit")]
 )
 """What `features.schema.Column` says of how to read a cell. `grouping` is as `decimal` takes it."""
 MOST_BYTES = 2**20
@@ -50,7 +51,7 @@ MOST_BYTES = 2**20
 REFUSED = PADDING
 """In place of a key."""
 KEEP_SPACES, USUAL_SPACES, ALL_SPACES = range(3)
-_BAR, _SEMICOLON = b"|;"
+_BAR, _SEMICOLON, _ROUND_END, _SQUARE_END = b"|;)]"
 
 
 class Reader(NamedTuple):
@@ -63,9 +64,11 @@ class Reader(NamedTuple):
     """Sorted code points, at each of which white space starts or stops."""
     accents: np.ndarray
     """The same for the marks that NFC may compose."""
-    words: np.ndarray
-    """Words that stand for numbers, in lower case and with 7 bits for each letter."""
-    meanings: np.ndarray
+    words: Words
+    """Such as `true`, `inf` and `N/A`."""
+    units: Words
+    """Of durations, if any column holds those."""
+    has_intervals: int
 
 
 @inline
@@ -139,6 +142,38 @@ def _may_be_respelled(text: np.ndarray, start: int, stop: int) -> bool:
     return marked
 
 
+@inline
+def _key_of_number(column: np.void, number: float) -> int:
+    """A fraction's key is that of its shortest digits, which only the caller can write."""
+    if abs(number) < 2**53 and number == np.floor(number):
+        return by_rule(int64(number), column["rule"])
+    return MISSING if np.isnan(number) else REFUSED
+
+
+@inline
+def _duration(reader: Reader, text: np.ndarray, start: int, stop: int) -> tuple[float, bool]:
+    value, is_word = meaning(reader.words, text, start, stop)
+    if is_word:
+        return value, np.isnan(value)
+    return duration_seconds(reader.units, text, start, stop)
+
+
+@serial
+def _key_of_interval(column: np.void, text: np.ndarray, start: int, stop: int) -> int:
+    """pandas writes `(0, 3]` as `(0.0, 3.0]` when a value is missing."""
+    shorter = on_stack()
+    size = 0
+    while start < stop:
+        ends = byte_at(text, start + 2, stop) in (COMMA, _ROUND_END, _SQUARE_END)
+        start += 2 * (ends and text[start] == POINT and text[start + 1] == ZERO)
+        if size == len(shorter):
+            return REFUSED
+        shorter[size] = text[start]
+        size += 1
+        start += 1
+    return text_key(shorter, 0, size, column["rule"])
+
+
 @serial
 def key_of_text(
     reader: Reader, column: np.void, text: np.ndarray, start: int, stop: int, kind: int, spaces: int
@@ -148,6 +183,11 @@ def key_of_text(
     start, stop = trimmed(reader, text, start, stop, spaces, accents)
     if start < 0:
         return REFUSED
+    if len(reader.units.keys) and column["holds"] == DURATIONS:
+        seconds, is_read = _duration(reader, text, start, stop)
+        return _key_of_number(column, seconds) if is_read else REFUSED
+    if reader.has_intervals and column["holds"] == INTERVALS:
+        return _key_of_interval(column, text, start, stop)
     must_be_small = False
     if column["numbers"]:
         first = start + (byte_at(text, start, stop) == MINUS)
@@ -170,49 +210,25 @@ def key_of_text(
 def key_of(reader: Reader, column: np.void, cell: np.void) -> int:
     """The key of one ID, or REFUSED."""
     kind = cell["kind"]
-    if kind == INTEGER and cell["value"] > MISSING:
+    is_duration = len(reader.units.keys) > 0 and column["holds"] == DURATIONS
+    if kind == INTEGER and cell["value"] > MISSING and not is_duration:
         return by_rule(cell["value"], column["rule"])
     if has_text(cell):
         text = array_at(cell["value"], cell["size"], np.uint8)
         return key_of_text(reader, column, text, 0, len(text), kind, column["tidied"])
-    number = cell["number"]
-    if kind == NOTHING or (kind == NUMBER and np.isnan(number)):
+    if kind == NOTHING or (kind == NUMBER and np.isnan(cell["number"])):
         return MISSING
-    is_whole = abs(number) < 2**53 and number == np.floor(number)
     is_minus_zero = cell["value"] == PADDING
-    if kind == NUMBER and is_whole and not is_minus_zero and column["rule"] != AS_WRITTEN:
-        return by_rule(int64(number), column["rule"])
-    return REFUSED
-
-
-@inline
-def _word(text: np.ndarray, start: int, stop: int) -> int:
-    word = 0
-    for at in range(start, stop):
-        byte = int64(text[at])
-        if not SPACE < byte < 127 or at >= start + 9:
-            return -1
-        word = word << 7 | (byte | LOWER_CASE if 65 <= byte <= 90 else byte)
-    return word
-
-
-@inline
-def _written_number(
-    reader: Reader, column: np.void, text: np.ndarray, start: int, stop: int
-) -> tuple[float, bool]:
-    value, is_read = decimal(text, start, stop, column["grouping"])
-    if not is_read:
-        word = _word(text, start, stop)
-        for at in range(len(reader.words)):
-            if reader.words[at] == word:
-                return reader.meanings[at], column["role"] != TIMES or np.isnan(reader.meanings[at])
-    return value, is_read
+    if kind != NUMBER or is_minus_zero or is_duration or column["rule"] == AS_WRITTEN:
+        return REFUSED
+    return _key_of_number(column, cell["number"])
 
 
 @inline
 def number_of(reader: Reader, column: np.void, cell: np.void) -> tuple[float, bool]:
     """A numeric column's value or a time's seconds, and whether the cell could be read."""
     is_time = reader.counts[TIMES] > 0 and column["role"] == TIMES
+    is_duration = len(reader.units.keys) > 0 and column["holds"] == DURATIONS
     kind = cell["kind"]
     value = np.nan
     is_read = kind in (NOTHING, INTEGER, NUMBER)
@@ -225,10 +241,14 @@ def number_of(reader: Reader, column: np.void, cell: np.void) -> tuple[float, bo
         start, stop = trimmed(reader, text, 0, len(text), ALL_SPACES, True)
         if start < 0:
             return value, False
-        value, is_read = _written_number(reader, column, text, start, stop)
-        if is_time and not is_read:
-            return iso_seconds(text, start, stop)
+        if is_duration:
+            return _duration(reader, text, start, stop)
+        value, is_read = decimal(text, start, stop, column["grouping"])
+        if not is_read:
+            value, is_read = meaning(reader.words, text, start, stop)
+            if is_time and not (is_read and np.isnan(value)):
+                return iso_seconds(text, start, stop)
     if is_time and is_read:
-        value, doubt = moment(value, int64(column["form"]), column["unit"])
+        value, doubt = moment(value, int64(column["form"]), int64(column["unit"]))
         is_read = doubt == NO_FORM
-    return value, is_read
+    return value, is_read and (np.isnan(value) or not is_duration)  # a bare number has no unit

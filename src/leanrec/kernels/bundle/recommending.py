@@ -158,7 +158,7 @@ def _item_rows(scratch: np.ndarray, model: Retriever, first: int, count: int) ->
     inputs = take(scratch, (count, model.side_inputs), np.float32)
     decoded = 0
     for at in range(count):
-        rows[at] = row_of(embedding.index, 0, first + at)
+        rows[at] = row_of(embedding.keys, 0, first + at)
         if has_side:
             _side_mean(scratch, model, first + at, side[at : at + 1])
         if is_deep(embedding) and not has_row(embedding, 0, rows[at]):

@@ -1,4 +1,4 @@
-"""Rows of raw cells as `features.rows.PlainRows`, in blocks that fit the caller's scratch memory."""
+"""Rows of raw cells as `features.rows.PlainRows`, in blocks that fit the scratch memory."""
 
 from typing import NamedTuple
 

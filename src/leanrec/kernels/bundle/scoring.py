@@ -142,7 +142,7 @@ def _vectors(
             if len(model.plan.levels) and field["counter"] >= 0:
                 ids[one] = model.plan.levels[row_of(model.counters, field["counter"], ids[one])]
             if not deep:  # rare keys share the unseen row
-                ids[one] = row_of(embedding.index, vocab, ids[one])
+                ids[one] = row_of(embedding.keys, vocab, ids[one])
         distinct = _keep_distinct(slots, ids, distinct, merged)
         if lists_done < lists and model.list_fields[lists_done] == at:
             for one in range(count):
@@ -155,7 +155,7 @@ def _vectors(
             for one in range(uint64(size)):
                 index[uint64(at), one] = found + merged[uint64(places[one])]
         for one in range(uint64(distinct)):
-            rows[uint64(found)] = row_of(embedding.index, vocab, ids[one]) if deep else ids[one]
+            rows[uint64(found)] = row_of(embedding.keys, vocab, ids[one]) if deep else ids[one]
             if deep and not has_row(embedding, vocab, rows[found]):
                 tails[decoded] = found
                 salted[decoded] = with_salt(ids[one], vocab)

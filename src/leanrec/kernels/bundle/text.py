@@ -1,7 +1,9 @@
-"""Numbers and times that are written as text. Each function says whether it could read its cell.
+"""Numbers, times and durations as text. Each reader also says whether it could read its cell.
 
-They read the usual spellings as `features.cells` and `features.times` do, and refuse the others.
+They read the usual spellings as `features` does, and refuse the others.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 from numba import int64
@@ -15,6 +17,16 @@ LOWER_CASE = 32
 _LIMB = 59  # bits, so that ten times a limb fits an int64
 _MASK = 2**_LIMB - 1
 _MOST_POWER = 400  # of ten, past which every number is 0 or infinite
+WORD_BASE = 131
+_LETTER_P = ord("p")
+_DAY = 86_400e9  # nanoseconds
+
+
+class Words(NamedTuple):
+    """Words that stand for numbers. A word's key is its small letters as digits of WORD_BASE."""
+
+    keys: np.ndarray
+    meanings: np.ndarray
 
 
 @inline
@@ -153,3 +165,93 @@ def iso_seconds(text: np.ndarray, start: int, stop: int) -> tuple[float, bool]:
             ahead = (hours * 60 + minutes) * (60 if sign == PLUS else -60)
     seconds = civil_seconds(date, clock) - ahead
     return seconds, is_read and at == stop and clock >= 0 and not np.isnan(seconds)
+
+
+@serial
+def meaning(words: Words, text: np.ndarray, start: int, stop: int) -> tuple[float, bool]:
+    """Of one of the words, in any letter case."""
+    key = 0
+    for at in range(start, stop):
+        byte = int64(text[at])
+        if not SPACE < byte < 127 or at > start + 12:
+            return 0.0, False
+        key = key * WORD_BASE + byte + LOWER_CASE * (65 <= byte <= 90)
+    for at in range(len(words.keys)):
+        if words.keys[at] == key:
+            return words.meanings[at], True
+    return 0.0, False
+
+
+@inline
+def _number_end(text: np.ndarray, at: int, stop: int) -> int:
+    """Where `90` or `1.5` from `at` ends."""
+    end = digits_end(text, at, stop)
+    if end > at and byte_at(text, end, stop) == POINT and is_digit(byte_at(text, end + 1, stop)):
+        return digits_end(text, end + 1, stop)
+    return end
+
+
+@inline
+def _clock_nanoseconds(units: Words, text: np.ndarray, at: int, stop: int) -> tuple[float, bool]:
+    """Of `0:01:30.5`, after any `2 days, ` or `-1 days +`."""
+    first = at + (byte_at(text, at, stop) == MINUS)
+    end = digits_end(text, first, stop)
+    days = 0.0
+    if end > first and byte_at(text, end, stop) == SPACE:
+        days = decimal(text, at, end, 0)[0]
+        at = end + 4 + (byte_at(text, end + 4, stop) | LOWER_CASE == 115)  # day or days
+        if at >= stop or meaning(units, text, end + 1, at)[0] != _DAY:
+            return 0.0, False
+        at += text[at] == COMMA
+        if byte_at(text, at, stop) != SPACE:
+            return 0.0, False
+        at += 1 + (byte_at(text, at + 1, stop) == PLUS)
+    is_negative = byte_at(text, at, stop) == MINUS
+    at += is_negative
+    end = digits_end(text, at, stop)
+    minutes = _two_digits(text, end + 1, stop)
+    is_read = end > at and byte_at(text, end, stop) == byte_at(text, end + 3, stop) == COLON
+    is_read &= 0 <= minutes < 60 and 0 <= _two_digits(text, end + 4, stop) < 60
+    if (
+        not is_read
+        or _number_end(text, end + 5, stop) != stop
+        or is_digit(byte_at(text, end + 6, stop))
+    ):
+        return 0.0, False
+    hours = decimal(text, at, end, 0)[0]
+    clock = (hours * 60 + minutes) * 60e9 + decimal(text, end + 4, stop, 0)[0] * 1e9
+    return days * _DAY + (-clock if is_negative else clock), True
+
+
+@inline
+def _counted_nanoseconds(units: Words, text: np.ndarray, at: int, stop: int) -> tuple[float, bool]:
+    """Of `90s`, `1h 30min` or `P1DT2H`. The units must shrink."""
+    is_negative = byte_at(text, at, stop) == MINUS
+    at += is_negative
+    at += byte_at(text, at, stop) | LOWER_CASE == _LETTER_P
+    total = 0.0
+    larger = np.inf
+    while at < stop:
+        at += text[at] | LOWER_CASE == _LETTER_T | LOWER_CASE
+        end = _number_end(text, at, stop)
+        amount, is_read = decimal(text, at, end, 0)
+        first = at = end + (byte_at(text, end, stop) == SPACE)
+        while 97 <= byte_at(text, at, stop) | LOWER_CASE <= 122:
+            at += 1
+        at -= at > first and text[at - 1] | LOWER_CASE == _LETTER_T | LOWER_CASE
+        size, is_unit = meaning(units, text, first, at)
+        if not (is_read and is_unit and size < larger):
+            return 0.0, False
+        total += amount * size
+        larger = size
+        at += byte_at(text, at, stop) == SPACE
+    return -total if is_negative else total, larger < np.inf
+
+
+@serial
+def duration_seconds(units: Words, text: np.ndarray, start: int, stop: int) -> tuple[float, bool]:
+    """`units` has the nanoseconds of each."""
+    nanoseconds, is_read = _clock_nanoseconds(units, text, start, stop)
+    if not is_read:
+        nanoseconds, is_read = _counted_nanoseconds(units, text, start, stop)
+    return np.rint(nanoseconds) / 1e9 + 0.0, is_read

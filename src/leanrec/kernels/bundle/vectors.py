@@ -30,7 +30,7 @@ class Table(NamedTuple):
 class Embedding(NamedTuple):
     """With a `decoder` that has layers, the `table` serves only the keys that have a row."""
 
-    index: IndexTables
+    keys: IndexTables
     unseen_rows: np.ndarray
     table: Table
     decoder: Decoder

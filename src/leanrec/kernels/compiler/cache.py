@@ -27,7 +27,8 @@ _FOLDER = _PREFIX + _sources_hash()
 
 
 @functools.cache
-def _remove_outdated(current: Path) -> None:
+def remove_outdated(current: Path) -> None:
+    """Delete the folders beside this one that other sources filled."""
     for folder in current.parent.glob(f"{_PREFIX}*"):
         if folder != current:
             shutil.rmtree(folder, ignore_errors=True)
@@ -40,4 +41,4 @@ def folders(kernel: Any) -> list[Path]:
 
 def enable(kernel: Any) -> None:
     """Cache a compiled function. Where no folder can be written, each process compiles it."""
-    numba_internals.cache_in(kernel, functools.partial(folders, kernel), _remove_outdated)
+    numba_internals.cache_in(kernel, functools.partial(folders, kernel), remove_outdated)

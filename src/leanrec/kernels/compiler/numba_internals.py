@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core import caching, cgutils, codegen
+from numba.core import caching, callconv, cgutils, codegen
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.dispatcher import Dispatcher
 from numba.core.imputils import impl_ret_borrowed as borrowed
@@ -74,7 +74,8 @@ def new_array(context: Any, builder: Any, kind: Any, data: Any, shape: Any, owne
 
 
 def stop_at_llvm() -> None:
-    """From now on, count no references, optimise nothing and make no machine code to run."""
+    """From now on, count no references, describe no exceptions and make no machine code."""
+    callconv.CPUCallConv.set_static_user_exc = lambda *_, **__: None
     NRTContext.incref = NRTContext.decref = lambda *_: None
     library = codegen.JITCodeLibrary
     for step in ("_optimize_functions", "_optimize_final_module", "_finalize_specific"):
@@ -82,8 +83,9 @@ def stop_at_llvm() -> None:
     library.get_pointer_to_function = lambda *_: 1
     codegen.JITCPUCodegen.set_env = lambda *_: None
     # Numba would compile a function again for each constant that it is given.
-    template = Dispatcher.get_call_template
-    Dispatcher.get_call_template = lambda self, arguments, keywords: template(
+    dispatcher: Any = Dispatcher
+    template = dispatcher.get_call_template
+    dispatcher.get_call_template = lambda self, arguments, keywords: template(
         self, tuple(map(numba.types.unliteral, arguments)), keywords
     )
 

@@ -43,6 +43,18 @@ def array_at(_: Any, address: Any, shape: Any, dtype: Any) -> Any:
 
 
 @intrinsic
+def on_stack(_: Any) -> Any:
+    """LINE empty bytes, which last until the calling function returns."""
+    kind = types.Array(types.uint8, 1, "C")
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = cgutils.alloca_once(builder, ir.ArrayType(ir.IntType(8), LINE))
+        return new_array(context, builder, kind, data, [_WORD(LINE)], None)
+
+    return kind(), emit
+
+
+@intrinsic
 def flat(_: Any, array: Any) -> Any:
     """`ravel` of a contiguous array. Numba's own calls into its C library."""
     kind = array.copy(ndim=1)

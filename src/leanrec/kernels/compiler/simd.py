@@ -5,8 +5,8 @@ how many floats are left in the row, so one loop serves every embedding size. LL
 vector to fit AVX-512, AVX2 or NEON. Wide vectors are for matrix products, and are never partial.
 
 A partial load or store still waits for every cache line under its whole vector, so a prefetch must
-cover those. In a bundle every array has a vector's room after it, so a partial vector is a whole one
-that is blended: WebAssembly and NEON have no masks.
+cover those. In a bundle every array has a vector's room after it, so a partial vector is a whole
+one that is blended: WebAssembly and NEON have no masks.
 """
 
 import math

@@ -22,7 +22,7 @@ _TOGETHER = 32
 
 @serial
 def block_offsets(tiers: np.ndarray, groups: np.ndarray, sizes: np.ndarray, out: np.ndarray) -> int:
-    """Fill `out` with the bit at which each block of rows starts. Gives the bits of all the rows."""
+    """Fill `out` with the bit at which each block of rows starts. Gives the bits of all rows."""
     position = 0
     for group in range(len(groups) - 1):
         for place in range(groups[group + 1, 0] - groups[group, 0]):

@@ -39,7 +39,7 @@ class Model {
   #model;
   #about;
   #columns;
-  #byPlainName;
+  #spellings = new Map();
   #free; // where the memory of a call starts
   #top; // and where it has got to
   #items; // in the lists of a call
@@ -55,7 +55,6 @@ class Model {
     const start = wasm.leanrec_about(this.#model) >>> 0;
     this.#about = JSON.parse(this.#text(start, this.#bytes.indexOf(0, start) - start));
     this.#columns = this.#about.columns.map(([name, role, tidied]) => ({ name, role, tidied }));
-    this.#byPlainName = new Map(this.#columns.map((column) => [plain(column.name), column]));
     this.columns = this.#columns.map((column) => column.name);
     this.outputs = [...this.#about.outputs];
   }
@@ -147,8 +146,16 @@ class Model {
   /** A column's name in a row, where it may have another letter case or spacing. */
   #keyIn(row, column) {
     if (Object.hasOwn(row, column.name)) return column.name;
-    const isOwn = (key) => this.#byPlainName.get(plain(key)) === column && !this.columns.includes(key);
-    return Object.keys(row).find(isOwn);
+    return Object.keys(row).find((key) => this.#respelledAs(key) === column);
+  }
+
+  #respelledAs(key) {
+    if (this.#spellings.size > 10_000) this.#spellings.clear();
+    if (!this.#spellings.has(key)) {
+      const isExact = this.#columns.some(({ name }) => name === key);
+      this.#spellings.set(key, !isExact && this.#columns.find(({ name }) => plain(name) === plain(key)));
+    }
+    return this.#spellings.get(key);
   }
 
   #put(at, value, column, mostItems = this.#about.limits[0]) {

@@ -5,6 +5,7 @@ It needs the standard library alone. Any number of threads may call it at once.
 
 import ctypes
 import datetime
+import functools
 import json
 import numbers
 import os
@@ -32,8 +33,9 @@ if _library.leanrec_open(_model, ctypes.c_size_t(len(_model))):
     raise ImportError(f"{_NAME} is damaged.")
 _about = json.loads(_library.leanrec_about(_model))
 _MOST_ITEMS, _MOST_BYTES, _MOST_CHOICES = _about["limits"]
+_NAMES = dict.fromkeys(name for name, _, _ in _about["columns"])
 
-columns: list[str] = [name for name, _, _ in _about["columns"]]
+columns: list[str] = list(_NAMES)
 """The columns that it reads."""
 outputs: list[str] = list(_about["outputs"])
 """The name of each output, in the order of a row's predictions."""
@@ -86,8 +88,7 @@ class _Call:
             return _NUMBER_CELL.pack(_NUMBER, 0, value)
         if isinstance(value, numbers.Real) and value != value:
             return _CELL.pack(_MISSING, 0, 0)
-        is_time = role == "time" and isinstance(value, datetime.date)
-        if isinstance(value, (str, bytes, numbers.Number)) or is_time:
+        if isinstance(value, (str, bytes, numbers.Number, datetime.date, datetime.timedelta)):
             try:
                 return self._text(
                     value.decode() if isinstance(value, bytes) else str(value), column
@@ -112,6 +113,7 @@ class _Call:
         return ctypes.create_string_buffer(size), ctypes.c_size_t(size), self.error
 
 
+@functools.lru_cache(10_000)
 def _plain(name: object) -> str:
     return re.sub(r"[\s_]+", "", re.sub(r":(token|float)(_seq)?$", "", str(name))).casefold()
 
@@ -120,8 +122,8 @@ def _by_own_names(row: Mapping) -> Mapping:
     """A column's name in a row may have another letter case or spacing."""
     if not isinstance(row, Mapping):
         raise TypeError("Give a list of dicts. Pass one row as [row].")
-    if lacking := {_plain(name): name for name in columns if name not in row}:
-        others = [key for key in row if key not in columns and _plain(key) in lacking]
+    if lacking := {_plain(name): name for name in _NAMES if name not in row}:
+        others = [key for key in row if key not in _NAMES and _plain(key) in lacking]
         return {**row, **{lacking[_plain(key)]: row[key] for key in reversed(others)}}
     return row
 

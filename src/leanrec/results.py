@@ -207,10 +207,11 @@ class Inspection(Accounts):
     recipe: Recipe
 
 
-class Slice(_Ranking):
-    """`Quality` on some of the rows. If there are none, it lacks the last two figures."""
+class Slice(_Ranking, _OtherMetrics):
+    """`Quality` on some of the rows. If there are none, it lacks the last three figures."""
 
     log_loss: float | None
+    average_precision: NotRequired[float | None]
     normalised_entropy: NotRequired[float | None]
     calibration: NotRequired[float | None]
 

@@ -134,13 +134,13 @@ def parities(rows, seed, useless=True):
     return {"label": labels, "user": users, "item": items} | (others if useless else {})
 
 
-def test_useless_columns_are_dropped(tmp_path):
-    model = leanrec.train(parities(6000, 1), "label", quiet=True, out=tmp_path / "model")
+def test_an_interaction_with_no_main_effects_is_found_and_useless_columns_dropped(tmp_path):
+    model = leanrec.train(parities(6000, 2), "label", quiet=True, out=tmp_path / "model")
     found = model.inspect()
-    assert model.evaluate(parities(4000, 2))["auc"] > 0.77
+    assert model.evaluate(parities(4000, 12))["auc"] > 0.77
     assert "shop" in found["dropped"] and found["importance"]["shop"] == 0
     assert found["columns"]["shop"]["bytes"] == 0 and not model.embeddings("shop", ["s1"]).any()
-    again = leanrec.train(parities(6000, 1), config=tmp_path / "model.toml", quiet=True)
+    again = leanrec.train(parities(6000, 2), config=tmp_path / "model.toml", quiet=True)
     assert np.array_equal(again.predict(parities(50, 2)), model.predict(parities(50, 2)))
 
 

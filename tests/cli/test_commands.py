@@ -79,7 +79,7 @@ def test_evaluate_and_inspect(cli, model):
         ("train log.csv --label lable --out model", "Did you mean 'label'"),
         ("train log.csv --out model", "--label"),
         ("train log.csv --label label", "--out"),
-        ("train log.csv --label item --out model", "60 classes"),
+        ("train log.csv --label item --out model", "60 different integers"),
         ("train one.csv --label label --out model", "only one class"),
         ("train ragged.csv --label label --out model", "ragged.csv, line 2002"),
         ("train header.csv --label label --out model", "no rows"),

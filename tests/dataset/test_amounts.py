@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from leanrec.dataset.infer.amounts import LabelCounts, is_quantity
-from leanrec.objectives import Binary
 
 SUMS = np.unique(np.random.default_rng(0).lognormal(8, 1, 100).astype(int))
 SPECIAL = SUMS[10:40:6]
@@ -37,7 +36,5 @@ def test_ids_in_which_0_stands_for_none_stay_ids(ids):
         "long": 10**7 + SUMS,
     }[ids]
     counts = np.r_[9000, random.integers(20, 200, len(values))]
-    label_counts = LabelCounts(
-        counts, random.binomial(counts, random.random(len(counts))), Binary()
-    )
+    label_counts = LabelCounts(counts, random.binomial(counts, random.random(len(counts)))[None])
     assert not is_quantity("shop", np.r_[0.0, values], label_counts)

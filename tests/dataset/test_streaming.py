@@ -15,7 +15,6 @@ from leanrec.io import parts
 from leanrec.io.spill import SpillFile
 from leanrec.options import TrainOptions
 from leanrec.pipeline.build import read
-from leanrec.runtime import evaluation
 
 
 @pytest.fixture
@@ -43,7 +42,7 @@ def test_every_row_reaches_training_once_and_each_shard_is_a_fair_sample(cramped
     cramped()
     streamed = read(ordered, options)
     assert len(streamed.train.sizes) > 5 and rows_of(streamed) == rows_of(whole)
-    assert all(abs(shard.labels.mean() - whole.mean_label) < 0.02 for shard in streamed.train)
+    assert all(abs(shard.labels.mean() - whole.mean_targets[0]) < 0.02 for shard in streamed.train)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +120,7 @@ def test_evaluation_in_bounded_memory_gives_the_same_figures(cramped, model, fre
     rows = fresh.append_column("w", pa.array(np.arange(len(fresh)) % 3))
     exact = model.evaluate(rows, "user", weight="w")
     cramped()
-    monkeypatch.setattr(evaluation, "EXACT_ROWS", 400)
+    monkeypatch.setattr("leanrec.objectives.metrics.EXACT_ROWS", 400)
     merged = model.evaluate(rows, "user", weight="w")
     assert merged.pop("unseen") == exact.pop("unseen")
     assert merged == pytest.approx(exact, abs=1e-5)

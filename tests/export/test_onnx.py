@@ -149,7 +149,7 @@ def test_the_file_is_plain_onnx_and_scores_without_pytorch(cli, quick, tmp_path)
 def test_a_missing_extra_is_named(cli, model, monkeypatch, module, line, name):
     model.save("m")
     monkeypatch.setitem(sys.modules, module, None)
-    for own in ("export.onnx.writer", "serving.server", "report.page"):
+    for own in ("export.onnx.writer", "serving.server", "pages.comparison", "pages.rendering"):
         monkeypatch.delitem(sys.modules, f"leanrec.{own}", raising=False)
     assert (result := cli(line)).code == 2 and f"pip install 'leanrec[{name}]'" in result.err
 

@@ -137,3 +137,19 @@ def test_a_pickle_from_a_gpu_scores_where_there_is_none(gpu, model, fresh, tmp_p
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     assert np.array_equal(pickle.loads(data).predict(fresh), model.predict(fresh))
+
+
+def test_several_outputs_side_tables_and_the_search(gpu, log, fresh, tmp_path):
+    def rows(table):
+        size = np.digitize(table["price"], [0.5, 2]) + (np.array(table["item"]) % 2)
+        return table.append_column("size", [np.take(list("abcd"), size)])
+
+    items = {"item": np.arange(60), "odd": np.arange(60) % 2, "shelf": np.arange(60) % 7}
+    options = {"join": items, "fold": "shelf", "epochs": 3, "batch_size": 256, "l2": 1e-3}
+    model = leanrec.train(rows(log[:3000]), "label,size", budget="12KB", quiet=True, **options)
+    assert gpu.calls > 1000
+    found = model.evaluate(rows(fresh))["labels"]
+    assert found["label"]["auc"] > 0.7 and found["size"]["accuracy"] > 0.7
+    model.save(tmp_path / "model")
+    there = leanrec.load(tmp_path / "model", "cuda")
+    assert there.predict(fresh) == pytest.approx(model.predict(fresh), abs=1e-4)

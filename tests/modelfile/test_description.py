@@ -26,7 +26,7 @@ def test_no_value_is_left_to_a_default(model):
     about = section.decode(container.unwrap(model._data, "file")["about"])
     wanted = {name for name, field in Column.model_fields.items() if field.default is not None}
     assert all(wanted <= column.keys() for column in about["schema"]["columns"])
-    assert about["schema"]["label"].items() >= {"positive": "1", "negative": "0"}.items()
+    assert about["schema"]["labels"][0].items() >= {"positive": "1", "negative": "0"}.items()
 
 
 def test_the_dense_weights_can_be_read_from_the_file_alone(quick, log):

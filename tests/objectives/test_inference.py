@@ -32,7 +32,7 @@ def test_other_labels_need_their_positive_class():
 @pytest.mark.parametrize(
     ("values", "options", "kind", "read"),
     [
-        (["0.5", "2", "NA"], {}, "regression", [0.5, 2, np.nan]),
+        (["0.5", "2", "3", "NA"], {}, "regression", [0.5, 2, 3, np.nan]),
         (["0,5", "2,25", "-1"], {}, "regression", [0.5, 2.25, -1]),
         (["$1,200.50", "$3", "$7"], {}, "regression", [1200.5, 3, 7]),
         ([1, 2, 5], {"objective": "regression"}, "regression", [1, 2, 5]),
@@ -41,7 +41,7 @@ def test_other_labels_need_their_positive_class():
         ([0, 1e-9, 3e-9], {"objective": {"y": "tweedie"}}, "tweedie", [0, 1e-9, 3e-9]),
         (["yes", "NO", "no", "", "null"], {}, "binary", [1, 0, 0, np.nan, np.nan]),
         (["dog", "Cat", " cat", "none"], {}, "multiclass", [1, 0, 0, 2]),
-        (["A", "a", "b"], {}, "multiclass", [0, 1, 2]),
+        (["A", "a", "b", "c"], {}, "multiclass", [0, 1, 2, 3]),
         (["10", "2", "2.0", "1"], {"objective": "multiclass"}, "multiclass", [2, 1, 1, 0]),
     ],
 )

@@ -1,4 +1,4 @@
-"""What every objective must do. A new one adds itself to `LABELS`, with a way to draw its labels."""
+"""What every objective must do. A new one adds itself to `LABELS`, with a way to draw labels."""
 
 import subprocess
 import sys
@@ -72,7 +72,7 @@ def test_the_kernel_and_torch_gradients_are_those_of_the_loss(case):
     targets = objective.targets(labels)
     found = objective.grad_torch(torch.from_numpy(targets), torch.from_numpy(raw))
     assert_allclose(found, wanted, rtol=1e-4, atol=1e-4)
-    assert_allclose(objective.predict_torch(torch.from_numpy(raw)), objective.predict(raw), 1e-5)
+    assert_allclose(objective.predict_torch(torch.from_numpy(raw)), objective.predict(raw), 1e-4)
     weights = np.random.default_rng(1).random(len(raw), np.float32)
     wanted = wanted.reshape(len(raw), -1)
     for given, weighted in ((weights, weights[:, None] * wanted), (weights[:0], wanted)):

@@ -34,7 +34,7 @@ def clicks(rows, seed, items=(0, 2000)):
     )
     whole = log.merge(ITEMS, how="left").merge(USERS, how="left")
     raw = whole["kind"].map({"book": 2, "shoe": -2, "toy": 0.5, "tool": 0}) - np.log(whole["price"])
-    raw += whole["tags"].map(lambda tags: "a" in tags) - (whole["plan"] == "pro")
+    raw += whole["tags"].map(lambda tags: int("a" in tags)) - (whole["plan"] == "pro")
     return log.assign(label=random.random(rows) < expit(raw))
 
 

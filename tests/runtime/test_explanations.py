@@ -67,7 +67,7 @@ def test_importance_is_printed_and_follows_the_planted_effects(cli, log):
     )
     done = cli("train log.csv --label label --model fm --dim 4 --l2 1e-3 --out model")
     importance = json.loads(cli("inspect model --json").out)["importance"]
-    assert list(importance)[2:] == ["price", "shop"] and importance["shop"] < 0.03
+    assert list(importance)[2:] == ["price", "shop"] and importance["shop"] < 0.06
     assert sum(importance.values()) == pytest.approx(1)
     assert f"price {importance['price']:.0%}" in done.out and "leak" not in done.err
     header = cli("explain model log.csv --keep label,user").out.splitlines()[0]

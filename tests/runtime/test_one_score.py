@@ -183,7 +183,9 @@ def test_money_is_a_number(quick):
 
 def test_a_point_among_counts_is_not_guessed_at(quick):
     counts = np.random.default_rng(0).integers(3000, size=600)
-    model = quick({"label": counts % 1000 < counts / 3, "view_count": counts}, **FAST)
+    model = quick(
+        {"label": counts % 1000 < counts / 3, "view_count": counts}, **FAST, numeric="view_count"
+    )
     with pytest.raises(leanrec.DataError, match=r"'2\.169'.*--decimal"):
         model.predict([{"view_count": "2.169"}])
     wanted = model.predict([{"view_count": 2169}, {"view_count": 2.169}])

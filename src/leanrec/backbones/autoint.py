@@ -34,4 +34,4 @@ class AutoInt(Backbone, name="autoint"):
             else:
                 mixed = nn.functional.scaled_dot_product_attention(query, key, value, scale=1.0)
             values = (mixed + skip).relu().transpose(1, 2).flatten(2)
-        return self.out(values.flatten(1)).squeeze(1) + self.terms(fields)
+        return self.shape.shaped(self.out(values.flatten(1))) + self.terms(fields)

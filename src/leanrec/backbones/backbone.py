@@ -27,6 +27,10 @@ class Shape:
     def fields(self) -> int:
         return len(self.layout.vocabs)
 
+    def shaped(self, values: Tensor) -> Tensor:
+        """`[batch, outputs]` as a backbone gives it."""
+        return values.squeeze(1) if self.outputs == 1 else values
+
 
 class Backbone(nn.Module):
     """Embedded fields in, raw outputs out. It does not know how they were embedded.
@@ -112,6 +116,7 @@ class Tower(nn.Module):
 
     def __init__(self, shape: Shape, extra: int = 0) -> None:
         super().__init__()
+        self._shape = shape
         self.first = nn.Linear(shape.fields * shape.dim, shape.hidden[0])
         self.extra = nn.Linear(extra, shape.hidden[0], bias=False) if extra else None
         self.rest = nn.ModuleList(
@@ -124,4 +129,4 @@ class Tower(nn.Module):
             values = values + self.extra(extra)
         for layer in self.rest:
             values = layer(values.relu_())
-        return values.squeeze(1).float()
+        return self._shape.shaped(values).float()

@@ -28,4 +28,4 @@ class DeepAndCross(Backbone, name="dcn"):
         first = crossed = fields.flat()
         for cross in self.crosses:
             crossed = crossed.addcmul(first, cross(crossed))
-        return self.out(crossed).squeeze(1) + self.tower(fields)
+        return self.shape.shaped(self.out(crossed)) + self.tower(fields)

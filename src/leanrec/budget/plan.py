@@ -22,6 +22,7 @@ _LINEAR_PRIOR = 5
 _RATE = 0.005  # more fields move the output further, so they step more gently
 _RATE_FIELDS = 10
 _DENSE_SHARE = 0.2  # of the budget
+_BESIDE_PROFILE = 2  # times its bytes, that must be left for the model
 USUAL_DIM = 16
 _SHAPES = (
     (32, (128, 64)),  # only for a search that has effort to spare
@@ -45,6 +46,8 @@ class Plan:
     recipe: Recipe
     dense_bits: Bits
     budgets: tuple[int, ...] | None
+    profiled: bool = True
+    """Whether the file has room for what explanations and drift need of the training rows."""
 
     def settle(self, options: TrainOptions) -> TrainOptions:
         """The options with the recipe's choices filled in."""
@@ -150,12 +153,15 @@ def plan(dataset: Dataset, options: TrainOptions) -> Plan:
         return Plan(recipes[0], bits, None)
     plans = []
     smallest = math.inf
-    fixed = [fixed_bytes(dataset, recipe, bits) for recipe in recipes]
+    least, bare = (fixed_bytes(dataset, recipes[-1], bits, with_it) for with_it in (True, False))
+    sites = recipes[-1].sites(dataset, [budget] * (len(recipes[-1].columns) + 1))
+    profiled = least + sum(_share(sites, 0)) + _BESIDE_PROFILE * (least - bare) <= budget
+    fixed = [fixed_bytes(dataset, recipe, bits, profiled) for recipe in recipes]
     for recipe, cost in zip(recipes, fixed, strict=True):
         budgets = _share(recipe.sites(dataset, [budget] * (len(recipe.columns) + 1)), budget - cost)
         smallest = min(smallest, cost + sum(budgets))
         if cost + sum(budgets) <= budget:
-            plans.append(Plan(recipe, bits, budgets))
+            plans.append(Plan(recipe, bits, budgets, profiled))
             suits = (method.suits(site) for method, site in recipe.sites(dataset, budgets))
             if cost - fixed[-1] <= _DENSE_SHARE * (budget - fixed[-1]) and all(suits):
                 break

@@ -32,7 +32,7 @@ _WITHIN_REACH = 0.03  # of the loss: what tuning another backbone may gain
 _TIGHT = 0.008  # of the loss: if packing costs more, a model with less to pack may do better
 _LOOSE = 0.001  # of the loss: if packing costs less, the budget does not bind
 _NEAR = 0.01  # of the loss: what other features, shapes and rates may gain
-_FEW_ROWS = 400_000  # below which a smaller model or rate may overfit less
+_FEW_CELLS = 3_000_000  # of a log on which a few more fits cost little
 _FEW_EPOCHS = 6
 _LONGER = 3
 _DROPS = 2  # rounds of dropping columns
@@ -100,6 +100,8 @@ class Search:
         self._effort = _EFFORTS[given.effort]
         is_auto = (given.embedding, given.model) == ("auto", "auto")
         self._changes_features = is_auto and not dataset.catalogue
+        cells = dataset.rows * (len(dataset.schema.fields) - len(given.fold or ()))
+        self._is_cheap = bool(self._effort.steps) and cells < _FEW_CELLS
         self._may_skip_packing = may_skip_packing
         self._packs_all = True
         self._flattery: dict[tuple[str, ...], float] = {}
@@ -182,7 +184,7 @@ class Search:
             best = self._reshaped(best, -1, steps)
         elif not self._packs_all and best.plan.recipe.dim < USUAL_DIM:
             best = self._reshaped(best, -2, min(steps, 1))
-        elif not self._packs_all and self._dataset.rows < _FEW_ROWS:
+        elif not self._packs_all and self._is_cheap:
             return self._reshaped(best, 3, min(steps, 1))
         return (
             self._reshaped(best, 3, 1) if self._effort.thorough and best.number == before else best
@@ -230,19 +232,35 @@ class Search:
         return best
 
     def _change_rate(self, best: Trial) -> Trial:
-        """A fit that was at its best after a few epochs may only have been noisy since."""
+        """A fit that was at its best after a few epochs may be too noisy, and another too slow."""
         if self._effort.thorough:
             return self._climb(best, "lr", _RATE_STEP, 1 / _RATE_STEP)
+        if not self._is_cheap or (self._given.lr, self._given.epochs) != (None, None):
+            return best
         is_hasty = max(best.fit.epochs.values(), default=math.inf) <= _FEW_EPOCHS
-        is_open = self._given.lr is None and self._given.epochs is None and self._effort.steps
-        if is_hasty and is_open and self._dataset.rows < _FEW_ROWS:
-            return self._better(best, lr=short((best.options.lr or 0) / _RATE_STEP))
-        return best
+        if not (is_hasty or best.plan.recipe.hidden):
+            return best
+        factor = 1 / _RATE_STEP if is_hasty else _RATE_STEP
+        return self._better(best, lr=short((best.options.lr or 0) * factor))
+
+    def _loosen(self, best: Trial, first_l2: float) -> Trial:
+        """Vectors grow only if their gradient outweighs the penalty, so a search may see nothing.
+
+        For a backbone that has found no more than a linear one, try a far weaker penalty.
+        """
+        l2 = short(first_l2 / _L2_STEP**2)
+        if (
+            not self._is_cheap
+            or self._given.l2 is not None
+            or (best.options.l2 or 0) <= first_l2 / 2
+        ):
+            return best
+        loosened = self._better(best, l2=l2, counter=self._given.counter or ())
+        return best if loosened is best else self._tune(loosened)
 
     def _lengthen(self, best: Trial) -> Trial:
         """A fit that was still gaining when it stopped may go on doing so, slowly."""
-        is_open = self._given.epochs is None and self._effort.steps
-        if not (is_open and best.fit.was_gaining and self._dataset.rows < _FEW_ROWS):
+        if not (self._is_cheap and self._given.epochs is None and best.fit.was_gaining):
             return best
         return self._better(best, epochs=math.ceil(_LONGER * max(best.fit.epochs.values())))
 
@@ -267,6 +285,7 @@ class Search:
         """The best trial of each backbone that came near the best, the fastest last."""
         options, *others = starters(variants.variant(self._dataset, self._given, {}), self._given)
         first = self.trial(options)
+        first_l2 = first.plan.recipe.l2
         if self._changes_features:
             first = self._drop_redundant(self._add_counters(first))
         found = [self._tune(first)]
@@ -279,6 +298,8 @@ class Search:
                 trial = self.trial(options.model_copy(update=features), bar)
                 if (trial.cost if options.metric == "gauc" else trial.unpacked) < bar:
                     found.append(self._tune(trial))
+        if len(found) > 1 and found[0].cost > found[-1].cost * (1 - _NEAR):
+            found[0] = self._loosen(found[0], first_l2)
         for at in sorted(range(len(found)), key=lambda at: found[at].cost):
             is_near = found[at].cost < min(trial.cost for trial in found) * (1 + _NEAR + chance / 2)
             if is_near or (found[at].tight and found[at].unpacked < min(one.loss for one in found)):

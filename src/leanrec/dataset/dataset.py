@@ -69,6 +69,8 @@ class Dataset:
     side_tables: Sequence[SideTable] = ()
     folded: Mapping[str, KeyBasis] = field(default_factory=dict)
     """These two are what the model keeps of those, once that has been chosen."""
+    plain_numbers: bool = False
+    """Whether buckets share no vectors."""
 
     @cached_property
     def objective(self) -> Objective:
@@ -87,7 +89,8 @@ class Dataset:
         """For each vocabulary of buckets, or of keys with folded columns."""
         schema = self.schema
         found = dict(self.folded)
-        if numbers := [c for c in schema.columns if c.role in ("numeric", "time")]:
+        numbers = [column for column in schema.columns if column.role in ("numeric", "time")]
+        if numbers and not self.plain_numbers:
             rows = self.train.load(0).slice(0, _STUDIED_ROWS)
             smooth = {one.name: self._bucket_basis(one, rows, len(numbers)) for one in numbers}
             found |= self.world.broadcast({name: one for name, one in smooth.items() if one})

@@ -72,6 +72,8 @@ class Reading:
     checksums: bool = False
     """Whether to fill in `Dataset.source`."""
     earlier: Earlier | None = None
+    plain_numbers: bool = False
+    """Whether buckets are of equal size, and share no vectors."""
 
 
 def _scanned(
@@ -188,7 +190,7 @@ class _Log:
         schema = (
             earlier.schema.written_as(options)
             if earlier
-            else infer_schema(sample, source, options, how.continuous, keys)
+            else infer_schema(sample, source, options, how.continuous, keys, how.plain_numbers)
         )
         if sides and not earlier:
             columns = (tuple(n for n in side.names if n in schema.by_name) for side in sides)
@@ -357,6 +359,7 @@ def _encode(log: _Log, settled: _Settled, numbers: numbering.Numbering) -> Datas
         world,
         repr(world.gather(log.checksums)),
         held_out=held_out,
+        plain_numbers=log.how.plain_numbers,
     )
 
 

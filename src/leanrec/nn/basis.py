@@ -14,6 +14,7 @@ from leanrec.ops.bags import pool
 from leanrec.storage.keyindex import KeyIndex
 
 _SPREAD = 0.01
+_RATE = 0.3  # of the table's, as many rows move each shared vector
 
 
 class SharedVectors(nn.Module):
@@ -48,9 +49,7 @@ class SharedVectors(nn.Module):
             np.concatenate(sources)[terms],
             np.concatenate([basis.weights for basis in bases.values()])[terms],
         )
-        # Every row moves every shared vector, so many columns of them must step gently.
-        rate = min(basis.own for basis in bases.values())
-        self.vectors = Rows(first_vector, width, spread=_SPREAD, distinct=True, rate=rate)
+        self.vectors = Rows(first_vector, width, spread=_SPREAD, distinct=True, rate=_RATE)
 
     def own(self, rows: np.ndarray) -> np.ndarray:
         """The weight of the table's own row in each vector."""

@@ -180,7 +180,11 @@ def build(data: Any, options: TrainOptions) -> Built:
         options = options.model_copy(update={"user": None, "item": None, "categorical": ids})
     with _running(options) as (run, world), opened(options.checkpoint, world) as checkpoint:
         checkpoint.check_options(options)
-        log = _read_log(data, options, world) if _retrieves(options) else read(data, options, world)
+        log: EventLog | Dataset
+        if _retrieves(options):
+            log = _read_log(data, options, world)
+        else:
+            log = read(data, options, world, plain_numbers=checkpoint.has_plain_numbers)
         rows = log.source(world.size) if isinstance(log, EventLog) else log.source
         checkpoint.begin(rows)
         if done := checkpoint.result(rows):

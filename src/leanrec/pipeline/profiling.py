@@ -17,7 +17,8 @@ _COUNTED_IDS = 3_000_000
 _EXPLAINED_IDS = 4_000_000
 _EXPLAINED_ROWS = (16, 2_000)
 _NEARLY_ALL = 0.8  # of the parts' variance
-_MUCH = 0.35  # of the loss of a model that knows nothing
+_MUCH = 0.35  # of the log loss of a model that knows nothing
+_MUCH_OF_A_NUMBER = 0.75  # as an honest column can explain most of its variance
 
 _log = logging.getLogger(__name__)
 
@@ -29,11 +30,17 @@ def _sample(examples: Examples, rows: int) -> Examples:
 
 def _counted(dataset: Dataset, rows: Examples, field: int) -> tuple[np.ndarray, np.ndarray]:
     """A field's distinct keys, and their counts. IDs whose keys were not kept get random ones."""
-    codes = rows.field(field)
-    codes, counts = np.unique(
-        codes.items if isinstance(codes, Ragged) else codes, return_counts=True
-    )
-    keys = dataset.vocabulary.keys[codes]
+    schema = dataset.schema
+    vocabulary = dataset.vocabulary
+    vocab = schema.layout.vocabs[field]
+    if len(schema.vocabularies[vocab]) > 1 or schema.fields[field].name in dataset.folded:
+        codes = rows.field(field)
+        codes = codes.items if isinstance(codes, Ragged) else codes
+        codes, counts = np.unique(codes, return_counts=True)
+    else:  # its counts are the field's own, and in an update include the earlier rows
+        codes = np.arange(*vocabulary.starts[vocab : vocab + 2])
+        counts = vocabulary.counts[codes]
+    keys = vocabulary.keys[codes]
     if not (rare := keys == RARE).any():
         return keys, counts.astype(float)
     others = np.random.default_rng(0).integers(2**62, size=100 * BINS)
@@ -59,7 +66,8 @@ def _warn_of_leaks(dataset: Dataset, variances: np.ndarray, raw: np.ndarray) -> 
         for own in (raw, objective.shaped(constant))
     ]
     for label, own, loss, worst in zip(schema.labels, variances, *losses, strict=True):
-        if own.max() > _NEARLY_ALL * own.sum() and loss < (1 - _MUCH) * worst:
+        much = _MUCH if label.spread is None else _MUCH_OF_A_NUMBER
+        if own.max() > _NEARLY_ALL * own.sum() and loss < (1 - much) * worst:
             name = schema.names[own.argmax()]
             _log.warning(
                 "Column %r is a likely leak: it alone explains nearly all that the model knows of "

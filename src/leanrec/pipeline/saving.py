@@ -107,7 +107,8 @@ def save(fit: Fit, found: Plan, options: TrainOptions, before: Saved | None = No
         "float32_bytes": _float32_bytes(dataset, recipe),
         "held_out_rows": dataset.rows - before.dataset.rows if before else 0,
     }
-    data = serialize.write(dataset.schema, recipe, quality | sizes, sections, profile)
+    kept = profile if found.profiled else None
+    data = serialize.write(dataset.schema, recipe, quality | sizes, sections, kept)
     if options.budget is not None and len(data) > options.budget:
         raise RuntimeError(f"{recipe.embedding} took more bytes than it claimed")
     return Saved(data, dataset, recipe, fit.prior, fit.epochs, scale, quality)

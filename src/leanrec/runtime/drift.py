@@ -32,9 +32,9 @@ def binned(column: Column, keys: np.ndarray, counts: np.ndarray | None, salt: in
 
 def best_salt(column: Column, keys: np.ndarray, counts: np.ndarray) -> int:
     """The one that keeps the commonest IDs most apart."""
-    if column.role not in ("categorical", "list"):
+    if column.role not in ("categorical", "list") or not len(keys):
         return 0
-    top = np.argsort(-counts, kind="stable")[:_COMMONEST]
+    top = np.argpartition(-counts, min(_COMMONEST, len(counts) - 1))[:_COMMONEST]
     spreads = [np.sqrt(binned(column, keys[top], counts[top], one)).sum() for one in range(_SALTS)]
     return int(np.argmax(spreads))
 

@@ -70,7 +70,7 @@ class Explainer:
             fields = [self._schema.field_of(c.name) for c in self._schema.continuous_columns]
             numbers = (known[:, None, fields] * numbers).reshape(-1, len(fields))
         rows = len(known) * size
-        singles = singles.reshape(rows, len(layout.singles))
+        singles = np.ascontiguousarray(singles).reshape(rows, len(layout.singles))
         return Examples(layout, singles, lists, np.zeros(rows, np.float32), None, numbers)
 
     def _parts(self, examples: Examples) -> Parts:

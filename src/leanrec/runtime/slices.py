@@ -21,6 +21,7 @@ _NO_VALUE = "(missing)"
 
 def as_time(name: str, cells: pa.Array, dialect: FileOptions) -> Column | None:
     """How to read a column that the model does not, if it holds times."""
+    cells = reading.text(cells)
     if times.look_like_dates(cells):
         day_first = times.day_comes_first(cells) if dialect.day_first is None else dialect.day_first
         return Column(name=name, role="time", day_first=day_first)

@@ -49,7 +49,7 @@ def _of_batch(network: Network, objective: Objective, batch: Batch, raw: np.ndar
 def ablations(
     network: Network, objective: Objective, valid: Examples, raw: np.ndarray
 ) -> np.ndarray:
-    """`[fields, rows]`, for the validation rows or an even sample, in order. `raw` are their outputs."""
+    """`[fields, rows]`, for the validation rows, whose outputs are `raw`, or an even sample."""
     raw = objective.calibrated(valid.labels, raw, valid.weights)
     picks = np.arange(0, len(valid), len(valid) // _MOST_ROWS + 1)
     parts = np.array_split(picks, len(picks) * len(valid.layout.vocabs) // _BATCH_IDS + 1)

@@ -29,8 +29,8 @@ def _use_of(head: Head) -> Tree:
     return {name: value for name, value in described.items() if value}
 
 
-def fixed_bytes(dataset: Dataset, recipe: Recipe, bits: Bits) -> int:
-    """The most that a file takes beside its embedders."""
+def fixed_bytes(dataset: Dataset, recipe: Recipe, bits: Bits, profiled: bool = True) -> int:
+    """The most that a file takes beside its embedders, with or without its profile."""
     with torch.device("meta"):
         head = recipe.head(dataset.schema)
     dense = weights_template(shapes_of(head), bits) | _use_of(head)
@@ -38,7 +38,7 @@ def fixed_bytes(dataset: Dataset, recipe: Recipe, bits: Bits) -> int:
         dense["side"] = UniformRows.size_template(catalogue.feature_count, recipe.width, bits)
     ready = dataset.encoded_sections()
     profile = None
-    if dataset.schema.labels:
+    if profiled and dataset.schema.labels:
         profile = Profile.size_template(dataset.schema, dataset.objective.outputs)
     return (
         container.overhead(("about", "dense", "embedding", *ready))

@@ -31,6 +31,7 @@ class LabelCounts:
 
     counts: np.ndarray
     contrasts: np.ndarray
+    even_buckets: bool = False
 
     @classmethod
     def unlabelled(cls, counts: np.ndarray) -> "LabelCounts":
@@ -119,7 +120,7 @@ def amount_edges(values: np.ndarray, label_counts: LabelCounts) -> tuple[float, 
     bucket is cut again where the label changes within it, and a value that stands out gets its own.
     """
     values, counts, *contrasts = _by_value(values, label_counts.counts, *label_counts.contrasts)
-    if len(values) <= _FEW_VALUES:
+    if len(values) <= _FEW_VALUES or label_counts.even_buckets:
         return _edges(values, _even_cuts(counts))
     sums = np.array(contrasts)
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -78,7 +79,8 @@ def declared_roles(options: DataOptions, source: Source) -> dict[str, str]:
 class _Answers:
     """A sample's labels, as the yes/no questions by which its features are judged."""
 
-    def __init__(self, sample: Sample, options: DataOptions) -> None:
+    def __init__(self, sample: Sample, options: DataOptions, plain_numbers: bool) -> None:
+        self._plain_numbers = plain_numbers
         self._training = ~sample.given
         self.labels: list[Label] = []
         self._contrasts: list[np.ndarray] = []
@@ -102,7 +104,8 @@ class _Answers:
             self._guarded.append((labels, known))
 
     def counts(self, column: Scanned) -> LabelCounts:
-        return _label_counts(column, self._training, self._contrasts[:_MOST_CONTRASTS])
+        found = _label_counts(column, self._training, self._contrasts[:_MOST_CONTRASTS])
+        return replace(found, even_buckets=self._plain_numbers)
 
     def check(self, column: Scanned, feature: Column, counts: LabelCounts) -> None:
         """Refuse a column that gives a yes/no label away."""
@@ -181,10 +184,15 @@ def _features(
 
 
 def infer_schema(
-    sample: Sample, source: Source, options: DataOptions, continuous: bool, keys: Sequence[Column]
+    sample: Sample,
+    source: Source,
+    options: DataOptions,
+    continuous: bool,
+    keys: Sequence[Column],
+    plain_numbers: bool,
 ) -> Schema:
     """The labels, and the role and buckets of every feature. The joins' `keys` are given."""
-    answers = _Answers(sample, options)
+    answers = _Answers(sample, options, plain_numbers)
     return Schema(
         columns=tuple(_features(sample, source, options, answers, keys)),
         crosses=options.cross,

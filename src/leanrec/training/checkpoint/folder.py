@@ -125,6 +125,11 @@ class Checkpoint:
                 f"The checkpoint {folder} is from a newer leanrec. Upgrade leanrec."
             )
 
+    @property
+    def has_plain_numbers(self) -> bool:
+        """Whether its stages' buckets took no account of the label, as in version 1."""
+        return self._notes.get("version") == 1
+
     def _refuse(self, cause: str) -> OptionError:
         return OptionError(
             f"The checkpoint {self._name} is of a run with {cause}. Run that command again, give "

@@ -76,12 +76,14 @@ class FusedHeadStep:
             loss_grads(self._objective.links, raw, targets, weights)
             parts = GradParts(self._dim, summary.sums, raw.reshape(-1), self._times)
         self._bias.grad = torch.from_numpy(np.einsum("ij->j", raw))
+        if raw.shape[1] > 1:  # the linear and pairwise terms' own gradients count for nothing
+            parts = parts._replace(grads=parts.grads[: len(raw)])
         if self._readout is None:
             return parts
         by_thread = np.zeros((thread_count(), *readout.shape), np.float32)
         readout_grads(raw, readout, summary.fields.matrix.shape[1], pooled, by_thread)
         self._readout.grad = torch.from_numpy(by_thread.sum(0) * np.float32(self._scale))
-        return parts._replace(grads=parts.grads[: len(raw)], pooled_grads=pooled)
+        return parts._replace(pooled_grads=pooled)
 
     def _tower(
         self, summary: Summary, labels: np.ndarray, weights: np.ndarray, raw: np.ndarray

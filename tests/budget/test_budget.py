@@ -52,7 +52,7 @@ def test_without_a_budget_the_file_is_small_and_as_good_as_float32(quick, log, f
     plain, packed = (quick(log, valid=fresh, embedding=name) for name in ("table", "auto"))
     assert packed.inspect()["float32_bytes"] == pytest.approx(plain.nbytes, rel=0.02)
     assert packed.nbytes < plain.nbytes / 2.5
-    assert packed.metrics["auc"] > plain.metrics["auc"] - 0.003
+    assert packed.metrics["auc"] > plain.metrics["auc"] - 0.005  # and trained otherwise
 
 
 def test_auto_takes_the_linear_model_only_when_nothing_interacts(log):

@@ -67,3 +67,9 @@ def test_each_kind_of_label(values, options, kind, read):
 def test_labels_that_are_refused(values, objective, message):
     with pytest.raises(DataError, match=message):
         inferred(values, objective=objective)
+
+
+def test_a_class_of_one_row_is_warned_of(caplog):
+    cells = pa.array(["red", "blue", "green", "gren"], pa.large_string())
+    infer_objective("y", cells, np.array([9, 9, 9, 1]), DataOptions(label="y"))
+    assert "only one row has 'gren'." in caplog.text

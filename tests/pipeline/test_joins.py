@@ -118,7 +118,7 @@ def test_an_update_keeps_its_tables_or_takes_new_ones(joined):
 
 
 def test_keys_match_however_they_are_written_and_strays_are_counted(quick, tmp_path, caplog):
-    table = ITEMS[["item", "kind"]][:1000].rename(columns={"item": "Item"}).astype({"Item": float})
+    table = ITEMS[["kind", "item"]][:1000].rename(columns={"item": "Item"}).astype({"Item": float})
     (tmp_path / "items.csv").write_text("Catalogue\n" + table.to_csv(sep=";", index=False))
     with caplog.at_level(logging.INFO, "leanrec"):
         model = quick(LOG, join=tmp_path / "items.csv")
@@ -132,7 +132,7 @@ def test_keys_match_however_they_are_written_and_strays_are_counted(quick, tmp_p
     [
         ([pd.concat([ITEMS, ITEMS[7:9]])], {}, "duplicate keys: item '7'"),
         ([ITEMS.assign(item=ITEMS["item"] + 10**6)], {}, "No item of the log matches"),
-        ([ITEMS[["kind", "item"]]], {}, "first column .* is its key"),
+        ([ITEMS.rename(columns={"item": "sku"})], {}, "first column .* is its key"),
         ([ITEMS[["item"]]], {}, "beside the key"),
         ([ITEMS, USERS.assign(kind=1)], {}, "'kind' .* another --join table"),
         ([ITEMS, ITEMS], {}, "Two --join tables"),

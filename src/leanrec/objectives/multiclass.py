@@ -1,5 +1,6 @@
 """A label of several classes: an output for each, the softmax, and the log loss."""
 
+import logging
 import re
 import unicodedata
 from collections import defaultdict
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 _WHOLE = re.compile(r"^\+?(-?\d+)[.,]0+$")
 _CONTRASTS = 4
 
+_log = logging.getLogger(__name__)
+
 
 def _tidy(word: str) -> str:
     return _WHOLE.sub(r"\1", unicodedata.normalize("NFC", word.strip()))
@@ -30,7 +33,7 @@ def _tidy(word: str) -> str:
 
 def _meaning(word: str) -> str:
     """One spelling for `Cat` and `cat`. The letters `A` and `a` are two classes."""
-    return word.casefold() if len(word) > 1 else word
+    return unicodedata.normalize("NFKC", word).casefold() if len(word) > 1 else word
 
 
 def _order(word: str) -> tuple[float, str]:
@@ -70,6 +73,13 @@ class Multiclass(SingleLabel):
         if len(classes) < 2:
             raise DataError(
                 f"it has only one class, {listing(classes)}. Check --label and the data"
+            )
+        lone = [word for word in classes if sum(spellings[_meaning(word)].values()) == 1]
+        if lone:
+            _log.warning(
+                "Column %r: only one row has %s. Each such value is a class: check for typos.",
+                name,
+                listing(lone),
             )
         return cls(Label(name=name, objective="multiclass", classes=tuple(classes)))
 

@@ -58,6 +58,8 @@ class SideSource:
         names = [name for name in self.source.names if name.strip()]
         if not names:
             raise DataError(f"There are no rows in {self.where}.")
+        if len(shared := list(filter(log.has, names))) == 1:  # no other can be the key
+            names.sort(key=lambda name: name not in shared)
         if not log.has(names[0]):
             raise DataError(
                 f"The first column of {self.where} is its key, and {log.where} has no column "

@@ -56,10 +56,34 @@ def _planes(values: np.ndarray) -> list[_Plane]:
     """The array as one stream, or as one for each byte of its elements. Zeros need none."""
     forms = []
     for stride in {1, values.itemsize}:
-        planes = values.reshape(-1).view(np.uint8).reshape(-1, stride).T
+        planes = values.view(np.uint8).reshape(-1, stride).T
         own = [(at, plane) for at, plane in enumerate(planes) if plane.any()]
         forms.append([_Plane(at, stride, _deflated(plane.tobytes())) for at, plane in own])
     return min(forms, key=_cost)
+
+
+class _Form(NamedTuple):
+    """The planes of the values, of their differences, or of their places in a `table`."""
+
+    planes: list[_Plane]
+    adds_up: bool = False
+    table: np.ndarray = np.empty(0, np.float32)
+
+    @property
+    def cost(self) -> int:
+        further = self.adds_up or self.table.size > 0
+        return _cost(self.planes) + self.table.nbytes + _STEP_BYTES * further
+
+
+def _smallest(values: np.ndarray) -> _Form:
+    forms = [_Form(_planes(values))]
+    if values.dtype == np.int64:
+        forms.append(_Form(_planes(np.diff(values, prepend=0)), adds_up=True))
+    if values.dtype == np.float32:
+        table, choices = np.unique(values.view(np.int32), return_inverse=True)
+        if len(table) <= 2**16:
+            forms.append(_Form(_planes(choices.astype(np.uint16)), table=table))
+    return min(forms, key=lambda form: form.cost)
 
 
 class Image:
@@ -87,35 +111,29 @@ class Image:
     def _step(self, kind: int, count: int, *places: int) -> None:
         self._steps.append((kind, count, [*places, *[0] * (_PLACES - len(places))]))
 
-    def _inflated(self, like: np.ndarray, planes: list[_Plane]) -> Placed:
-        placed = self.blank(like.shape, like.dtype)
-        for first, stride, data in planes:
-            self._step(unpacking.INFLATE, stride, placed.place + first, ~len(self._data))
+    def _unpack(self, place: int, count: int, form: _Form) -> None:
+        """Add the steps that put `count` values at a `place`."""
+        inflated = self.blank((count,), np.uint16).place if form.table.size else place
+        for first, stride, data in form.planes:
+            self._step(unpacking.INFLATE, stride, inflated + first, ~len(self._data))
             self._data += data
-        return placed
+        if form.table.size:
+            self._step(unpacking.PICK, count, place, inflated, self.as_it_is(form.table).place)
+        if form.adds_up:
+            self._step(unpacking.ADD_UP, count, place)
 
-    def store(self, values: np.ndarray, writable: bool = False) -> Placed:
-        """An array, in whichever form is the smallest."""
-        values = np.ascontiguousarray(values)
-        planes = _planes(values)
-        least = _cost(planes) if writable else min(_cost(planes), values.nbytes)
-        if values.dtype == np.int64 and values.size:
-            steps = _planes(np.diff(values.ravel(), prepend=0))
-            if _cost(steps) + _STEP_BYTES < least:
-                placed = self._inflated(values, steps)
-                self._step(unpacking.ADD_UP, values.size, placed.place)
-                return placed
-        if values.dtype == np.float32:
-            table, choices = np.unique(values.view(np.int32), return_inverse=True)
-            if len(table) <= 2**16:
-                codes = choices.astype(np.uint16)
-                picks = _planes(codes)
-                if _cost(picks) + table.nbytes + _STEP_BYTES < least:
-                    parts = self._inflated(codes, picks), self.as_it_is(table)
-                    placed = self.blank(values.shape, values.dtype)
-                    self._step(unpacking.PICK, values.size, *(p.place for p in (placed, *parts)))
-                    return placed
-        return self._inflated(values, planes) if least == _cost(planes) else self.as_it_is(values)
+    def store(self, values: np.ndarray, writable: bool = False, cuts: Any = ()) -> Placed:
+        """An array, in whichever form is the smallest. Its parts between `cuts` each choose one."""
+        parts = np.split(np.ascontiguousarray(values).reshape(-1), np.array(cuts, int))
+        forms = list(map(_smallest, parts))
+        if not writable and values.nbytes < sum(form.cost for form in forms):
+            return self.as_it_is(values)
+        placed = self.blank(values.shape, values.dtype)
+        place = placed.place
+        for part, form in zip(parts, forms, strict=True):
+            self._unpack(place, len(part), form)
+            place += part.nbytes
+        return placed
 
     def product(self, whole: np.ndarray, scales: np.ndarray) -> Placed:
         """Weights, as `storage.weights.weight_factors` gives them."""

@@ -16,6 +16,7 @@ from leanrec.kernels.compiler.lowering import LANES, PORTABLE_WIDE
 from leanrec.kernels.forward.deep_hash import Decoder
 from leanrec.kernels.forward.joins import JOINED, JoinPlan
 from leanrec.kernels.forward.top_k import Tiles
+from leanrec.kernels.ids.find import IndexTables
 from leanrec.kernels.ids.hashing import AS_WRITTEN, text_keys
 from leanrec.modelfile.contents import ModelFile
 from leanrec.modelfile.head import kernel_head
@@ -123,6 +124,22 @@ def _embedding(image: Image, model: ModelFile) -> vectors.Embedding:
     return vectors.Embedding(image.keys(index), index.starts, table, decoder, model.width)
 
 
+def _joins(image: Image, model: ModelFile) -> tuple[JoinPlan, IndexTables]:
+    if not model.side_tables:
+        arrays = map(_nothing, (JOINED, JOINED, "u4", "i8", "i8", "f8"))
+        return JoinPlan._make([*arrays, 0]), image.keys(None)
+    plan, index = join_plan(model)
+    # Each column is deflated by itself, as in the file.
+    lengths = [len(one.codes) for table in model.side_tables for one in table.columns.values()]
+    first_items = plan.offsets[np.unique(plan.ids["values"])]
+    stored: dict[str, Any] = {
+        "codes": image.store(plan.codes.astype(np.uint32), cuts=np.cumsum(lengths)),
+        "items": image.store(plan.items, cuts=first_items),
+        "floats": image.store(plan.floats, cuts=np.unique(plan.numbers["values"])),
+    }
+    return plan._replace(**stored), image.keys(index)
+
+
 def scorer(image: Image, model: ModelFile) -> Scorer:
     """Of a model that was trained on labels."""
     schema = model.schema
@@ -135,18 +152,15 @@ def scorer(image: Image, model: ModelFile) -> Scorer:
         lambda own: kernel_head(model, PORTABLE_WIDE, own),
     )
     plan = field_plan(model)
+    plan.sources["least"] = plan.sources["most"] = 0  # they do not bear on a score
     continuous = [schema.field_of(column.name) for column in schema.continuous_columns]
-    joined = _nothing(JOINED)
-    joins = JoinPlan._make([joined, joined, *map(_nothing, ("u4", "i8", "i8", "f8")), 0])
-    join_keys = None
-    if model.side_tables:
-        joins, join_keys = join_plan(model)
+    joins, join_keys = _joins(image, model)
     embedding = _embedding(image, model)
     program = Scorer(
         columns.reader(schema),
         costs.of_scorer(schema, embedding, head, joins),
-        joins._replace(codes=joins.codes.astype(np.uint32)),
-        image.keys(join_keys),
+        joins,
+        join_keys,
         plan,
         image.keys(model.counters.index if model.counters else None),
         schema.layout.lists,

@@ -34,13 +34,20 @@ reference: install
 	$(PEERS)/pip install --quiet --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
 	touch $@
 
+# lleaves needs an older llvmlite than Numba does, so it has an environment of its own.
+.venv-bundle-peers/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet lightgbm lleaves 'llvmlite<0.45' pandas pyarrow scikit-learn
+	npm install --silent --prefix $(@D) onnxruntime-web
+	touch $@
+
 # The benchmarks on real rows run only with DATA=folder. One that misses does not stop the rest.
 GENERATED := "training_step.py $(PEERS)/python" "text_race.py build/text $(PEERS)/python" \
 	batch_scoring.py overheads.py
 REAL := "ml1m_race.py $(DATA) $(PEERS)/python" "method_steps.py $(DATA)" "serving.py $(DATA)" \
-	"ranking_speed.py $(DATA) $(PEERS)/python"
+	"ranking_speed.py $(DATA) $(PEERS)/python" "bundles.py $(DATA) .venv-bundle-peers/bin/python"
 
-bench: install .venv-peers/installed
+bench: install .venv-peers/installed $(if $(DATA),.venv-bundle-peers/installed)
 	@status=0; for line in $(GENERATED) $(if $(DATA),$(REAL)); do \
 		$(BIN)/python benchmarks/$$line || status=1; \
 	done; exit $$status

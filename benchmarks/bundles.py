@@ -2,7 +2,7 @@
 
     python benchmarks/bundles.py DATA PEER_PYTHON [MODEL]
 
-It needs `cc`, Node, and onnxruntime-web in the peers' environment: `npm install --prefix`. Without
+It needs `cc`, Node, and the environment that `make .venv-bundle-peers/installed` makes. Without
 a MODEL, it trains one. All run on one thread and in turns, and a time is the least processor time
 of seven. The bundle reads raw cells, and its peers are given ready keys or codes.
 """

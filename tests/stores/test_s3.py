@@ -137,6 +137,18 @@ def test_an_export_is_written(s3, model, monkeypatch):
     assert s3.get("m.onnx") == b"the graph"
 
 
+def test_a_bundle_is_written(s3, model, monkeypatch):
+    from leanrec.export.bundle import kernels, targets
+
+    monkeypatch.setattr(kernels, "bitcode", lambda _: b"")  # the library has its own tests
+    monkeypatch.setattr(targets, "object_code", lambda *_: b"")
+    monkeypatch.setattr(targets, "link", lambda *_: {"model.wasm": b"the module"})
+    for _ in range(2):
+        model.export(bundle=s3.uri("site"))
+    assert s3.get("site/model.wasm") == b"the module"
+    assert b"export async function load" in s3.get("site/model.mjs")
+
+
 def test_a_run_resumes_from_a_store_and_overwrites_no_other_run(s3, quick, log, monkeypatch):
     state = s3.uri("state")
     whole = quick(log[:1000])

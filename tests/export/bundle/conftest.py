@@ -5,6 +5,7 @@ import importlib.util
 import json
 import shutil
 import subprocess
+import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -100,9 +101,15 @@ def _retriever(numbered=False, **options):
     return leanrec.train(events, user="user", item="item", items=items, **options)
 
 
+def _released():
+    with zipfile.ZipFile(Path(__file__).parents[2] / "released" / "0.2.2.zip") as archive:
+        return leanrec.Model(archive.read("counters.model"))
+
+
 FEW = ("user", "item", "price", "history")
 MODELS = {
     "everything": _everything,
+    "released": _released,
     "lr": lambda: _labelled("click", FEW, model="lr", dim=None, hidden=None, embedding="table"),
     "pep": lambda: _labelled(
         "amount", FEW, model="fm", dim=20, hidden=None, embedding="pep", budget="5KB"

@@ -266,13 +266,24 @@ def test_python_objects_are_read_as_predict_reads_them(bundles):
         {"seen_at": datetime.datetime(2023, 11, 20, 5, 6, 7, 8, zone)},
         {"day": datetime.date(2023, 11, 21), "user": b"u3", "history": (30, 60)},
         {"price": np.float32(2.7), "item": np.int64(60), "history": np.array([0, 90])},
-        {"flag": np.True_, "size": np.float64(2.5)},
+        {"flag": np.True_, "size": np.float64(2.5), "seen_at": np.datetime64(10**17, "ns")},
     ]
     rows = [bundles.rows[0] | change for change in changes]
     wanted = [bundles.model("everything").predict([row])[0] for row in rows]
     assert_close(bundles.opened("everything", "native").predict(rows), wanted)
     with pytest.raises(DataError):
         bundles.model("everything").predict([rows[0] | {"price": "x"}])
+
+
+def test_a_file_of_an_earlier_release_keeps_its_own_reading(bundles):
+    model = bundles.model("released")
+    bundle = bundles.opened("released", "native")
+    row = {"user": "u1", "item": 3, "price": 2, "history": [4], "at": 1_700_000_500}
+    row |= {"member": True, "size": 2.0, "cost": "1,25"}
+    changes = [{}, {"size": 2}, {"member": 1}, {"user": " u1"}, {"item": 3.0}]
+    wanted = model.predict([row | change for change in changes])
+    assert wanted[0] != wanted[3]  # it knew nothing of stray spaces
+    assert_close(bundle.predict([row | change for change in changes]), wanted)
 
 
 def test_threads_can_share_a_library(bundles):

@@ -59,8 +59,6 @@ def _obstacle(model: ModelFile) -> str | None:
         return f"--embedding {model.methods[0].partition(':')[0]}"
     if model.catalogue and not model.encoder:
         return f"--model {recipe.model} trained on events"
-    if not model.encoder and "sum" not in model.dense and model.version == 1:
-        return f"--model {recipe.model} in this file of an earlier release"
     if not model.encoder and model.dense.get("sum") is None:
         return f"--model {recipe.model}"
     return None

@@ -24,8 +24,8 @@ export interface Model {
 export interface Choice {
   /** How many items to give: 10 unless it is set. */
   k?: number;
-  candidates?: Ids;
-  exclude?: Ids;
+  candidates?: Ids | Set<Id>;
+  exclude?: Ids | Set<Id>;
 }
 
 export interface Ranked {

@@ -121,6 +121,7 @@ class Model {
     k = Math.min(k, this.#about.items);
     const error = this.#start();
     const request = this.#take(4 * CELL);
+    [candidates, exclude] = [candidates, exclude].map((one) => (one instanceof Set ? [...one] : one));
     const values = [subject, history, candidates, exclude];
     const items = { ...this.#columns[1], role: "list" };
     this.#put(request, subject, subjectColumn);

@@ -95,8 +95,9 @@ class _Call:
                 )
             except UnicodeError:
                 raise _refusal(column, value, "is not valid Unicode") from None
-        if hasattr(value, "tolist"):  # of NumPy
-            return self.cell(value.tolist(), column, most_items)
+        if type(value).__module__ == "numpy":
+            listed = list(value) if isinstance(value, Iterable) else str(value)
+            return self.cell(listed, column, most_items)
         if not isinstance(value, (list, tuple)) or role != "list" or not most_items:
             raise _refusal(column, value)
         if len(value) > most_items:

@@ -74,6 +74,7 @@ class CompareKeywords(_RunKeywords, total=False):
     min_count: int | None
     lr: float | None
     l2: float | None
+    dropout: float | None
     negative_rate: float | None
 
 

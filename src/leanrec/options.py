@@ -267,6 +267,8 @@ class TrainOptions(DataOptions):
     """The dense layers' learning rate, such as 0.005. The tables' is in proportion."""
     l2: float | None = Field(None, ge=0)
     """The embeddings' weight decay on the mean loss, such as 1e-5."""
+    dropout: float | None = Field(None, ge=0, le=0.5)
+    """The share of a labelled log's cells that read their unseen row in training, such as 0.1."""
     epochs: int | None = Field(None, ge=1)
     """Train for exactly this many epochs. Without it, stop on validation loss."""
     negative_rate: float = Field(1, gt=0, le=1)

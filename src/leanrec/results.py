@@ -131,7 +131,7 @@ class SimilarItem(TypedDict):
 
 
 class Recipe(TypedDict):
-    """The options that made a model, with nothing left open but `epochs`."""
+    """The options that made a model, with nothing left open but `epochs` and `dropout`."""
 
     model: str
     embedding: str
@@ -142,6 +142,7 @@ class Recipe(TypedDict):
     lr: float
     l2: float
     epochs: int | None
+    dropout: float | None
     columns: dict[str, str]
 
 

@@ -58,3 +58,10 @@ def test_hiding_spares_the_fields_that_do_not_need_it():
     ids, starts = np.zeros(7, np.int32), np.array([0, 2, 2, 4, 7])
     hide(ids, starts, np.array([7, 8, -1, 9]), np.array([6, 1, 2, 4]))
     assert ids.tolist() == [0, 7, 0, 0, 9, 0, 9]
+
+
+def test_dropout_hides_its_share_of_every_column():
+    loader, network = feed_of("table", planted_log(3000, seed=0).drop_columns("history"))
+    noisy = Loader(loader.dataset, network, [0], np.random.default_rng(0), dropout=0.2)
+    ids = next(noisy.batches(3000, 1)).ids.reshape(3, -1)
+    assert np.mean(ids == network.index.starts[:-1, None], 1) == pytest.approx(0.19, abs=0.03)

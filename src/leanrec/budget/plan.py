@@ -120,6 +120,7 @@ def _recipes(dataset: Dataset, options: TrainOptions, model: str) -> list[Recipe
             lr=options.lr or short(_RATE * min(_RATE_FIELDS / fields, 1) ** 0.5),
             l2=short(penalty / rows) if options.l2 is None else options.l2,
             epochs=options.epochs,
+            dropout=options.dropout,
         )
         for dim, hidden in shapes(
             options, model, dataset.objective.outputs, 1 if dataset.catalogue else 2

@@ -35,6 +35,8 @@ _NEAR = 0.01  # of the loss: what other features, shapes and rates may gain
 _FEW_CELLS = 3_000_000  # of a log on which a few more fits cost little
 _FEW_EPOCHS = 6
 _LONGER = 3
+_LEAST_MORE_EPOCHS = 12
+_DROPOUT = 0.1
 _DROPS = 2  # rounds of dropping columns
 _L2_STEP = 3
 _RATE_STEP = 2.5
@@ -102,6 +104,7 @@ class Search:
         self._changes_features = is_auto and not dataset.catalogue
         cells = dataset.rows * (len(dataset.schema.fields) - len(given.fold or ()))
         self._is_cheap = bool(self._effort.steps) and cells < _FEW_CELLS
+        self._is_tiny = cells < _FEW_CELLS / 4 and not dataset.catalogue
         self._may_skip_packing = may_skip_packing
         self._packs_all = True
         self._flattery: dict[tuple[str, ...], float] = {}
@@ -259,10 +262,15 @@ class Search:
         return best if loosened is best else self._tune(loosened)
 
     def _lengthen(self, best: Trial) -> Trial:
-        """A fit that was still gaining when it stopped may go on doing so, slowly."""
-        if not (self._is_cheap and self._given.epochs is None and best.fit.was_gaining):
+        """A fit that was still gaining may go on doing so, and with dropout so may any tower."""
+        if not self._is_cheap or self._given.epochs is not None:
             return best
-        return self._better(best, epochs=math.ceil(_LONGER * max(best.fit.epochs.values())))
+        epochs = math.ceil(_LONGER * max(best.fit.epochs.values(), default=1))
+        if best.plan.recipe.hidden and self._is_tiny and self._given.dropout is None:
+            longer = self._better(best, epochs=epochs + _LEAST_MORE_EPOCHS, dropout=_DROPOUT)
+            if longer is not best:
+                return longer
+        return self._better(best, epochs=epochs) if best.fit.was_gaining else best
 
     def _tune(self, best: Trial) -> Trial:
         factors = [_L2_STEP] if best.tight else [_L2_STEP, 1 / _L2_STEP]

@@ -36,12 +36,12 @@ _METAVARS = {
     "N": "dim batch_size min_count epochs seed threads negatives",
     "N,N": "hidden",
     "HOURS": "half_life",
-    "X": "lr l2 negative_rate tweedie_power",
+    "X": "lr l2 dropout negative_rate tweedie_power",
 }
 _PANELS = {
     "Result": "label objective user item out budget valid join no_users repeats",
     "Model": "effort metric embedding model dim hidden batch_size min_count lr l2 epochs "
-    "counter fold negatives negative_rate half_life tweedie_power",
+    "dropout counter fold negatives negative_rate half_life tweedie_power",
     "Run": "checkpoint memory seed threads device quiet",
 }
 

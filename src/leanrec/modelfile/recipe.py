@@ -20,6 +20,7 @@ class StoredRecipe(BaseModel):
     lr: float
     l2: float
     epochs: int | None = None
+    dropout: float | None = None
     columns: dict[str, str] = {}
 
     def method_names(self, schema: Schema) -> list[str]:

@@ -121,7 +121,8 @@ class Fit(StagedFit):
         dataset, targets = self.soft_labels or (self.dataset, None)
         if first and self.run.resumes:
             dataset = dataset.only_held_out()
-        self._loader = Loader(dataset, self.network, self.seed, self.random, targets)
+        dropout = None if self.soft_labels else self.recipe.dropout
+        self._loader = Loader(dataset, self.network, self.seed, self.random, targets, dropout)
         recipe = self.recipe
         if self.run.resumes and not self.soft_labels:
             # The penalty on the summed loss stays as it was.

@@ -26,6 +26,7 @@ class Loader:
 
     The order of the rows follows from `seed` alone, so batches can start at any step. `noise`
     picks the IDs to hide. `targets`, an array for each shard, stand in for the training labels.
+    With `dropout`, that share of all the IDs is hidden.
     """
 
     most_rounds = 60
@@ -37,6 +38,7 @@ class Loader:
         seed: Sequence[int],
         noise: np.random.Generator,
         targets: Sequence[np.ndarray] | None = None,
+        dropout: float | None = None,
     ) -> None:
         self.dataset = dataset
         self.objective: Objective | None = dataset.objective
@@ -75,6 +77,9 @@ class Loader:
         self._unseen = np.where(untrained, unseen, -1)[vocabs]
         share = np.clip(_UNSEEN_EXAMPLES / dataset.rows, 0.0005, 0.02)
         self._share = share if untrained.any() else 0
+        if dropout:
+            self._unseen = unseen[vocabs]
+            self._share = dropout
         self._shards = max(dataset.world.gather(len(dataset.train.sizes)))
         self._train = dataset.train.map(self._translated)
         self.valid = self.to_score(dataset.valid)

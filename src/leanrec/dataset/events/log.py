@@ -96,8 +96,8 @@ class EventLog:
 
 def _names(source: Source, options: DataOptions) -> list[str | None]:
     """The user, the item, the time and the weight."""
-    for name in ("label", "objective", "join", "positive", "group", "history", "cross"):
-        if getattr(options, name):
+    for name in ("label", "objective", "join", "dropout", "positive", "group", "history", "cross"):
+        if getattr(options, name, None):
             raise OptionError(f"--{name} is for labelled rows, and --user and --item for events.")
     if not (options.user and options.item):
         raise OptionError("A log of events needs both --user and --item.")

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin
 
-.PHONY: install demo test lint reference bench
+.PHONY: install demo test lint reference site bench
 
 install: .venv/installed
 
@@ -27,6 +27,9 @@ lint: install
 
 reference: install
 	PYTHONUTF8=1 $(BIN)/python scripts/reference.py > docs/reference.md
+
+site: install
+	$(BIN)/mkdocs build
 
 .venv-peers/installed: benchmarks/peers.txt pyproject.toml
 	$(PYTHON) -m venv .venv-peers

@@ -2,6 +2,8 @@
 
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pyarrow as pa
@@ -53,6 +55,13 @@ def test_the_reference_is_current(capsys):
     page = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
     assert page == capsys.readouterr().out, "run `make reference`"
     assert [name for name in leanrec.__all__ if f"`leanrec.{name}`" not in page] == []
+
+
+def test_the_site_builds_with_every_page_and_anchor(tmp_path):
+    line = [sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path]
+    subprocess.run(line, cwd=ROOT, check=True)
+    assert len(list(tmp_path.rglob("*.html"))) > len(PAGES)
+    assert "leanrec.train" in (tmp_path / "reference.html").read_text(encoding="utf-8")
 
 
 def test_the_published_keys():

@@ -8,7 +8,7 @@ validation: {anchors: warn}
 nav:
   - index.md
   - coming-from.md
-  - Guide: [training.md, data.md, outcomes.md, explaining.md, recommending.md, layers.md, deployment.md, scale.md]
+  - Guide: [training.md, data.md, outcomes.md, explaining.md, recommending.md, layers.md, deployment.md, bundles.md, scale.md]
   - Methods:
       - methods/adaptive.md
       - methods/dhe.md

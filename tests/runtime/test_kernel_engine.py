@@ -76,6 +76,7 @@ MODELS = {
     "pnn": {"model": "pnn", "hidden": "70,3", "embedding": "residual", "cross": "user:item"},
     "darts": {"model": "fm", "embedding": "darts:bits=8"},
     "pq": {"embedding": "pq"},
+    "dhe": {"embedding": "dhe:width=20,hashes=33,depth=2,code=gaussian,frequent=30,imitate=20"},
     "local": {"model": "wide-deep", "embedding": "local", "dim": None, "hidden": "70"},
 }
 
@@ -99,9 +100,11 @@ def test_the_kernels_equal_pytorch_and_ignore_the_batch(quick, log, fresh, name)
     assert twin.inspect()["engine"] == "torch" and whole.std() > 0.001
 
 
-def test_the_kernels_recommend_with_side_features_as_pytorch_does(quick, log):
+@pytest.mark.parametrize("embedding", ["auto", "dhe:width=20,hashes=31,depth=2,imitate=0"])
+def test_the_kernels_recommend_with_side_features_as_pytorch_does(quick, log, embedding):
     items = {"item": range(70), "kinds": [[n % 4, 4 + n % 3][: n % 3] for n in range(70)]}
-    model = quick(log[:900], None, user="user", item="item", items=items, model="fm", epochs=2)
+    options = {"items": items, "model": "fm", "epochs": 2, "embedding": embedding}
+    model = quick(log[:900], None, user="user", item="item", **options)
     assert model.inspect()["engine"] == "kernel"
     wanted = in_pytorch(model).recommend(["u1", "u2"], k=70)
     found = model.recommend(["u1", "u2"], k=70)

@@ -43,7 +43,7 @@ def _deflated(data: bytes) -> bytes:
     is_noise = len(data) > _LARGE and len(zlib.compress(data[:_LARGE], 1)) > 0.7 * _LARGE
     found = []
     for strategy in (zlib.Z_RLE, zlib.Z_DEFAULT_STRATEGY)[: 2 - is_noise]:
-        squeezer = zlib.compressobj(6 if len(data) > _LARGE else 9, wbits=-15, strategy=strategy)
+        squeezer = zlib.compressobj(wbits=-15, strategy=strategy)
         found.append(squeezer.compress(data) + squeezer.flush())
     return min(found, key=len)
 

@@ -227,7 +227,7 @@ class Search:
         return best
 
     def _add_crosses(self, best: Trial) -> Trial:
-        if self._given.crossed or not self._effort.steps:
+        if self._given.crossed or best.tight or not self._effort.steps:  # their keys are costly
             return best
         if pairs := crosses.propose(best.fit, np.abs(best.fit.ablations()).sum(1)):
             _log.info("Trying crosses of %s.", ", ".join(map(":".join, pairs)))

@@ -17,6 +17,7 @@ class Run(NamedTuple):
     err: str
     seconds: float
     peak_bytes: int
+    cpu_seconds: float
 
 
 def run(*arguments):
@@ -29,7 +30,8 @@ def run(*arguments):
         out.seek(0), err.seek(0)
         if status:
             sys.exit(err.read())
-        return Run(out.read(), err.read(), seconds, usage.ru_maxrss * 1024)
+        cpu_seconds = usage.ru_utime + usage.ru_stime
+        return Run(out.read(), err.read(), seconds, usage.ru_maxrss * 1024, cpu_seconds)
 
 
 def leanrec(*arguments):

@@ -10,6 +10,7 @@ import pyarrow as pa
 from leanrec.errors import OptionError, extra
 from leanrec.features.cells import Cells, in_column
 from leanrec.features.names import locate
+from leanrec.host.paging import Data
 from leanrec.io import frames
 from leanrec.io.sources import Source
 from leanrec.keywords import FileKeywords, spelled_out
@@ -58,7 +59,7 @@ def _retriever_engine(
 
 
 def open_engine(
-    data: bytes, name: str, device: str | None, engine: Literal["torch"] | None = None
+    data: Data, name: str, device: str | None, engine: Literal["torch"] | None = None
 ) -> FileEngine:
     """The kernels' engine for the file, unless it takes PyTorch's or a GPU is named."""
     model = ModelFile.read(data, name)
@@ -87,7 +88,7 @@ class Model(Scorer):
 
     def __init__(
         self,
-        data: bytes,
+        data: Data,
         name: str = "The model",
         device: str | None = None,
         engine: Literal["torch"] | None = None,
@@ -103,7 +104,7 @@ class Model(Scorer):
             self._recommender = Recommender(self._schema, PairRanker(chosen, catalogue))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (type(self), self._data, self._device), {"config": self.config}
+        return _unpickle, (type(self), bytes(self._data), self._device), {"config": self.config}
 
     def __repr__(self) -> str:
         recipe = self._file.recipe

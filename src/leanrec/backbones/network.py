@@ -10,6 +10,7 @@ from leanrec.backbones.backbone import Backbone
 from leanrec.backbones.fields import Fields, arrange
 from leanrec.dataset.vocab.vocabulary import Vocabulary
 from leanrec.features.examples import Batch, Examples
+from leanrec.host import paging
 from leanrec.host.torch_defaults import usual_defaults
 from leanrec.kernels.data.batches import decode
 from leanrec.kernels.forward import head as head_kernels
@@ -119,6 +120,8 @@ class Network(nn.Module):
 
     def raw(self, examples: Examples) -> np.ndarray:
         """float32 raw outputs, never computed in a lower precision."""
+        paging.release()  # before and after, since the rows may read all of a paged table
         with usual_defaults(), torch.no_grad():
             parts = [self(batch).cpu().numpy() for batch in examples.batches(_BATCH)]
+        paging.release()
         return np.concatenate(parts) if parts else empty(0, len(self.head.bias)).squeeze(1).numpy()

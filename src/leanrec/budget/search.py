@@ -165,7 +165,7 @@ class Search:
             if not 0 <= at < len(ladder):
                 break
             dim, hidden = ladder[at]
-            if len(self._dataset.vocabulary.keys) <= Allowance.of(self._given.memory).ids(dim + 1):
+            if Allowance.of(self._given.memory).holds(len(self._dataset.vocabulary.keys), dim + 1):
                 best = self._better(best, cheaper=step > 0, dim=dim or None, hidden=hidden or None)
             if best.number == before:
                 break

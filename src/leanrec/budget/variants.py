@@ -20,7 +20,6 @@ from leanrec.features.schema import Schema
 from leanrec.options import TrainOptions
 
 _COUNTER_SHARE = 0.6  # of the budget, at most
-_COUNT_BYTES = 400  # of memory for each combination, so that the counts take a small part of it
 
 
 def _single(dataset: Dataset, name: str) -> str:
@@ -39,7 +38,7 @@ def counts(
         if dataset.objective.parts[0].outputs > 1:
             raise OptionError("--counter counts high and low labels, and classes have no order.")
         names = tuple(_single(dataset, name) for name in group)
-        most = Allowance.of(options.memory).table // _COUNT_BYTES // len(options.counter or ())
+        most = Allowance.of(options.memory).combinations // len(options.counter or ())
         found[names] = count(dataset, names, most, earlier[at] if earlier else None)
     return found
 
@@ -73,7 +72,7 @@ def variant(
     if unused := [name for name in dataset.schema.names if name in dropped]:
         dataset = dataset.without(unused)
         dataset = replace(dataset, schema=dataset.schema.changed(dropped=unused))
-    most = Allowance.of(options.memory).table // _COUNT_BYTES // max(len(crossed), 1)
+    most = Allowance.of(options.memory).combinations // max(len(crossed), 1)
     dataset = with_crosses(dataset, crossed, most)
     return with_counters(dataset, counted, capacity)
 

@@ -18,6 +18,7 @@ from leanrec.features.counters import Counters
 from leanrec.features.examples import Examples
 from leanrec.features.schema import Column, Schema
 from leanrec.features.side_tables import SideTable
+from leanrec.host import paging
 from leanrec.objectives import Objective, objective_of
 from leanrec.storage import section
 
@@ -153,7 +154,7 @@ class Dataset:
         vocabs = list(dict.fromkeys(self.schema.layout.vocabs[at] for at in fields))
         numbers = [self.schema.continuous_columns.index(c) for c in schema.continuous_columns]
         kept = np.repeat(np.isin(range(len(self.vocabulary.hashed)), vocabs), self.vocabulary.sizes)
-        codes = np.cumsum(kept, dtype=np.int32) - np.int32(1)
+        codes = paging.stored(np.cumsum(kept, dtype=np.int32) - np.int32(1))
 
         def narrowed(examples: Examples) -> Examples:
             continuous = [examples.numbers[:, at] for at in numbers if examples.numbers is not None]

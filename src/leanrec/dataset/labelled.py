@@ -22,7 +22,7 @@ from leanrec.dataset.memory import Allowance
 from leanrec.dataset.sample import Sample, draw
 from leanrec.dataset.scan import Chunk, scan, separators
 from leanrec.dataset.shards import Shards
-from leanrec.dataset.vocab import numbering
+from leanrec.dataset.vocab import admission, numbering
 from leanrec.dataset.vocab.vocabulary import Vocabulary
 from leanrec.distributed.group import SINGLE, ProcessGroup
 from leanrec.errors import DataError, OptionError
@@ -31,6 +31,7 @@ from leanrec.features.cells import in_column
 from leanrec.features.examples import Examples
 from leanrec.features.names import plain
 from leanrec.features.schema import MAX_COLUMNS, Column, Join, Schema
+from leanrec.host import paging
 from leanrec.io.paths import all_files
 from leanrec.io.sources import Source
 from leanrec.io.spill import SpillFile, spill_examples
@@ -39,6 +40,7 @@ from leanrec.objectives.inference import check_varied, read_labels
 from leanrec.options import DataOptions
 
 _GONE = 0.1  # of an occurrence
+_COUNTED = 3  # keys in memory while they are counted, for each ID that memory could train
 _ABSENT_KEYS = 200_000  # of a side table, that may get a row though the log lacks them
 
 _log = logging.getLogger(__name__)
@@ -72,6 +74,14 @@ class Reading:
     checksums: bool = False
     """Whether to fill in `Dataset.source`."""
     earlier: Earlier | None = None
+    may_page: bool = False
+    """Whether to turn paging on, if that lets more IDs be trained."""
+
+    @property
+    def capacity(self) -> admission.Capacity:
+        held = self.allowance.ids(self.width)
+        paged = self.allowance.paged_ids(self.width, 2 if self.earlier else 1)
+        return admission.Capacity(held, max(held, paged) if self.may_page else held)
 
 
 def _scanned(
@@ -296,7 +306,8 @@ def _encode(log: _Log, settled: _Settled, numbers: numbering.Numbering) -> Datas
     objective = objective_of(settled.schema)
     spared = sum(world.gather(sum(int(np.sum(~mask)) for *_, mask in log.split(settled))))
     random = np.random.default_rng([options.seed, world.rank])
-    spill_file = SpillFile(log.how.allowance.buffer // 2) if log.spilled else None
+    buffer = 0 if paging.is_on() else log.how.allowance.buffer // 2
+    spill_file = SpillFile(buffer) if log.spilled else None
     train = _Pile(objective, spill_file)
     held = _Pile(objective, spill_file)
     valids = []
@@ -346,7 +357,8 @@ def _encode(log: _Log, settled: _Settled, numbers: numbering.Numbering) -> Datas
     if settled.rule:
         figures = f"{spared:,} of {rows + spared:,}"
         _log.info("Held out %s rows for validation: %s.", figures, settled.rule.rule)
-        held_out = HeldOut(held.shards(shard_count, empty), spared, world.all_reduce(held_counts))
+        held_counts = paging.stored(world.all_reduce(held_counts))
+        held_out = HeldOut(held.shards(shard_count, empty), spared, held_counts)
     return Dataset(
         settled.schema,
         replace(numbers.vocabulary, counts=world.all_reduce(counts)),
@@ -368,6 +380,26 @@ def _with_side_keys(
         absent = joined.keys[~np.isin(joined.keys, admitted[vocab])]
         admitted[vocab] = np.concatenate([admitted[vocab], absent[:_ABSENT_KEYS]])
     return admitted
+
+
+def _numbering(
+    log: _Log,
+    settled: _Settled,
+    earlier: list[tuple[np.ndarray, np.ndarray]],
+    joins: Sequence[Joined],
+) -> numbering.Numbering:
+    """Count the IDs, and give codes to those that fit."""
+    how = log.how
+    capacity = min(how.world.gather(how.capacity))
+    room = _COUNTED * capacity.held
+    census = numbering.take_census(settled.schema, log.chunks(), earlier, room, how.world)
+    admitted = admission.admit(census, settled.least_count, how.min_count, capacity)
+    if (ids := sum(map(len, admitted))) > capacity.held:
+        _log.info("Training %s IDs, with the table's copies in temporary files.", f"{ids:,}")
+        paging.turn_on()
+        paging.release()
+    admitted = _with_side_keys(admitted, settled.schema, joins)
+    return numbering.Numbering(settled.schema, admitted, settled.hashed)
 
 
 def _sides_of(kept: Schema, sides: list[SideSource]) -> list[SideSource]:
@@ -421,12 +453,7 @@ def read_dataset(
     earlier = how.earlier.entries(rows) if how.earlier else []
     pa.default_memory_pool().release_unused()
 
-    most = how.allowance.ids(how.width)
-    admitted = numbering.admit(
-        settled.schema, log.chunks(), earlier, settled.least_count, most, how.world
-    )
-    admitted = _with_side_keys(admitted, settled.schema, joins)
-    numbers = numbering.Numbering(settled.schema, admitted, settled.hashed)
+    numbers = _numbering(log, settled, earlier, joins)
     dataset = _encode(log, settled, numbers)
     for vocab, (keys, counts) in enumerate(earlier):
         np.add.at(dataset.vocabulary.counts, numbers.codes(vocab, keys), counts)

@@ -4,13 +4,15 @@ from dataclasses import dataclass
 from typing import Self
 
 from leanrec.errors import OptionError
-from leanrec.host import limits
+from leanrec.host import limits, paging
 from leanrec.sizes import format_size
 
 LEAST = 1_000_000_000
 _RUNTIME = 800_000_000  # PyTorch, Numba while it compiles, Arrow's buffers and one batch
 _LARGEST_CHUNK = 400_000_000  # a larger one shuffles no better, and misses the caches more
 _USUAL = 8_000_000_000
+_NARROW = 17  # floats
+_COUNT_BYTES = 400  # for each combination of values, so that their counts take a small part
 _EVENT_BYTES = 200  # in a log that stays in memory, with the copies that sorting and training make
 _WINDOW_BYTES = 120  # of an event that is being trained on
 
@@ -18,6 +20,14 @@ _WINDOW_BYTES = 120  # of an event that is being trained on
 def bytes_per_id(width: int) -> int:
     """A row is held live, averaged, at its best and in a rival fit, and copied to be packed."""
     return 24 * width + 200
+
+
+def paged_bytes_per_id(width: int, tables: int = 1) -> int:
+    """With all but the live table paged. Under a narrow one, indexing the keys takes the most.
+
+    An update has two `tables`: the old rows, and the changes to them.
+    """
+    return tables * (4 * max(width, _NARROW) + 60)
 
 
 @dataclass(frozen=True)
@@ -58,3 +68,16 @@ class Allowance:
     def ids(self, width: int) -> int:
         """How many IDs can be trained with `width` floats each."""
         return self.table // bytes_per_id(width)
+
+    def paged_ids(self, width: int, tables: int = 1) -> int:
+        """The same with paging. Then no rows are buffered, and only a shard is in memory."""
+        return (self.table + self.buffer + self.chunk) // paged_bytes_per_id(width, tables)
+
+    def holds(self, ids: int, width: int) -> bool:
+        """Whether this run can train so many IDs with `width` floats each."""
+        return ids <= (self.paged_ids(width) if paging.is_on() else self.ids(width))
+
+    @property
+    def combinations(self) -> int:
+        """How many combinations of values may be counted, for counters or for crosses."""
+        return self.table // _COUNT_BYTES // (3 if paging.is_on() else 1)

@@ -14,6 +14,7 @@ from typing import IO, Any
 import numpy as np
 
 from leanrec.features.examples import Examples, Ragged
+from leanrec.host import paging
 from leanrec.kernels.data.narrowing import column_ranges, narrow_columns, widen_columns
 
 
@@ -35,21 +36,15 @@ class SpillFile:
         return file
 
     def put(self, values: np.ndarray) -> "Spilled | np.ndarray":
-        try:
-            with self.lock:
-                if values.nbytes < self._capacity:
-                    self._capacity -= values.nbytes
-                    return values
-                start = self._size
-                self._size += values.nbytes
-                self.file.seek(start)
-                self.file.write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
-                self.file.flush()
-        except OSError as error:
-            raise OSError(
-                f"Cannot write a temporary cache in {tempfile.gettempdir()}: {error.strerror}. "
-                "Make room there, or set TMPDIR to another folder."
-            ) from None
+        with paging.writing_temporary(), self.lock:
+            if values.nbytes < self._capacity:
+                self._capacity -= values.nbytes
+                return values
+            start = self._size
+            self._size += values.nbytes
+            self.file.seek(start)
+            self.file.write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+            self.file.flush()
         return Spilled(self, start, values.dtype, values.shape)
 
 

@@ -12,6 +12,7 @@ from leanrec.features.catalogue import ITEM, Catalogue
 from leanrec.features.counters import Counters
 from leanrec.features.schema import Schema
 from leanrec.features.side_tables import SideTable
+from leanrec.host.paging import Data
 from leanrec.modelfile.encoder import RETRIEVER, Encoder
 from leanrec.modelfile.migration import from_version_1
 from leanrec.modelfile.profile import Profile
@@ -191,7 +192,7 @@ class ModelFile:
                 raise ValueError("a catalogue that does not match the columns")
 
     @classmethod
-    def read(cls, data: bytes, name: str) -> Self:
+    def read(cls, data: Data, name: str) -> Self:
         """The model in the bytes of the file called `name`."""
         sections = container.unwrap(data, name)
         version = container.version_of(data)

@@ -13,6 +13,7 @@ The price is then searched until the stored form fits.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -45,6 +46,7 @@ class Table:
     keys: np.ndarray  # int64 [rows - 1]
     lossy: bool  # whether hashed keys are cut to fingerprints
     keeps_rows: bool = False  # whether no row may be dropped
+    stands_for: np.ndarray | None = None  # in a sample: how many of the table's rows each is
 
 
 @dataclass
@@ -55,26 +57,49 @@ class Share:
     group: Group
     damage: float
 
+    def coordinates(self, order: np.ndarray) -> np.ndarray:
+        """Those of the kept rows, in this order."""
+        return self.group.coordinates[order]
 
-class _Choice(NamedTuple):
+
+class Rule(NamedTuple):
+    """What it takes to judge further rows by a share's tiers."""
+
+    default: np.ndarray  # what a dropped row reads
+    frame: np.ndarray | None  # as a group's, with all its axes
+    scales: np.ndarray  # of the axes, in which the metric is the identity
+    tier_bits: np.ndarray  # of a row in each tier, without its key
+    gap_bits: float  # of a key that is stored exactly
+
+    def coordinates(self, values: np.ndarray) -> np.ndarray:
+        if self.frame is None:
+            return values
+        onto = np.linalg.inv(self.frame[1:]).astype(np.float32)
+        return (values - self.frame[0].astype(np.float32)) @ onto
+
+
+class Choice(NamedTuple):
     cost: float  # damage + price * bits
     share: Share
+    rule: Rule
 
 
-def _key_bits(table: Table, kept: int) -> np.ndarray:
-    """About what it costs to store each row's key, when `kept` are stored."""
-    cut = fingerprinted(table.keys) & table.lossy
-    exact = table.keys[~cut].astype(np.float64)
+def _gap_bits(table: Table, kept: float) -> float:
+    """About what it costs to store a key exactly, when `kept` are stored."""
+    exact = table.keys[~(fingerprinted(table.keys) & table.lossy)].astype(np.float64)
     spread = 2 * np.subtract(*np.percentile(exact, [75, 25])) if len(exact) else 0
-    gaps = math.log2(max(spread / max(kept, 1) - 1, 1)) + (2 if spread > 2 * kept else 0)
-    return np.r_[0, np.where(cut, FALSE_MATCH_BITS + 2.5, gaps)]
+    return math.log2(max(spread / max(kept, 1) - 1, 1)) + (2 if spread > 2 * kept else 0)
+
+
+def key_bits(keys: np.ndarray, lossy: bool, gap_bits: float) -> np.ndarray:
+    """About what it costs to store each key."""
+    return np.where(fingerprinted(keys) & lossy, FALSE_MATCH_BITS + 2.5, gap_bits)
 
 
 def _principal_axes(
-    values: np.ndarray, weights: np.ndarray, metric: np.ndarray
+    values: np.ndarray, soft: np.ndarray, metric: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The rows' coordinates, and the frame (centre, then basis) that turns them back."""
-    soft = np.sqrt(weights)  # the heaviest rows get many bits whichever way the axes point
     centre = (soft @ values / soft.sum()).astype(np.float16)
     strengths, directions = np.linalg.eigh(metric)
     root = np.sqrt(np.maximum(strengths, 1e-4))
@@ -84,13 +109,13 @@ def _principal_axes(
 
 
 def _design(
-    axes: np.ndarray, weights: np.ndarray, stakes: np.ndarray, price: float
+    axes: np.ndarray, weights: np.ndarray, rows: float, stakes: np.ndarray, price: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """The bits and steps that serve one tier's rows best. `axes` is `[width, rows]`."""
     spread = np.sqrt(np.square(axes) @ weights / weights.sum())
     steps = step_sizes(step_codes(np.outer(spread, _CHOICE_STEPS)))
     errors = axis_errors(np.ascontiguousarray(axes), weights, half_range(_CHOICE_BITS), steps)
-    cost = len(weights) * _CHOICE_BITS.astype(np.int64) + _STEP_BITS * (_CHOICE_BITS > 0)
+    cost = rows * _CHOICE_BITS.astype(np.int64) + _STEP_BITS * (_CHOICE_BITS > 0)
     best = (errors * stakes[:, None] / 2 + price * cost).argmin(1)
     return _CHOICE_BITS[best], steps[np.arange(len(best)), best]
 
@@ -110,44 +135,68 @@ def _worthwhile(costs: np.ndarray, dropping: np.ndarray, overheads: np.ndarray) 
     return tiers
 
 
-def _distances(table: Table, point: np.ndarray) -> np.ndarray:
+def distances(
+    values: np.ndarray, weights: np.ndarray, metric: np.ndarray, point: np.ndarray
+) -> np.ndarray:
     """The damage of replacing each row by `point`."""
-    apart = table.values - point.astype(np.float32)
-    return table.weights * np.einsum("ij,ij->i", apart @ table.metric, apart) / 2
+    apart = values - point.astype(np.float32)
+    return weights * np.einsum("ij,ij->i", apart @ metric, apart) / 2
 
 
-def _share(table: Table, price: float, turned: bool) -> _Choice:
+def tier_damage(
+    coordinates: np.ndarray,
+    weights: np.ndarray,
+    bits: np.ndarray,
+    steps: np.ndarray,
+    scales: np.ndarray,
+) -> np.ndarray:
+    """`[tiers, rows]`: the damage of rounding each row as each tier does."""
+    axes = np.ascontiguousarray((coordinates * scales).T)
+    return row_errors(axes, half_range(bits), steps * scales) * weights / 2
+
+
+def _choice(table: Table, price: float, turned: bool) -> Choice:
     """The share with the least cost, with or without axes of its own."""
     fixed = (np.arange(len(table.values)) == 0) | table.keeps_rows
-    dropping = _distances(table, np.average(table.values, 0, table.weights))
-    key_bits = _key_bits(table, int(np.sum(dropping > 8 * price)))
-    kept = fixed | (dropping > price * (key_bits + 3))
+    many = np.ones(len(fixed), np.float32) if table.stands_for is None else table.stands_for
+    summed = table.weights * many
+    apart = partial(distances, table.values, table.weights, table.metric)
+    dropping = apart(np.average(table.values, 0, summed))
+    gap_bits = _gap_bits(table, float(many[dropping > 8 * price].sum(dtype=np.float64)))
+    keys = np.append(0, key_bits(table.keys, table.lossy, gap_bits))
+    kept = fixed | (dropping > price * (keys + 3))
     levels = np.log(table.weights.max() / table.weights) / math.log(3)
     tiers = np.minimum(levels, _MOST_TIERS - 1).astype(np.int64)
     stakes = np.ones(len(table.metric)) if turned else np.diag(table.metric)
     root = np.sqrt(stakes).astype(np.float32)
     for _ in range(_ROUNDS):
         # The unseen row stands in for every dropped row too.
-        absent = np.where(kept, 0, table.weights)
+        absent = np.where(kept, 0, summed)
         absent[0] = table.weights[0]
         default = absent @ table.values / absent.sum()
-        dropping = np.where(fixed, np.inf, _distances(table, default))
-        rows = np.flatnonzero(kept | (dropping > price * key_bits))
+        dropping = np.where(fixed, np.inf, apart(default))
+        rows = np.flatnonzero(kept | (dropping > price * keys))
         values = table.values[rows]
         weights = table.weights[rows]
+        own = many[rows]
         values[0] = default
         weights[0] = absent.sum()
         frame = None
-        if turned:
-            values, frame = _principal_axes(values, weights * kept[rows], table.metric)
+        if turned:  # the heaviest rows get many bits whichever way the axes point
+            soft = np.sqrt(weights * kept[rows]) * own
+            values, frame = _principal_axes(values, soft, table.metric)
         members = [kept[rows] & (tiers[rows] == tier) for tier in np.unique(tiers[kept])]
-        designs = [_design(values[mask].T, weights[mask], stakes, price) for mask in members]
+        sizes = np.array([own[mask].sum(dtype=np.float64) for mask in members])
+        designs = [
+            _design(values[mask].T, weights[mask] * own[mask], size, stakes, price)
+            for mask, size in zip(members, sizes, strict=True)
+        ]
         bits, steps = map(np.array, zip(*designs, strict=True))
 
-        axes = np.ascontiguousarray((values * root).T)
-        damage = row_errors(axes, half_range(bits), steps * root) * weights / 2
-        naming = np.log2(kept.sum() / np.sum(members, 1))
-        costs = damage + price * ((bits.sum(1) + naming)[:, None] + key_bits[rows])
+        damage = tier_damage(values, weights, bits, steps, root)
+        tier_bits = bits.sum(1) + np.log2(sizes.sum() / sizes)
+        costs = (damage + price * (tier_bits[:, None] + keys[rows])) * own
+        dropping *= many
         overheads = price * (_TIER_BITS + _STEP_BITS * np.count_nonzero(bits, 1))
         used = _worthwhile(costs, dropping[rows], overheads)
         best = costs[used].argmin(0)
@@ -155,6 +204,7 @@ def _share(table: Table, price: float, turned: bool) -> _Choice:
         kept = np.zeros_like(kept)
         kept[rows] = stays
         tiers[rows] = best
+    rule = Rule(default, frame, root, tier_bits[used], gap_bits)
     chosen = used[best[stays]], np.flatnonzero(stays)
     lost = float(dropping[~kept].sum())
     total = float(costs[chosen].sum() + overheads[used].sum()) + lost
@@ -162,18 +212,24 @@ def _share(table: Table, price: float, turned: bool) -> _Choice:
         frame = frame[: 2 + np.flatnonzero(bits[used].any(0)).max(initial=-1)]
         total += price * _FRAME_BITS * frame.size
     group = Group(values[stays], best[stays], bits[used], steps[used], frame)
-    return _Choice(total, Share(rows[stays], group, float(damage[chosen].sum()) + lost))
+    harm = float(np.sum(damage[chosen] * own[stays])) + lost
+    return Choice(total, Share(rows[stays], group, harm), rule)
+
+
+def choose(table: Table, price: float) -> Choice:
+    """The better of a share with axes of its own and one without."""
+    rows, width = table.values.shape
+    if rows <= width:
+        return _choice(table, price, turned=False)
+    turned = _choice(table, price, turned=True)
+    if len(turned.share.kept) >= max(16, width * width // 64) * width:  # its frame is as nothing
+        return turned
+    return min(turned, _choice(table, price, turned=False), key=lambda choice: choice.cost)
 
 
 def share(table: Table, price: float) -> Share:
     """The vocabulary's best use of bits when each costs `price` in summed loss."""
-    rows, width = table.values.shape
-    if rows <= width:
-        return _share(table, price, turned=False).share
-    turned = _share(table, price, turned=True)
-    if len(turned.share.kept) >= max(16, width * width // 64) * width:  # its frame is as nothing
-        return turned.share
-    return min(turned, _share(table, price, turned=False), key=lambda choice: choice.cost).share
+    return choose(table, price).share
 
 
 def empty_group(width: int) -> Group:
@@ -183,7 +239,11 @@ def empty_group(width: int) -> Group:
 
 
 def allocate(
-    tables: list[Table], size: Callable[[list[Share]], int], budget: float, tolerance: float
+    tables: list[Table],
+    size: Callable[[list[Share]], int],
+    budget: float,
+    tolerance: float,
+    share: Callable[[Table, float], Share] = share,
 ) -> list[Share] | None:
     """The shares with the least damage whose `size` fits `budget`, or None if none does.
 

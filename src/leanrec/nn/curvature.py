@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from leanrec.host import paging
 from leanrec.nn.allocation import Table
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.method import Site, TrainerHooks
@@ -59,12 +60,15 @@ def measure(
         if side is not None and ids.side is not None:
             side[rows] = ids.side.detach().cpu()
             side[starts[:-1]] = 0
-    keys = site.keys_by_row(index)
+    paging.release()
+    keys = paging.stored(site.keys_by_row(index))
     places = vocabulary.rows(index)
     counts = np.bincount(places, vocabulary.counts, index.rows)
     share = np.full(index.rows, hooks.measured_share)
     if (own := hooks.own_counts()) is not None:  # a row that is absent today still matters
         share *= (np.bincount(places, own, index.rows) + 1e-9) / np.maximum(counts, 1)
+    del places
+    paging.release()
     values = embedder.layer.get_parameter("table.weight").detach().cpu().numpy()
     measured = hooks.world.all_reduce(weights.numpy())
     products = hooks.world.all_reduce(metrics.numpy())

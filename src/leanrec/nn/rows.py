@@ -7,7 +7,9 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from leanrec.host import paging
 from leanrec.ops.bags import combine, take
+from leanrec.ops.tensors import paged_copy, paged_like, pages
 
 INITIAL_SPREAD = 0.05
 
@@ -35,7 +37,8 @@ class Rows(nn.Module):
         rate: float = 1,
     ) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(rows, width))
+        weight = torch.empty(rows, width)
+        self.weight = nn.Parameter(paged_like(weight) if pages(weight) else weight)
         self.distinct = distinct
         self.decay = decay
         self.rate = rate
@@ -44,13 +47,14 @@ class Rows(nn.Module):
         self.reader: Callable[[Tensor], tuple[Tensor, Tensor | None]] | None = None
         """Gives the rows asked for, or their distinct ones and each one's place among those."""
         if not self.weight.is_meta:
-            nn.init.uniform_(self.weight, -spread * 3**0.5, spread * 3**0.5)
+            for block in paging.blocks(self.weight):
+                nn.init.uniform_(self.weight.detach()[block], -spread * 3**0.5, spread * 3**0.5)
 
     @classmethod
     def of(cls, values: Tensor, **options: float) -> Self:
         """A table that starts from `values`."""
         rows = cls(0, 0, **options)  # type: ignore[arg-type]
-        rows.weight = nn.Parameter(values.detach().clone())
+        rows.weight = nn.Parameter(paged_copy(values))
         return rows
 
     @property

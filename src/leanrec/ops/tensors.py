@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from leanrec.host import paging
+
 
 def use_kernels(tensor: Tensor) -> bool:
     """Whether `tensor` goes to a Numba kernel, and not to the PyTorch form."""
@@ -26,6 +28,25 @@ def large_empty(shape: tuple[int, ...], device: torch.device) -> Tensor:
     if device.type == "cpu":
         return torch.from_numpy(np.empty(shape, np.float32))
     return torch.empty(shape, dtype=torch.float32, device=device)
+
+
+def pages(tensor: Tensor) -> bool:
+    """Whether a copy of the tensor is to be paged."""
+    return tensor.is_cpu and tensor.dtype == torch.float32 and paging.applies(tensor.nbytes)
+
+
+def paged_like(tensor: Tensor) -> Tensor:
+    """`torch.empty_like`, or a paged tensor if it `pages`."""
+    if pages(tensor):
+        return torch.from_numpy(paging.mapped(tensor.shape, np.float32))
+    return torch.empty_like(tensor)
+
+
+def paged_copy(tensor: Tensor) -> Tensor:
+    """A copy that is cut off from autograd, and paged if it `pages`."""
+    copy = paged_like(tensor)
+    paging.copy_into(copy, tensor.detach())
+    return copy
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:

@@ -6,6 +6,7 @@ from typing import Any, Unpack
 
 from leanrec.distributed.group import launched
 from leanrec.errors import OptionError, choices
+from leanrec.host import paging
 from leanrec.host.torch_defaults import usual_defaults
 from leanrec.io.paths import check_output
 from leanrec.keywords import TrainKeywords, UpdateKeywords, spelled_out
@@ -31,7 +32,7 @@ def train(
     """
     settings = TrainOptions.parse(label=label, **options)
     writes = _prepare(settings, data, options.get("config"))
-    with notes(writes and not settings.quiet):
+    with notes(writes and not settings.quiet), paging.scope():
         model = _deliver(build(data, settings), settings, writes)
         if writes and settings.out and (settings.model == "auto" or settings.l2 is None):
             config.save_beside(settings.out, str(model.config))
@@ -54,7 +55,7 @@ def update(
         raise OptionError(f"An update has no option {name!r}. {choices(name, UPDATE_OPTIONS)}")
     settings = TrainOptions.parse(**given)
     writes = _prepare(settings, data)
-    with notes(writes and not settings.quiet):
+    with notes(writes and not settings.quiet), paging.scope():
         return _deliver(rebuild(as_path(checkpoint), data, given), settings, writes, updated=True)
 
 

@@ -20,8 +20,11 @@ from leanrec.dataset.labelled import Earlier, Reading, read_dataset
 from leanrec.dataset.memory import Allowance
 from leanrec.distributed.group import SINGLE, ProcessGroup, joined
 from leanrec.errors import OptionError
+from leanrec.host import paging
 from leanrec.modelfile.config import settings
 from leanrec.modelfile.encoder import RETRIEVER
+from leanrec.nn.methods.adaptive import Adaptive
+from leanrec.nn.methods.table import Table
 from leanrec.ops.hardware import choose_device
 from leanrec.ops.threads import threads
 from leanrec.options import FileOptions, TrainOptions
@@ -42,7 +45,7 @@ _log = logging.getLogger(__name__)
 class Built(NamedTuple):
     """A model file, and the options that make it again without a search."""
 
-    data: bytes
+    data: paging.Data
     options: TrainOptions
 
 
@@ -96,6 +99,12 @@ def read(data: Any, options: TrainOptions, world: ProcessGroup = SINGLE, **how: 
     return dataset
 
 
+def _may_page(options: TrainOptions, run: Run, world: ProcessGroup) -> bool:
+    """Other methods hold more than one table, and ranks pass whole tables to each other."""
+    is_local = world.size == 1 and run.device.type == "cpu"
+    return is_local and not options.columns and type(methods(options)[0]) in (Table, Adaptive)
+
+
 def _read_log(
     data: Any, options: TrainOptions, world: ProcessGroup, earlier: EventLog | None = None
 ) -> EventLog:
@@ -107,7 +116,7 @@ def _read_log(
 
 def _chosen(dataset: Dataset, options: TrainOptions, run: Run) -> tuple[Saved, TrainOptions]:
     """The winner of the search, and the options that make it again."""
-    resumed = dataset.held_out is not None and dataset.rows >= saving.LONG_LOG
+    resumed = saving.resumes(dataset, options)
     best = search(dataset, options, replace(run, keep_prior=run.keep_prior or resumed))
     return saving.save(best.fit, best.plan, best.options), best.options
 
@@ -180,7 +189,11 @@ def build(data: Any, options: TrainOptions) -> Built:
         options = options.model_copy(update={"user": None, "item": None, "categorical": ids})
     with _running(options) as (run, world), opened(options.checkpoint, world) as checkpoint:
         checkpoint.check_options(options)
-        log = _read_log(data, options, world) if _retrieves(options) else read(data, options, world)
+        log = (
+            _read_log(data, options, world)
+            if _retrieves(options)
+            else read(data, options, world, may_page=_may_page(options, run, world))
+        )
         rows = log.source(world.size) if isinstance(log, EventLog) else log.source
         checkpoint.begin(rows)
         if done := checkpoint.result(rows):
@@ -262,7 +275,8 @@ def rebuild(folder: Location, data: Any, changes: dict[str, Any]) -> Built:
         earlier = Earlier(
             warm_start.schema, warm_start.vocabulary, warm_start.fade, warm_start.side_tables
         )
-        dataset = read(data, options, world, earlier=earlier)
+        may_page = _may_page(options, run, world)
+        dataset = read(data, options, world, earlier=earlier, may_page=may_page)
         if built := _learned(checkpoint, dataset.source, options):
             return built
         rows = dataset.rows + (dataset.held_out.rows if dataset.held_out else 0)

@@ -8,11 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from leanrec.budget import variants
-from leanrec.budget.plan import Plan, plan
+from leanrec.budget.plan import USUAL_DIM, Plan, plan
 from leanrec.dataset.dataset import Dataset
+from leanrec.dataset.memory import Allowance
 from leanrec.dataset.vocab.counts import Counts
 from leanrec.errors import BudgetError
 from leanrec.features.examples import Examples
+from leanrec.host import paging
 from leanrec.model import open_engine
 from leanrec.modelfile.contents import headline_keys
 from leanrec.nn import Site
@@ -39,7 +41,7 @@ Counted = dict[tuple[str, ...], Counts]
 class Saved:
     """A model file, and what is kept of its fit once the weights have been let go."""
 
-    data: bytes
+    data: paging.Data
     dataset: Dataset
     recipe: Recipe
     prior: Prior | None
@@ -102,6 +104,7 @@ def save(fit: Fit, found: Plan, options: TrainOptions, before: Saved | None = No
         measured -= math.log(options.negative_rate)
         quality = _quality(measured, dataset, options)
     profile = profile_of(engine, dataset, measured) if dataset.schema.labels else None
+    del engine
     sizes = {
         "training_rows": dataset.rows,
         "float32_bytes": _float32_bytes(dataset, recipe),
@@ -111,6 +114,13 @@ def save(fit: Fit, found: Plan, options: TrainOptions, before: Saved | None = No
     if options.budget is not None and len(data) > options.budget:
         raise RuntimeError(f"{recipe.embedding} took more bytes than it claimed")
     return Saved(data, dataset, recipe, fit.prior, fit.epochs, scale, quality)
+
+
+def resumes(dataset: Dataset, options: TrainOptions) -> bool:
+    """Whether held-out rows are learned as an update is. That has two tables in memory."""
+    most = Allowance.of(options.memory).paged_ids((options.dim or USUAL_DIM) + 1, tables=2)
+    has_room = not paging.is_on() or len(dataset.vocabulary.keys) <= most
+    return dataset.held_out is not None and dataset.rows >= LONG_LOG and has_room
 
 
 def learn_held_out(
@@ -136,6 +146,6 @@ def learn_held_out(
         varied = variants.variant(whole, options, counted, before.dataset.counters)
         found = plan(varied, options)
     run = replace(run, epochs=before.epochs)
-    if before.prior and dataset.rows >= LONG_LOG:
+    if before.prior and resumes(dataset, options):
         run = replace(run, earlier=before.prior, resumes=True)
     return save(Fit(varied, found.recipe, found.budgets, run), found, options, before)

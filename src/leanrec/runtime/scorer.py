@@ -37,7 +37,7 @@ class Scorer:
     Any number of threads may call it at once.
     """
 
-    def __init__(self, data: bytes, schema: Schema, engine: Engine) -> None:
+    def __init__(self, data: bytes | memoryview, schema: Schema, engine: Engine) -> None:
         self._data = data
         self._schema = schema
         self._objective = objective_of(schema)
@@ -45,7 +45,7 @@ class Scorer:
         self._watched = watched_fields(schema, engine.keyless_fields())
 
     def __reduce__(self) -> tuple[type, tuple[bytes]]:
-        return type(self), (self._data,)
+        return type(self), (bytes(self._data),)
 
     @property
     def nbytes(self) -> int:

@@ -6,12 +6,11 @@ import struct
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-
-import numpy as np
-import safetensors.numpy
-from safetensors import SafetensorError
+from typing import Any
 
 from leanrec.errors import ModelFileError
+from leanrec.host import paging
+from leanrec.host.paging import Data
 
 VERSION = 2
 _VERSION_KEY = "leanrec_format_version"
@@ -24,20 +23,35 @@ _MALFORMED = (
 )
 
 
-def _checksum(sections: Mapping[str, bytes | memoryview]) -> bytes:
+def _checksum(sections: Mapping[str, Data]) -> bytes:
     digest = hashlib.sha256()
     for name in sorted(sections):
         digest.update(name.encode() + struct.pack("<Q", len(sections[name])))
-        digest.update(sections[name])
+        for piece in paging.pieces(sections[name]):
+            digest.update(piece)
     return digest.digest()[:_CHECKSUM_BYTES]
 
 
-def wrap(sections: Mapping[str, bytes]) -> bytes:
+def _entry(start: int, size: int) -> dict[str, Any]:
+    return {"dtype": "U8", "shape": [size], "data_offsets": [start, start + size]}
+
+
+def pieces(sections: Mapping[str, Data]) -> list[Data]:
+    """The file's bytes, in pieces. The safetensors library would copy every section twice."""
+    parts = dict(sorted({**sections, _CHECKSUM: _checksum(sections)}.items()))
+    header: dict[str, object] = {"__metadata__": {_VERSION_KEY: str(VERSION)}}
+    start = 0
+    for name, data in parts.items():
+        header[name] = _entry(start, len(data))
+        start += len(data)
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return [struct.pack("<Q", len(text)), text, *parts.values()]
+
+
+def wrap(sections: Mapping[str, Data]) -> bytes:
     """The file's bytes."""
-    parts = {**sections, _CHECKSUM: _checksum(sections)}
-    tensors = {name: np.frombuffer(data, np.uint8) for name, data in parts.items()}
-    # One metadata entry only: safetensors writes several in an order that varies between runs.
-    return safetensors.numpy.save(tensors, metadata={_VERSION_KEY: str(VERSION)})
+    return b"".join(pieces(sections))
 
 
 def overhead(names: tuple[str, ...]) -> int:
@@ -46,13 +60,33 @@ def overhead(names: tuple[str, ...]) -> int:
     return len(wrap(dict.fromkeys(names, b""))) + digits
 
 
-def version_of(data: bytes) -> int:
+def _header(data: Data) -> tuple[dict[str, Any], memoryview]:
+    """A file's header, and all that follows it."""
+    end = 8 + min(struct.unpack_from("<Q", data)[0], _MAX_HEADER_BYTES)
+    return json.loads(bytes(data[8:end])), memoryview(data)[end:]
+
+
+def version_of(data: Data) -> int:
     """The format version that a file's header gives."""
-    length = min(struct.unpack_from("<Q", data)[0], _MAX_HEADER_BYTES)
-    return int(json.loads(data[8 : 8 + length])["__metadata__"][_VERSION_KEY])
+    return int(_header(data)[0]["__metadata__"][_VERSION_KEY])
 
 
-def unwrap(data: bytes, name: str) -> dict[str, memoryview]:
+def _sections(data: Data) -> dict[str, memoryview]:
+    """Views of a file's sections. There are none unless they fill it exactly."""
+    header, body = _header(data)
+    del header["__metadata__"]
+    sections = {}
+    start = 0
+    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        (size,) = entry["shape"]
+        if entry != _entry(start, size):
+            return {}
+        sections[name] = body[start : start + size]
+        start += size
+    return sections if start == len(body) else {}
+
+
+def unwrap(data: Data, name: str) -> dict[str, memoryview]:
     """The sections of the file called `name`, once its version and checksum have passed."""
     damaged = f"{name} is damaged, or is not a leanrec model"
     try:
@@ -65,8 +99,8 @@ def unwrap(data: bytes, name: str) -> dict[str, memoryview]:
             f"reads up to {VERSION}. Upgrade leanrec."
         )
     try:
-        sections = {key: memoryview(part["data"]) for key, part in safetensors.deserialize(data)}
-    except SafetensorError:
+        sections = _sections(data)
+    except _MALFORMED:
         sections = {}
     if version < 1 or sections.pop(_CHECKSUM, None) != _checksum(sections):
         raise ModelFileError(f"{damaged}: its checksum does not match. Copy or train it again.")

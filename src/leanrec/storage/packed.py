@@ -4,6 +4,7 @@ from typing import ClassVar, Literal, Self
 
 import numpy as np
 
+from leanrec.host import paging
 from leanrec.host.registry import register
 from leanrec.storage.section import Tree, blank, expect
 
@@ -49,11 +50,17 @@ class UniformRows(PackedRows, kind="uniform"):
     @classmethod
     def pack(cls, values: np.ndarray, bits: Bits) -> Self:
         """Round a float32 table to `bits`."""
+        packed = paging.empty(values.shape, _DTYPES[bits])
         if bits != 8:
             most = np.finfo(_DTYPES[bits]).max
-            return cls(values.clip(-most, most).astype(_DTYPES[bits], order="C"))
-        scale = np.abs(values).max(0, initial=1e-20) / np.float32(127)
-        return cls(np.rint(values / scale).astype(np.int8, order="C"), scale)
+            for block in paging.blocks(values, packed):
+                packed[block] = values[block].clip(-most, most)
+            return cls(packed)
+        largest = [np.abs(values[block]).max(0, initial=1e-20) for block in paging.blocks(values)]
+        scale = np.max(largest, 0) / np.float32(127)
+        for block in paging.blocks(values, packed):
+            packed[block] = np.rint(values[block] / scale)
+        return cls(packed, scale)
 
     @staticmethod
     def size_template(rows: int, width: int, bits: Bits) -> Tree:

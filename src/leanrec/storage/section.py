@@ -2,7 +2,8 @@
 
 A section is a run of blocks, each a uint32 length and its bytes: first the deflated JSON, in which
 an array stands as `{"@": [dtype, *shape]}`, then each array in turn. An integer array is deflated
-when that makes it shorter, so an array never takes more than its raw bytes and the length.
+when that makes it shorter, so an array never takes more than its raw bytes and the length. The
+length of a block that it cannot hold is all ones, and a uint64 follows with the true one.
 """
 
 import json
@@ -14,15 +15,20 @@ from typing import Any
 
 import numpy as np
 
+from leanrec.host import paging
+from leanrec.host.paging import Data
+
 Tree = dict[str, Any]
 
 _LENGTH = struct.Struct("<I")
+_LONG_LENGTH = struct.Struct("<IQ")
+_LONG = 2**32 - 1
 _DTYPES = ("u1", "i1", "f2", "f4", "f8")
 _RAW_DEFLATE = -15
 MAX_JSON_BYTES = 16_000_000
 
 
-def _deflate(data: bytes, strategy: int) -> bytes:
+def _deflate(data: Data, strategy: int) -> bytes:
     squeezer = zlib.compressobj(9, wbits=_RAW_DEFLATE, strategy=strategy)
     return squeezer.compress(data) + squeezer.flush()
 
@@ -31,9 +37,16 @@ def _inflate(data: memoryview, most: int) -> bytes:
     return zlib.decompressobj(_RAW_DEFLATE).decompress(data, max(most, 1))
 
 
-def _stored(values: np.ndarray) -> bytes:
-    raw = values.tobytes()
-    return min(raw, _deflate(raw, zlib.Z_RLE), key=len) if values.dtype.kind in "ui" else raw
+def _stored(values: np.ndarray) -> Data:
+    raw = np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
+    if values.dtype.kind not in "ui":
+        return raw
+    deflated = _deflate(raw, zlib.Z_RLE)
+    return deflated if len(deflated) < len(raw) else raw
+
+
+def _length(size: int) -> bytes:
+    return _LENGTH.pack(size) if size < _LONG else _LONG_LENGTH.pack(_LONG, size)
 
 
 def _split(tree: Tree) -> tuple[bytes, list[np.ndarray]]:
@@ -47,10 +60,16 @@ def _split(tree: Tree) -> tuple[bytes, list[np.ndarray]]:
     return _deflate(text.encode(), zlib.Z_DEFAULT_STRATEGY), arrays
 
 
+def pieces(tree: Tree) -> list[Data]:
+    """The section's bytes, in pieces that may share the arrays' memory."""
+    header, arrays = _split(tree)
+    blocks = [header, *map(_stored, arrays)]
+    return [piece for block in blocks for piece in (_length(len(block)), block)]
+
+
 def encode(tree: Tree) -> bytes:
     """The section's bytes."""
-    header, arrays = _split(tree)
-    return b"".join(_LENGTH.pack(len(block)) + block for block in [header, *map(_stored, arrays)])
+    return b"".join(pieces(tree))
 
 
 class Unsettled(np.ndarray):
@@ -65,7 +84,8 @@ def blank(dtype: str, *shape: int) -> np.ndarray:
 def array_size(values: np.ndarray) -> int:
     """The most bytes that one array takes in a section."""
     fixed = isinstance(values, Unsettled) or values.dtype.kind == "f"
-    return _LENGTH.size + (values.nbytes if fixed else len(_stored(values)))
+    size = values.nbytes if fixed else len(_stored(values))
+    return len(_length(size)) + size
 
 
 def size(tree: Tree) -> int:
@@ -77,8 +97,12 @@ def size(tree: Tree) -> int:
 def _blocks(data: memoryview) -> Iterator[memoryview]:
     while len(data):
         (length,) = _LENGTH.unpack_from(data)
-        yield data[_LENGTH.size : _LENGTH.size + length]
-        data = data[_LENGTH.size + length :]
+        start = _LENGTH.size
+        if length == _LONG:
+            _, length = _LONG_LENGTH.unpack_from(data)
+            start = _LONG_LENGTH.size
+        yield data[start : start + length]
+        data = data[start + length :]
 
 
 def decode(data: memoryview) -> Tree:
@@ -100,9 +124,12 @@ def decode_all(data: memoryview) -> list[Tree]:
         length = math.prod(shape) * np.dtype(dtype).itemsize
         block = next(blocks, memoryview(b""))
         raw = block if len(block) == length else _inflate(block, length)
-        values = np.frombuffer(raw, dtype).reshape(shape).copy()
-        if values.dtype.kind == "f" and not np.isfinite(values).all():
-            raise ValueError("a weight that is not finite")
+        source = np.frombuffer(raw, dtype).reshape(shape)
+        values = paging.empty(source.shape, dtype)
+        for part in paging.blocks(values, source):
+            values[part] = source[part]
+            if values.dtype.kind == "f" and not np.isfinite(values[part]).all():
+                raise ValueError("a weight that is not finite")
         return values
 
     return [json.loads(_inflate(block, MAX_JSON_BYTES), object_hook=restore) for block in blocks]

@@ -5,6 +5,7 @@ from typing import Self
 
 import numpy as np
 
+from leanrec.host import paging
 from leanrec.kernels.forward.tiers import BLOCK, decode
 from leanrec.kernels.ids import bits as packing
 from leanrec.storage.packed import PackedRows
@@ -122,16 +123,21 @@ class TieredRows(PackedRows, kind="tiered"):
     @classmethod
     def pack(cls, groups: list[Group]) -> Self:
         """Round the groups' coordinates."""
-        codes = []
-        widths = []
+        packed = []
+        last = np.zeros((2, 1), np.uint8)  # a byte that is not yet full, and its bits
         for group in groups:
-            bits = group.bits[group.tiers]
-            half = half_range(group.bits)[group.tiers]
-            scaled = np.rint(group.coordinates / group.steps[group.tiers] + half)
-            codes.append(scaled.clip(0, 2 * half)[bits > 0])
-            widths.append(bits[bits > 0])
-        packed = packing.pack(np.concatenate(codes), np.concatenate(widths))
-        return cls(**{**_stored(groups), "codes": packed})
+            for block in paging.blocks(group.coordinates):
+                tiers = group.tiers[block]
+                bits = group.bits[tiers]
+                half = half_range(group.bits)[tiers]
+                scaled = np.rint(group.coordinates[block] / group.steps[tiers] + half)
+                widths = np.append(last[1], bits[bits > 0])
+                data = packing.pack(np.append(last[0], scaled.clip(0, 2 * half)[bits > 0]), widths)
+                whole, over = divmod(int(widths.sum(dtype=np.int64)), 8)
+                packed.append(data[:whole])
+                last[:, 0] = data[whole] if over else 0, over
+        packed.append(last[0, last[1] > 0])
+        return cls(**{**_stored(groups), "codes": np.concatenate(packed)})
 
     def read(self, rows: np.ndarray, alone: bool = False) -> np.ndarray:
         out = np.empty((len(rows), self.shape[1]), np.float32)

@@ -11,6 +11,7 @@ import torch
 
 from leanrec.backbones import Network
 from leanrec.features.examples import Batch, Examples
+from leanrec.host import paging
 from leanrec.objectives import Objective
 
 _MOST_ROWS = 50_000
@@ -57,4 +58,5 @@ def ablations(
     network.eval()
     found = [_of_batch(network, objective, valid.batch(own), raw[own]) for own in parts if len(own)]
     network.train(training)
+    paging.release()
     return np.hstack(found)

@@ -11,13 +11,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from leanrec.ops.tensors import large_empty
+from leanrec.host import paging
+from leanrec.nn.rows import read_directly
+from leanrec.ops.tensors import large_empty, paged_copy, pages
 
 _RECENCY = 3  # snapshot k weighs about k ** _RECENCY
 
 
 def _copy(tensor: Tensor) -> Tensor:
+    if pages(tensor):
+        return paged_copy(tensor)
     return large_empty(tensor.shape, tensor.device).copy_(tensor.detach())
+
+
+def _exchange(live: Tensor, paged: Tensor) -> None:
+    """Swap their values. To read the paged one at random would bring it into memory as well."""
+    for block in paging.blocks(live, paged):
+        values = live[block].clone()
+        live[block] = paged[block]
+        paged[block] = values
 
 
 class Average:
@@ -27,6 +39,7 @@ class Average:
     """
 
     def __init__(self, network: nn.Module, homes: Mapping[Any, Tensor]) -> None:
+        self._network = network
         tensors = [*network.parameters(), *network.buffers()]
         self._live = [tensor for tensor in tensors if tensor.is_floating_point()]
         self._mean = [
@@ -48,14 +61,18 @@ class Average:
 
     def _swap(self) -> None:
         for at, live in enumerate(self._live):
-            live.data, self._mean[at] = self._mean[at], live.data
+            if paging.is_paged(mean := self._mean[at]):
+                _exchange(live.data, mean)
+            else:
+                live.data, self._mean[at] = mean, live.data
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Within the block, the network has the averaged weights."""
         self._swap()
         try:
-            yield
+            with read_directly(self._network):  # the trainer's decay is not for these weights
+                yield
         finally:
             self._swap()
 
@@ -66,7 +83,7 @@ class Average:
 
     def restore(self, state: dict[str, Tensor]) -> None:
         for at, mean in enumerate(self._mean):
-            mean.copy_(state[f"mean{at}"])
+            paging.copy_into(mean, state[f"mean{at}"])
             if "best0" in state:
                 self._best.append(state[f"best{at}"].to(mean.device))
         self._count = int(state["count"])

@@ -11,6 +11,7 @@ from leanrec.backbones import Network
 from leanrec.dataset.dataset import Dataset
 from leanrec.dataset.vocab.vocabulary import RARE
 from leanrec.features.examples import Batch, Codes, Examples
+from leanrec.host import paging
 from leanrec.kernels.data.batches import shuffled
 from leanrec.kernels.data.noise import hide, scatter
 from leanrec.objectives import Objective
@@ -51,7 +52,8 @@ class Loader:
         index = network.index
         starts = vocabulary.starts
         keys = vocabulary.keys
-        self._ids = network.ids_of(vocabulary)
+        paging.release()
+        self._ids = paging.stored(network.ids_of(vocabulary))
         self._codes = None
         self._rare = None
         if index:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from leanrec.host import paging
 from leanrec.host.torch_internals import fused_adamw
 from leanrec.kernels.compiler.jit import thread_count
 from leanrec.kernels.train import shared
@@ -14,7 +15,7 @@ from leanrec.kernels.train.rows import gather_rows, update_rows
 from leanrec.nn.rows import Rows
 from leanrec.ops.distinct import distinct
 from leanrec.ops.rows import apply_decay, blend, gather, update
-from leanrec.ops.tensors import array, empty, large_empty
+from leanrec.ops.tensors import array, empty, large_empty, paged_copy, pages
 
 FIRST_SQUARES = 0.1
 """Where a row's sum of squares starts. It keeps the first step in proportion to the gradient."""
@@ -65,8 +66,9 @@ class RowAdagrad:
         self._l2 = l2 * table.decay
         self._distinct = distinct
         rows, width = table.shape
+        paging.release()
         self._records = large_empty((rows, width + 2), table.weight.device)
-        self._records[:, :width] = table.weight.detach()
+        paging.copy_into(self._records[:, :width], table.weight.detach())
         self._records[:, width:] = self._records.new_tensor([FIRST_SQUARES, 0])
         self._first_squares: Tensor | float = FIRST_SQUARES
         if table.squares is not None:
@@ -170,13 +172,15 @@ class RowAdagrad:
 
     def blend(self, mean: Tensor, weight: float) -> None:
         """Move `mean` by `weight` of the way to the table, whose decay need not be up to date."""
-        blend(self._records, self._clock, mean, weight)
+        for block in paging.blocks(mean, self._records):
+            blend(self._records[block], self._clock, mean[block], weight)
 
     def release(self) -> None:
         """Leave the table as an ordinary parameter again."""
         self.apply_decay()
         table = self._table
-        table.weight.data = table.weight.data.contiguous()
+        if not (weight := table.weight.data).is_contiguous():
+            table.weight.data = paged_copy(weight) if pages(weight) else weight.contiguous()
         table.reader = None
         table.summer = None
 

@@ -7,6 +7,8 @@ from leanrec.backbones.network import Head
 from leanrec.backbones.tracing import describe_sum
 from leanrec.dataset.dataset import Dataset
 from leanrec.features.schema import Schema
+from leanrec.host import paging
+from leanrec.host.paging import Data
 from leanrec.modelfile.contents import describe, recorded_keys
 from leanrec.modelfile.profile import Profile
 from leanrec.nn.mixed import parts
@@ -48,13 +50,14 @@ def fixed_bytes(dataset: Dataset, recipe: Recipe, bits: Bits) -> int:
     )
 
 
-def encode(dataset: Dataset, network: Network, bits: Bits) -> dict[str, bytes]:
+def encode(dataset: Dataset, network: Network, bits: Bits) -> dict[str, Data]:
     """Every section but `about`."""
     weights = list(map(as_array, network.head.parameters()))
     dense = pack_weights(weights, bits) | _use_of(network.head)
     if network.side is not None:
         dense["side"] = network.side.state(bits)
-    embedding = b"".join(section.encode(part.state()) for part in parts(network.embedder))
+    pieces = [piece for part in parts(network.embedder) for piece in section.pieces(part.state())]
+    embedding = paging.joined_data(pieces)
     return {"dense": section.encode(dense), "embedding": embedding, **dataset.encoded_sections()}
 
 
@@ -62,9 +65,9 @@ def write(
     schema: Schema,
     recipe: Recipe,
     figures: dict[str, float],
-    sections: dict[str, bytes],
+    sections: dict[str, Data],
     profile: Profile | None = None,
-) -> bytes:
+) -> Data:
     """The file's bytes."""
     about = _about(schema, recipe, figures, profile.state() if profile else None)
-    return container.wrap({"about": section.encode(about), **sections})
+    return paging.joined_data(container.pieces({"about": section.encode(about), **sections}))

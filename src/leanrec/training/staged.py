@@ -13,6 +13,7 @@ import torch
 
 from leanrec.distributed.group import ProcessGroup
 from leanrec.errors import OptionError
+from leanrec.host import paging
 from leanrec.nn import Embedder, Method, Site, Stage
 from leanrec.training.checkpoint.stages import StageCache, State, under, within
 from leanrec.training.loop import Loop, Task
@@ -49,6 +50,15 @@ class Part(NamedTuple):
     method: Method
     site: Site
     embedder: Embedder
+
+
+def _load(network: torch.nn.Module, weights: dict[str, torch.Tensor]) -> None:
+    """`load_state_dict`, with paged tables copied by blocks."""
+    for name, own in network.state_dict().items():
+        if paging.is_paged(own):
+            paging.copy_into(own, weights[name])
+            weights[name] = own
+    network.load_state_dict(weights)
 
 
 class StagedFit:
@@ -158,7 +168,7 @@ class StagedFit:
         task, recipe = self._task(first)
         state = self._recalled(stage, key, bar)
         if state:
-            network.load_state_dict(within("network", state))
+            _load(network, within("network", state))
         if not state or "loss" not in state["notes"]:
             state = self._loop(stage, task, recipe, bar, key, state)
         self.loss = state["notes"]["loss"]

@@ -11,9 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from leanrec.host import paging
 from leanrec.nn import Embedder, Ids, Rows, Site
 from leanrec.nn.methods.gained import GainedTable
+from leanrec.ops.tensors import paged_copy, paged_like
 from leanrec.storage.keyindex import KeyIndex
+
+_LOOKED_UP = 65_536  # rows at once
 
 PULL = 3
 FIRM_PULL = 10
@@ -70,7 +74,9 @@ class Anchored(Rows):
 
     def folded(self, gained: Tensor) -> tuple[Rows, Tensor]:
         """A plain table, and its rows' `fisher`, given what was `gained` about the changes."""
-        values = self._moved(self.old, self.scale, self.weight.detach())
+        values = self.weight.detach()
+        for block in paging.blocks(values, self.old):
+            values[block] = self._moved(self.old[block], self.scale[block], values[block])
         fisher = self.fisher + gained / self.scale[:, 1].cpu() ** 2
         return Rows.of(values, distinct=self.distinct), fisher
 
@@ -106,16 +112,21 @@ class Prior:
         layer = {}
         if isinstance(embedder.layer, GainedTable):
             layer = {"log_gains": embedder.layer.log_gains.cpu().clone()}
-            vectors = embedder.layer.before_gains().clone()
+            vectors = embedder.layer.before_gains()
             if shared := embedder.layer.shared:
                 fisher = fisher / torch.from_numpy(shared.own(np.arange(len(fisher)))) ** 2
         elif embedder.keyed:
             vectors = embedder.layer.get_parameter("table.weight").clone()
         else:
             rows = torch.arange(embedder.index.rows, device=next(embedder.parameters()).device)
-            vectors = torch.cat([embedder.layer.lookup(Ids(p, p)) for p in rows.split(65_536)])
+            vectors = paged_like(rows.new_empty((len(rows), site.width), dtype=torch.float32))
+            for first in range(0, len(rows), _LOOKED_UP):
+                own = rows[first : first + _LOOKED_UP]
+                paging.copy_into(vectors[first:][: len(own)], embedder.layer.lookup(Ids(own, own)))
         weights = {name: value.cpu().clone() for name, value in head.state_dict().items()}
-        keys = site.keys_by_row(embedder.index)
+        paging.release()
+        keys = paging.stored(site.keys_by_row(embedder.index))
+        fisher = paged_copy(fisher)
         return cls(weights, layer, vectors.cpu(), fisher, keys, embedder.index.starts, examples)
 
     def faded(self, share: float) -> "Prior":
@@ -138,7 +149,13 @@ class Prior:
         sources = self._sources(site.keys_by_row(embedder.index), starts)
         new = np.isin(sources, self.starts)
         new[starts[:-1]] = False
-        return self.vectors[sources], self.fisher[sources] * torch.from_numpy(~new)
+        paging.release()
+        old = self.vectors.numpy()
+        vectors = paging.empty((len(sources), old.shape[1]), old.dtype)
+        for block in paging.blocks(vectors):
+            vectors[block] = old[sources[block]]
+        paging.release()
+        return torch.from_numpy(vectors), self.fisher[sources] * torch.from_numpy(~new)
 
     def anchor(
         self, embedder: Embedder, site: Site, penalty: float, linear: bool, pull: float

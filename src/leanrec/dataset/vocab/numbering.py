@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 
 from leanrec.dataset.sample import Sample
 from leanrec.dataset.scan import Chunk
-from leanrec.dataset.vocab.counts import Counts, trim
+from leanrec.dataset.vocab.admission import Census
+from leanrec.dataset.vocab.counts import Counts
 from leanrec.dataset.vocab.vocabulary import RARE, Vocabulary
 from leanrec.distributed.group import ProcessGroup
 from leanrec.features.cells import in_column
@@ -20,8 +21,6 @@ from leanrec.features.schema import Field, Schema
 from leanrec.kernels.compiler.jit import in_parallel
 from leanrec.kernels.data.batches import count_ids, pick_codes
 from leanrec.storage.keyindex import KeyIndex
-
-_SLACK = 3  # IDs that are counted, for each that can be admitted
 
 
 class _Cells(NamedTuple):
@@ -71,32 +70,28 @@ def hashed(schema: Schema, sample: Sample) -> list[bool]:
     return [any(map(holds_text, fields)) for fields in schema.vocabularies]
 
 
-def admit(
+def take_census(
     schema: Schema,
     chunks: Iterable[tuple[Chunk, np.ndarray]],
-    known: Sequence[tuple[np.ndarray, np.ndarray]],
-    least: int,
-    most: int,
+    known: Iterable[tuple[np.ndarray, np.ndarray]],
+    room: int,
     world: ProcessGroup,
-) -> list[np.ndarray]:
-    """Each vocabulary's keys that occur `least` times or more: at `most` the most frequent.
+) -> Census:
+    """How often each vocabulary's keys occur, with about `room` of them in memory.
 
     Each chunk comes with a mask of its training rows. `known` are keys and counts to start from.
     """
-    counts = [Counts() for _ in schema.vocabularies]
-    for own, (keys, earlier) in zip(counts, known, strict=False):
-        own.add(keys, earlier / world.size)
+    census = Census(len(schema.vocabularies), room, world)
+    for vocab, (keys, earlier) in enumerate(known):
+        for first in range(0, len(keys), room):
+            own = slice(first, first + room)
+            census.counts[vocab].add(keys[own], earlier[own] / world.size)
+            census.make_room()
     for chunk, training in chunks:
-        count = partial(_count, schema, chunk, np.flatnonzero(~training), counts)
-        in_parallel(count, range(len(counts)))
-        trim(counts, _SLACK * most, _SLACK * most // 2)
-    if world.size > 1:
-        trim(counts, _SLACK * most // world.size)
-    for own in counts:
-        own.merge(world)
-        own.keep(own.sums[0] >= least)
-    trim(counts, most)
-    return [own.keys for own in counts]
+        count = partial(_count, schema, chunk, np.flatnonzero(~training), census.counts)
+        in_parallel(count, range(len(census.counts)))
+        census.make_room()
+    return census
 
 
 def _picked(
@@ -119,10 +114,9 @@ class Numbering:
     def __init__(self, schema: Schema, admitted: list[np.ndarray], hashed: Sequence[bool]) -> None:
         self._schema = schema
         self._index = KeyIndex.build(admitted, [False] * len(admitted))
-        every = np.concatenate(admitted)
-        bounds = np.cumsum([0, *map(len, admitted)])
         keys = np.full(self._index.rows, RARE)
-        keys[self._index.find(every, bounds)] = every
+        every = np.concatenate(admitted)
+        keys[self._index.find(every, np.cumsum([0, *map(len, admitted)]))] = every
         self.vocabulary = Vocabulary(keys, np.zeros(len(keys)), self._index.starts, hashed)
         """Its counts are still zero."""
 

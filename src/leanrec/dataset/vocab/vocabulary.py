@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from leanrec.host import paging
 from leanrec.storage.keyindex import KeyIndex
 
 RARE = 0x6A09E667F3BCC909
@@ -25,6 +26,10 @@ class Vocabulary:
     hashed: Sequence[bool]
     """Whether a vocabulary holds hashed text, and not integers only."""
 
+    def __post_init__(self) -> None:
+        for name in ("keys", "counts"):
+            object.__setattr__(self, name, paging.stored(getattr(self, name)))
+
     @property
     def sizes(self) -> np.ndarray:
         """How many codes each vocabulary has."""
@@ -37,7 +42,8 @@ class Vocabulary:
     @cached_property
     def ranking(self) -> np.ndarray:
         """The IDs' codes, most frequent first."""
-        return np.argsort(np.where(self.keys == RARE, 1, -self.counts), kind="stable")
+        order = np.argsort(np.where(self.keys == RARE, 1, -self.counts), kind="stable")
+        return paging.stored(order)
 
     def entries(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """The keys and counts of each vocabulary's IDs."""
@@ -59,6 +65,7 @@ class Vocabulary:
 
     def index(self, admitted: np.ndarray, fingerprints: bool) -> KeyIndex:
         """An index with a row for each code in the mask `admitted`."""
+        paging.release()
         pairs = zip(self.split(self.keys), self.split(admitted), strict=True)
         lossy = [fingerprints and hashed for hashed in self.hashed]
         return KeyIndex.build([keys[mask] for keys, mask in pairs], lossy)

@@ -15,7 +15,8 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from leanrec.nn import allocation
+from leanrec.host import paging
+from leanrec.nn import allocation, paged_allocation
 from leanrec.nn.allocation import Share
 from leanrec.nn.basis import SharedVectors
 from leanrec.nn.curvature import measure
@@ -50,8 +51,8 @@ class _Rounded(Layer):
 
     def __init__(self, groups: list[Group]) -> None:
         super().__init__(groups[0].bits.shape[1], None)
-        self._groups = groups
-        coordinates = np.concatenate([group.coordinates for group in groups])
+        coordinates = paging.joined([group.coordinates for group in groups])
+        self._groups = [replace(group, coordinates=np.empty(0)) for group in groups]
         self.table = Rows.of(torch.from_numpy(coordinates), distinct=True, decay=0)
         width = self.embedding_dim
         frames = np.tile(np.eye(1 + width, width, -1, np.float32), (len(groups), 1, 1))
@@ -68,7 +69,7 @@ class _Rounded(Layer):
             "framed": [np.array([[[group.frame is not None]] for group in groups])],
         }
         for name, parts in buffers.items():
-            self.register_buffer(name, torch.from_numpy(np.concatenate(parts)), persistent=False)
+            self.register_buffer(name, torch.from_numpy(paging.joined(parts)), persistent=False)
 
     def lookup(self, ids: Ids) -> Tensor:
         rows = ids.rows
@@ -121,29 +122,39 @@ def packed_within(
     tables: list[allocation.Table], budget: float, tolerance: float
 ) -> tuple[KeyIndex, list[Group]] | None:
     """The best rounding of the tables whose embedder fits the budget, if any does."""
-    shares = allocation.allocate(
-        tables,
-        lambda shares: section.size(size_template(*arrange(tables, shares))),
-        budget,
-        tolerance,
-    )
+
+    def size(shares: list[Share]) -> int:
+        index, _, groups = _indexed(tables, shares)
+        return section.size(size_template(index, groups))
+
+    share = paged_allocation.share if paging.is_on() else allocation.share
+    shares = allocation.allocate(tables, size, budget, tolerance, share)
     return arrange(tables, shares) if shares else None
+
+
+def _indexed(
+    tables: list[allocation.Table], shares: list[Share]
+) -> tuple[KeyIndex, list[np.ndarray], list[Group]]:
+    """The index of the kept keys, their order in each group, and groups with only tiers in it."""
+    pairs = zip(tables, shares, strict=True)
+    keys = np.concatenate([np.append(0, table.keys[share.kept[1:] - 1]) for table, share in pairs])
+    starts = np.cumsum([0, *(len(share.kept) for share in shares)])
+    paging.release()
+    index, sources = KeyIndex.remap(keys, starts, True, [table.lossy for table in tables])
+    orders = [(rows - rows[0]).astype(np.int32) for rows in np.split(sources, starts[1:-1])]
+    groups = [
+        replace(share.group, tiers=share.group.tiers[order])
+        for share, order in zip(shares, orders, strict=True)
+    ]
+    return index, orders, groups
 
 
 def arrange(tables: list[allocation.Table], shares: list[Share]) -> tuple[KeyIndex, list[Group]]:
     """The index of the kept keys, and the groups with their rows in its order."""
-    pairs = zip(tables, shares, strict=True)
-    keys = [np.r_[0, table.keys[share.kept[1:] - 1]] for table, share in pairs]
-    starts = np.cumsum([0, *map(len, keys)])
-    lossy = [table.lossy for table in tables]
-    index, sources = KeyIndex.remap(np.concatenate(keys), starts, True, lossy)
-    groups = []
-    for share, rows in zip(shares, np.split(sources, starts[1:-1]), strict=True):
-        order = rows - rows[0]
-        group = share.group
-        groups.append(
-            replace(group, coordinates=group.coordinates[order], tiers=group.tiers[order])
-        )
+    index, orders, groups = _indexed(tables, shares)
+    paging.release()
+    for group, share, order in zip(groups, shares, orders, strict=True):
+        group.coordinates = share.coordinates(order)
     return index, groups
 
 
@@ -206,6 +217,7 @@ class Adaptive(Method):
             if hooks.validate() < loss * (1 + _NOTICEABLE):
                 break
             damage /= _FINER
+        del tables, found, groups
         yield Stage("Rounding", "finetune", enough=loss * (1 + _HARMLESS))
 
     def freeze(self, embedder: Embedder) -> Embedder:

@@ -10,11 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from leanrec.host import paging
 from leanrec.nn.basis import SharedVectors
 from leanrec.nn.layer import FusedLookup, Ids, Layer
 from leanrec.nn.methods.table import TableEmbedding
 from leanrec.nn.rows import Rows
 from leanrec.ops.bags import take
+from leanrec.ops.tensors import paged_like
 
 # From a low start, only what the labels keep asking for grows. That takes time.
 _FIRST_GAIN = 0.5
@@ -45,18 +47,27 @@ class GainedTable(Layer):
     def fused_lookup(self) -> FusedLookup:
         return FusedLookup(self.table, self.log_gains, shared=self.shared)
 
-    @torch.no_grad()
-    def before_gains(self) -> Tensor:
-        """All the rows, with their shared parts."""
+    def _add_shared(self, out: Tensor) -> None:
         weight = self.table.weight.detach()
         rows = torch.arange(len(weight), device=weight.device)
-        return self.shared(rows, weight) if self.shared else weight
+        for block in paging.blocks(weight, out):
+            out[block] = self.shared(rows[block], weight[block]) if self.shared else weight[block]
+
+    @torch.no_grad()
+    def before_gains(self) -> Tensor:
+        """A copy of all the rows, with their shared parts."""
+        out = paged_like(self.table.weight)
+        self._add_shared(out)
+        return out
 
     @torch.no_grad()
     def folded(self) -> TableEmbedding:
         """The plain table of the same vectors. It takes over this one's memory."""
-        self.table.weight.data = self.before_gains()
-        parts = self.table.weight.tensor_split(self.ends[:-1].tolist())
+        weight = self.table.weight.detach()
+        if self.shared:
+            self._add_shared(weight)
+        parts = weight.tensor_split(self.ends[:-1].tolist())
         for part, gains in zip(parts, self.log_gains.exp(), strict=True):
-            part.mul_(gains)
+            for block in paging.blocks(part):
+                part[block].mul_(gains)
         return TableEmbedding.of(self.table)

@@ -14,6 +14,7 @@ from leanrec.dataset.vocab.vocabulary import Vocabulary
 from leanrec.distributed.group import ProcessGroup
 from leanrec.errors import ModelFileError, OptionError
 from leanrec.features.schema import Schema
+from leanrec.host import paging
 from leanrec.modelfile.config import settings
 from leanrec.modelfile.migration import schema_of_version_1
 from leanrec.options import TrainOptions
@@ -170,11 +171,12 @@ class Checkpoint:
         """For training on the rows that `data` names, from where the checkpoint stands."""
         return StageCache(self._folder, f"{self._notes.get('data')} {data}")
 
-    def result(self, data: str) -> tuple[bytes, TrainOptions] | None:
+    def result(self, data: str) -> tuple[paging.Data, TrainOptions] | None:
         """The model and its options, if a run on these rows has finished."""
         if "model" not in self._state or self._notes["data"] != data:
             return None
-        return self._state["model"].tobytes(), TrainOptions.parse(**self._notes["chosen"])
+        model = self._state["model"].data
+        return paging.joined_data([model]), TrainOptions.parse(**self._notes["chosen"])
 
     def warm_start(self) -> WarmStart | EventWarmStart:
         """Raises OptionError if there is nothing to update."""
@@ -196,7 +198,7 @@ class Checkpoint:
     def finish(
         self,
         data: str,
-        model: bytes,
+        model: paging.Data,
         options: TrainOptions,
         warm_start: WarmStart | EventWarmStart | str,
     ) -> None:

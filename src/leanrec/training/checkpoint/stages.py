@@ -7,12 +7,15 @@ import time
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
+from numpy.lib import format as npy
+from numpy.lib.npyio import NpzFile
 
 from leanrec.errors import ModelFileError
+from leanrec.host import paging
 from leanrec.storage.atomic import replacing
 from leanrec.stores import Location, local_file
 
@@ -22,8 +25,32 @@ State = dict[str, Any]
 BULK = "bulk/"
 """Arrays whose names start so may be too large to be in memory together."""
 
+_PAGED_BYTES = 2**24
 _LEAST_SECONDS = 1
 _SAVING_SHARE = 0.05  # of the time
+
+
+def _write_array(member: IO[bytes], array: np.ndarray) -> None:
+    if not paging.is_paged(array):
+        npy.write_array(member, array)
+        return
+    npy.write_array_header_1_0(member, npy.header_data_from_array_1_0(array))
+    for block in paging.blocks(array):
+        member.write(array[block].tobytes())
+
+
+def _read_array(arrays: NpzFile, name: str) -> np.ndarray:
+    """A very large one is paged: memory may hold only the table that is trained."""
+    assert arrays.zip
+    if arrays.zip.getinfo(f"{name}.npy").file_size < _PAGED_BYTES:
+        return arrays[name]
+    with arrays.zip.open(f"{name}.npy") as member:
+        npy.read_magic(member)
+        shape, by_columns, dtype = npy.read_array_header_1_0(member)
+        array = paging.mapped(shape[::-1] if by_columns else shape, dtype)
+        for part in map(array.__getitem__, paging.blocks(array)):
+            part[:] = np.frombuffer(member.read(part.nbytes), dtype).reshape(part.shape)
+    return array.T if by_columns else array
 
 
 def write_state(path: Location, state: State) -> None:
@@ -33,12 +60,14 @@ def write_state(path: Location, state: State) -> None:
         for name, value in state.items()
     }
     arrays["notes"] = np.frombuffer(json.dumps(state["notes"]).encode(), np.uint8)
-    with replacing(path) as stream:
-        np.savez(stream, **arrays)
+    with replacing(path) as stream, zipfile.ZipFile(stream, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                _write_array(member, np.asanyarray(array))
 
 
 @contextmanager
-def stored_arrays(path: Location) -> Iterator[Mapping[str, np.ndarray]]:
+def stored_arrays(path: Location) -> Iterator[NpzFile]:
     """The arrays that `write_state` wrote. Each is read when it is asked for."""
     # A zip file that cannot be read is called damaged, so one in a store is fetched first.
     with local_file(path) as local:
@@ -56,7 +85,7 @@ def read_state(path: Location) -> State | None:
     if not path.exists():
         return None
     with stored_arrays(path) as arrays:
-        state = {name: arrays[name] for name in arrays if not name.startswith(BULK)}
+        state = {name: _read_array(arrays, name) for name in arrays if not name.startswith(BULK)}
         return state | {"notes": json.loads(arrays["notes"].tobytes())}
 
 

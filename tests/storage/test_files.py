@@ -22,6 +22,20 @@ def test_the_file_is_safetensors_and_alone_gives_the_same_scores(model, fresh, d
         assert np.array_equal(copy.predict(fresh), model.predict(fresh))
 
 
+def test_the_container_is_what_the_safetensors_library_writes(data):
+    version = {"leanrec_format_version": str(container.VERSION)}
+    assert safetensors.numpy.save(safetensors.numpy.load(data), version) == data
+
+
+def test_a_block_too_long_for_32_bits_has_a_long_length(monkeypatch):
+    tree = {"short": np.ones(3, "f4"), "long": np.arange(100, dtype="f4"), "last": np.ones(2, "f2")}
+    plain = section.encode(tree)
+    monkeypatch.setattr(section, "_LONG", 400)
+    encoded = section.encode(tree)
+    assert len(encoded) == len(plain) + 8 == section.size(tree)
+    np.testing.assert_equal(section.decode(memoryview(encoded)), tree)
+
+
 def test_every_changed_bit_and_every_cut_is_refused(data):
     for at in range(len(data)):
         flipped = data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :]

@@ -396,6 +396,9 @@ def _numbering(
     admitted = admission.admit(census, settled.least_count, how.min_count, capacity)
     if (ids := sum(map(len, admitted))) > capacity.held:
         _log.info("Training %s IDs, with the table's copies in temporary files.", f"{ids:,}")
+        updated = max(how.allowance.paged_ids(how.width, tables=2), capacity.held)
+        if how.checksums and ids > updated:
+            _log.warning("An update keeps %s of them, unless it has more --memory.", f"{updated:,}")
         paging.turn_on()
         paging.release()
     admitted = _with_side_keys(admitted, settled.schema, joins)

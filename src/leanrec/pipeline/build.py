@@ -201,6 +201,7 @@ def build(data: Any, options: TrainOptions) -> Built:
             return Built(*done)
         run = replace(run, stage_cache=checkpoint.stage_cache(rows))
         warm_start: WarmStart | EventWarmStart | str = "for that, train with --checkpoint"
+        model: paging.Data
         if isinstance(log, EventLog):
             model, options, kept = train_retriever(log, options, run, world)
             warm_start = kept if options.checkpoint else warm_start

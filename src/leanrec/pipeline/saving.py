@@ -105,6 +105,7 @@ def save(fit: Fit, found: Plan, options: TrainOptions, before: Saved | None = No
         quality = _quality(measured, dataset, options)
     profile = profile_of(engine, dataset, measured) if dataset.schema.labels else None
     del engine
+    paging.release()
     sizes = {
         "training_rows": dataset.rows,
         "float32_bytes": _float32_bytes(dataset, recipe),
@@ -137,6 +138,7 @@ def learn_held_out(
     if dataset.held_out is None:
         return before
     _log.info("Now learning from the held-out rows too. The validation figures are from before.")
+    paging.release()
     whole = dataset.whole()
     counted = count(whole)
     varied = variants.variant(whole, options, counted)

@@ -1,6 +1,7 @@
 """What a method may ask of a fit between two of its stages."""
 
 import copy
+import weakref
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -25,7 +26,8 @@ class StagedHooks:
     """The part of `TrainerHooks` that is the same for every fit. That protocol has the details."""
 
     def __init__(self, fit: "StagedFit") -> None:
-        self._staged = fit
+        # In a cycle, a fit that has lost would keep its table until a full garbage collection.
+        self._staged: StagedFit = weakref.proxy(fit)
 
     @property
     def loss(self) -> float:
@@ -52,7 +54,7 @@ class FitHooks(StagedHooks):
 
     def __init__(self, fit: "Fit") -> None:
         super().__init__(fit)
-        self._fit = fit
+        self._fit: Fit = weakref.proxy(fit)
         self._dataset = fit.dataset
         self.world = fit.dataset.world
 

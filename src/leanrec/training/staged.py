@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,6 +53,17 @@ class Part(NamedTuple):
     embedder: Embedder
 
 
+def _all_stages(parts: Sequence[Part], hooks: Any) -> Iterator[Stage]:
+    """Each method's stages in turn. A plain first stage is run once for them all."""
+    runs = [method.stages(embedder, site, hooks) for method, site, embedder in parts]
+    firsts = [next(stages) for stages in runs]
+    yield from [first for first in firsts if first.kind == "fit"][:1]
+    for first, stages in zip(firsts, runs, strict=True):
+        if first.kind != "fit":
+            yield first
+        yield from stages
+
+
 def _load(network: torch.nn.Module, weights: dict[str, torch.Tensor]) -> None:
     """`load_state_dict`, with paged tables copied by blocks."""
     for name, own in network.state_dict().items():
@@ -86,7 +98,6 @@ class StagedFit:
         self._budgets = budgets
         self._stage = 0
         self._fitted = False
-        self._stages = self._all_stages()
 
     def _hooks(self) -> Any:
         """The `TrainerHooks` that its methods get."""
@@ -116,16 +127,9 @@ class StagedFit:
         """That of the present stage."""
         return [self.run.seed, self._stage]
 
-    def _all_stages(self) -> Iterator[Stage]:
-        """Each method's stages in turn. A plain first stage is run once for them all."""
-        hooks = self._hooks()
-        runs = [method.stages(embedder, site, hooks) for method, site, embedder in self._parts]
-        firsts = [next(stages) for stages in runs]
-        yield from [first for first in firsts if first.kind == "fit"][:1]
-        for first, stages in zip(firsts, runs, strict=True):
-            if first.kind != "fit":
-                yield first
-            yield from stages
+    @cached_property
+    def _stages(self) -> Iterator[Stage]:
+        return _all_stages(self._parts, self._hooks())
 
     def _reseed(self, *moment: int) -> None:
         """Randomness follows from where the fit is, so none has to be saved."""

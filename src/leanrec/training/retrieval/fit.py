@@ -2,6 +2,7 @@
 
 import copy
 import math
+import weakref
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -141,7 +142,7 @@ class RetrieverHooks(StagedHooks):
 
     def __init__(self, fit: RetrieverFit) -> None:
         super().__init__(fit)
-        self._fit = fit
+        self._fit: RetrieverFit = weakref.proxy(fit)
         self.world = fit.dataset.world
 
     @property

@@ -2,7 +2,7 @@
 
     python benchmarks/wide_logs.py FOLDER [COLUMNS ...]
 
-The logs are written to FOLDER as CSV. Times are the CPU seconds of the whole command, on one thread.
+The logs are written to FOLDER as CSV. Times are the whole command's CPU seconds, on one thread.
 """
 
 import sys

@@ -18,6 +18,7 @@ from leanrec.budget import crosses, variants
 from leanrec.budget.optimism import optimism, row_costs
 from leanrec.budget.plan import USUAL_DIM, Plan, plan, shapes, short, starters
 from leanrec.budget.proposals import Proposals
+from leanrec.budget.screening import idle_columns
 from leanrec.dataset.dataset import Dataset
 from leanrec.dataset.joins.keeping import to_fold
 from leanrec.dataset.memory import Allowance
@@ -110,7 +111,16 @@ class Search:
 
     @cached_property
     def _proposals(self) -> Proposals:
-        return Proposals(self._dataset)
+        return Proposals(self._dataset.without(self._idle))
+
+    @cached_property
+    def _idle(self) -> tuple[str, ...]:
+        if self._given.drop or not self._changes_features:
+            return ()
+        kept = [*_named(self._dataset, self._given), *self._dataset.schema.joined]
+        if names := idle_columns(self._dataset, kept):
+            _log.info("Leaving out %s columns that say nothing of the label.", f"{len(names):,}")
+        return names
 
     def trial(self, options: TrainOptions, bar: float = math.inf) -> Trial:
         """Fit the options, unless and until that shows no hope of a cost below `bar`."""
@@ -265,7 +275,8 @@ class Search:
 
     def finalists(self) -> list[Trial]:
         """The best trial of each backbone that came near the best, the fastest last."""
-        options, *others = starters(variants.variant(self._dataset, self._given, {}), self._given)
+        given = self._given.model_copy(update={"drop": self._given.drop or self._idle})
+        options, *others = starters(variants.variant(self._dataset, given, {}), given)
         first = self.trial(options)
         if self._changes_features:
             first = self._drop_redundant(self._add_counters(first))

@@ -16,7 +16,7 @@ from leanrec.errors import OptionError
 from leanrec.features.counters import Counters
 from leanrec.features.examples import Examples
 from leanrec.features.fields import field_keys
-from leanrec.features.names import locate
+from leanrec.features.names import locate, spellings
 from leanrec.features.schema import Schema
 from leanrec.options import TrainOptions
 
@@ -55,7 +55,7 @@ def variant(
     With `within`, the counters are clearly smaller than those.
     """
     schema = dataset.schema
-    dropped = {schema.names[locate(name, schema.names, "the features")] for name in options.drop}
+    dropped = set(spellings(options.drop, schema.names, "the features"))
     crossed = [(_single(dataset, a), _single(dataset, b)) for a, b in options.crossed]
     groups = (*schema.crosses, *crossed, *schema.histories, *counted)
     needed = {name for group in groups for name in group}

@@ -148,9 +148,11 @@ class Dataset:
         """The same without some columns, which no cross, counter or history may use."""
         if not names:
             return self
+        names = set(names)
         columns = [column for column in self.schema.columns if column.name not in names]
         schema = self.schema.changed(columns=columns)
-        fields = list(map(self.schema.fields.index, schema.fields))
+        places = {field: at for at, field in enumerate(self.schema.fields)}
+        fields = [places[field] for field in schema.fields]
         vocabs = list(dict.fromkeys(self.schema.layout.vocabs[at] for at in fields))
         numbers = [self.schema.continuous_columns.index(c) for c in schema.continuous_columns]
         kept = np.repeat(np.isin(range(len(self.vocabulary.hashed)), vocabs), self.vocabulary.sizes)

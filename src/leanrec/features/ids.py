@@ -21,7 +21,8 @@ _DECIMAL = r"^-?(0|[1-9]\d*)([.,]\d+)?$"
 _BOUND = r"-?(inf|[\d.]+(e[+-]?\d+)?)"
 
 
-def _all_match(cells: pa.Array, pattern: str) -> bool:
+def all_match(cells: pa.Array, pattern: str) -> bool:
+    """Whether there are cells, and each matches the pattern."""
     parts = cells[:200], cells  # most columns are ruled out by their first cells
     return all(pc.all(pc.match_substring_regex(part, pattern)).as_py() for part in parts)
 
@@ -51,12 +52,12 @@ def held_by(cells: pa.Array, counts: np.ndarray) -> Holds:
     # A few spaces are slips. Many are how these IDs are written, and may tell them apart.
     if counts[pc.not_equal(written, cells).to_numpy(False)].sum() > _SLIPS * counts.sum():
         return "exact"
-    if _all_match(cells, rf"{_DECIMAL}|^\d{{1,3}}([,. ]\d{{3}})+$"):
+    if all_match(cells, rf"{_DECIMAL}|^\d{{1,3}}([,. ]\d{{3}})+$"):
         # Where 1.10 stands beside 1.1, these are versions or sections, and not numbers.
         tens = cells.filter(pc.match_substring_regex(cells, r"\.[1-9]0$"))
         shorter = pc.utf8_slice_codeunits(tens, 0, -1)
         return "text" if len(tens) and pc.any(pc.is_in(cells, shorter)).as_py() else "number"
-    if _all_match(cells, rf"^[(\[]{_BOUND}, {_BOUND}[)\]]$"):
+    if all_match(cells, rf"^[(\[]{_BOUND}, {_BOUND}[)\]]$"):
         return "interval"
     if durations.look_like_durations(cells[:200]) and durations.look_like_durations(cells):
         return "duration"

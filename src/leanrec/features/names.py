@@ -1,7 +1,8 @@
 """Matching the column names that a user gives with those that the data has."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from leanrec.errors import DataError, choices
 
@@ -52,3 +53,15 @@ def locate(name: str, columns: Sequence[str], where: str) -> int:
     if len(found) > 1:
         raise DataError(f"{len(found)} columns of {where} are called {name!r}. Rename them.")
     return found[0]
+
+
+def places_of(names: Iterable[str], columns: Sequence[str], where: str) -> list[int]:
+    """`locate` for each of the names, without a search for one that is spelled exactly."""
+    counts = Counter(columns)
+    exact = {column: at for at, column in enumerate(columns) if counts[column] == 1}
+    return [exact[name] if name in exact else locate(name, columns, where) for name in names]
+
+
+def spellings(names: Iterable[str], columns: Sequence[str], where: str) -> list[str]:
+    """The columns' own spelling of each of the names."""
+    return [columns[at] for at in places_of(names, columns, where)]

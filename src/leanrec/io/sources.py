@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from leanrec.errors import DataError
 from leanrec.features.cells import Cells, blank, in_column, is_number, unmistakable
-from leanrec.features.names import locate, place_of, plain
+from leanrec.features.names import locate, place_of, places_of, plain
 from leanrec.io import frames
 from leanrec.io.parts import File, Frame, open_files
 from leanrec.io.paths import all_files, patterns
@@ -131,7 +131,9 @@ class Source:
             lacking = [name for name in names if plain(name) not in own and self.has(name)]
         if len(lacking) == len(names):  # it is no part of this log
             lacking = []
-        return [None if n in lacking else locate(n, part.names, part.where) for n in names]
+        present = [name for name in names if name not in lacking]
+        places = dict(zip(present, places_of(present, part.names, part.where), strict=True))
+        return list(map(places.get, names))
 
     def _read(self, part: File | Frame, names: Sequence[str]) -> Iterator[Cells]:
         plan = dict(zip(names, self._plan(part, names), strict=True))

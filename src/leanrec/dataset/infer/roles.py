@@ -1,6 +1,7 @@
 """Deciding what a column is: an ID, a number, a list or a time."""
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from leanrec.dataset.infer.amounts import (
@@ -44,13 +45,9 @@ def of_time(column: Scanned) -> Role:
     return "time" if form and (form != "days" or names.is_like_a_time(column.name)) else "numeric"
 
 
-def _role(column: Scanned, label_counts: LabelCounts, decimal: reading.Decimal | None) -> Role:
-    if column.offsets is not None:
-        return "list"
-    cells = column.cells
-    head = column.cells[:200]
-    if times.look_like_dates(head) and times.look_like_dates(cells):
-        return "time"
+def _role_by_spelling(cells: pa.Array) -> Role | None:
+    """None if the cells are numbers, whose values must decide."""
+    head = cells[:200]
     if durations.look_like_durations(head) and durations.look_like_durations(cells):
         return "numeric"
     if reading.number_share(head) < 0.9:
@@ -65,8 +62,22 @@ def _role(column: Scanned, label_counts: LabelCounts, decimal: reading.Decimal |
     words = reading.present(cells)
     if pc.any(pc.match_substring_regex(words, r"^0\d|\..*\..*\.|^\d+e\d+$")).as_py():
         return "categorical"  # 007, 10.0.0.1 and hexadecimal digits
+    return None
+
+
+def _role(column: Scanned, label_counts: LabelCounts, decimal: reading.Decimal | None) -> Role:
+    if column.offsets is not None:
+        return "list"
+    cells = column.cells
+    if times.look_like_dates(cells[:200]) and times.look_like_dates(cells):
+        return "time"
+    # Each pattern is compiled again for each column, so the commonest kind takes a short way.
+    is_plain = ids.all_match(cells, r"^(-?(0|[1-9]\d*)(\.\d+)?)?$")
+    if not is_plain and (role := _role_by_spelling(cells)):
+        return role
     try:
-        values = reading.numbers(cells, decimal or reading.decimal_mark(cells) or ".")
+        mark = decimal or (None if is_plain else reading.decimal_mark(cells))
+        values = reading.numbers(cells, mark or ".")
     except DataError:
         return "categorical"
     finite = values[np.isfinite(values)]

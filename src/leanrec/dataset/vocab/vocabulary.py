@@ -57,7 +57,8 @@ class Vocabulary:
     def select(self, vocabs: Sequence[int]) -> "Vocabulary":
         """The same for some of the vocabularies only."""
         keys, counts = (
-            [self.split(values)[v] for v in vocabs] for values in (self.keys, self.counts)
+            [parts[vocab] for vocab in vocabs]
+            for parts in map(self.split, (self.keys, self.counts))
         )
         starts = np.cumsum([0, *map(len, keys)])
         hashed = [self.hashed[vocab] for vocab in vocabs]

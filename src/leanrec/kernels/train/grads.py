@@ -37,6 +37,17 @@ class GradParts(NamedTuple):
     pooled_grads: np.ndarray = np.empty((0, 0), np.float32)
 
 
+class Uses(NamedTuple):
+    """Vocabulary `v` has the `fields[bounds[v]:bounds[v + 1]]`, in order."""
+
+    fields: np.ndarray
+    bounds: np.ndarray
+    places: np.ndarray
+    """Each field's place among `many`, or -1."""
+    products: np.ndarray
+    """The first product of each field's run, or -1."""
+
+
 @inline
 def _add_uses(
     rows: np.ndarray, first: int, part: int, given: GradParts, place: int | None, out: tuple
@@ -69,12 +80,35 @@ def _add_uses(
 
 
 @serial
-def vocab_grads(fields: FieldRows, vocab: int, given: GradParts, out: np.ndarray) -> None:
+def field_uses(fields: FieldRows, given: GradParts) -> Uses:
+    """Found once for all the vocabularies, so that none has to search the fields."""
+    vocabs = fields.vocabs
+    count = len(vocabs)
+    uses = np.full((3, count), -1)
+    bounds = np.zeros(len(fields.starts), np.int64)
+    for vocab in vocabs:
+        bounds[vocab] += 1
+    for vocab in range(1, len(bounds)):
+        bounds[vocab] += bounds[vocab - 1]
+    for field in range(count - 1, -1, -1):  # each vocabulary's end moves back to its start
+        bounds[vocabs[field]] -= 1
+        uses[0, bounds[vocabs[field]]] = field
+    for place in range(len(given.many)):
+        uses[1, given.many[place]] = place
+    for run in given.runs:
+        uses[2, run["field"]] = run["first_product"]
+    return Uses(uses[0], bounds, uses[1], uses[2])
+
+
+@serial
+def vocab_grads(
+    fields: FieldRows, uses: Uses, vocab: int, given: GradParts, out: np.ndarray
+) -> None:
     """Write the gradients of one vocabulary's rows.
 
     A vector's pairwise gradient is `sum(grad * sums) - sum(grad) * vector` over its examples.
     """
-    vocabs = fields.vocabs
+    own = uses.fields[uses.bounds[vocab] : uses.bounds[vocab + 1]]
     first = fields.starts[vocab]
     values = fields.matrix[first : fields.starts[vocab + 1]]
     count, width = values.shape
@@ -85,18 +119,16 @@ def vocab_grads(fields: FieldRows, vocab: int, given: GradParts, out: np.ndarray
     summed = given.times[0] != 0 or given.times[1] != 0
     for part in range(max(-(-dim // LANES), 1)):
         vector_grads.fill(0)
-        place = 0
-        for field in range(len(vocabs)):
-            many = place < len(given.many) and given.many[place] == field
-            if vocabs[field] == vocab and many:
+        for field in own:
+            place = uses.places[field]
+            if place >= 0:
                 _add_uses(fields.rows[field], first, part, given, place, (raw_grads, vector_grads))
-            elif vocabs[field] == vocab and summed:
+            elif summed:
                 _add_uses(fields.rows[field], first, part, given, None, (raw_grads, vector_grads))
-            place += many
-        for run in given.runs:
-            if vocabs[run["field"]] == vocab:
+        for field in own:
+            if uses.products[field] >= 0:
                 for row in range(count):
-                    at = (run["first_product"] + row) * given.recurring_grads.shape[1]
+                    at = (uses.products[field] + row) * given.recurring_grads.shape[1]
                     grad = load(given.recurring_grads, at + part * LANES, LANES)
                     add(vector_grads, row * LANES, LANES, grad)
         if dim:
@@ -108,8 +140,8 @@ def vocab_grads(fields: FieldRows, vocab: int, given: GradParts, out: np.ndarray
     if width > dim:
         for row in range(count):
             floats[uint64(row * width + dim)] = raw_grads[row] * float32(given.times[0])
-    for field in range(len(vocabs) if len(given.pooled_grads) else 0):
-        if vocabs[field] == vocab:
+    if len(given.pooled_grads):
+        for field in own:
             add_pooled_grads(given.pooled_grads, fields.rows[field], first, values, out)
 
 
@@ -119,5 +151,6 @@ def matrix_grads(
 ) -> None:
     """`vocab_grads` for the vocabularies from `first` on."""
     starts = fields.starts
+    uses = field_uses(fields, given)
     for vocab in range(first + task, len(starts) - 1, tasks):
-        vocab_grads(fields, vocab, given, out[starts[vocab] : starts[vocab + 1]])
+        vocab_grads(fields, uses, vocab, given, out[starts[vocab] : starts[vocab + 1]])

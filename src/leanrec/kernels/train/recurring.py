@@ -18,6 +18,7 @@ from leanrec.kernels.forward.product import load_two, multiply, per_word, store_
 _TILE = 4 * LANES  # units that are worked on together, so that their products stay in cache
 _AHEAD = 32  # examples
 _LEAST_WORK = 1_000_000  # multiplications per field below which the extra calls cost more
+_MANY_FIELDS = 128  # from which they share that cost
 _FEW = 0.45, 0.06  # distinct rows per example, in float32 and in bfloat16
 
 RUN = np.dtype([(name, np.int64) for name in ("field", "first_row", "first_product", "rows")])
@@ -57,7 +58,8 @@ def split(
     vocabs: np.ndarray, starts: np.ndarray, batch: int, units: int, dim: int, half: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """The runs, and the other fields, which are better off with an ordinary product."""
-    worth = dim >= 8 and batch * units * dim >= _LEAST_WORK
+    sharers = len(vocabs) // 16 if len(vocabs) >= _MANY_FIELDS else 1
+    worth = dim >= 8 and batch * units * dim * sharers >= _LEAST_WORK
     return _split(vocabs, starts, batch * _FEW[half] if worth else -1.0)
 
 

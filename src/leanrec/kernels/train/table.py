@@ -13,7 +13,7 @@ from leanrec.kernels.compiler.jit import inline, phased, serial, threaded
 from leanrec.kernels.compiler.simd import LANES, add, load, prefetch, splat, store
 from leanrec.kernels.forward.sums import FieldRows, add_vocabs, join_groups
 from leanrec.kernels.train.basis import Basis, add_basis, basis_grads, has_basis
-from leanrec.kernels.train.grads import GradParts, vocab_grads
+from leanrec.kernels.train.grads import GradParts, field_uses, vocab_grads
 from leanrec.kernels.train.rows import fetch, gather_rows, update_rows
 from leanrec.kernels.train.shrink import shrink_rows
 
@@ -203,12 +203,13 @@ def update_table(
     longest = 0
     for vocab in range(len(starts) - 1):
         longest = max(longest, starts[vocab + 1] - starts[vocab])
+    uses = field_uses(fields, given)
     scratch = np.empty((longest, width), np.float32)
     for vocab in range(task, len(starts) - 1, tasks):
         first = starts[vocab]
         last = starts[vocab + 1]
         grads = scratch[: last - first]
-        vocab_grads(fields, vocab, given, grads)
+        vocab_grads(fields, uses, vocab, given, grads)
         if len(items_grad):
             for at in range(0, grads.size, LANES):
                 left = grads.size - at

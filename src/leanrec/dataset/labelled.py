@@ -74,6 +74,8 @@ class Reading:
     checksums: bool = False
     """Whether to fill in `Dataset.source`."""
     earlier: Earlier | None = None
+    plain_numbers: bool = False
+    """Whether buckets are of equal size, and share no vectors."""
     may_page: bool = False
     """Whether to turn paging on, if that lets more IDs be trained."""
 
@@ -198,7 +200,7 @@ class _Log:
         schema = (
             earlier.schema.written_as(options)
             if earlier
-            else infer_schema(sample, source, options, how.continuous, keys)
+            else infer_schema(sample, source, options, how.continuous, keys, how.plain_numbers)
         )
         if sides and not earlier:
             columns = (tuple(n for n in side.names if n in schema.by_name) for side in sides)
@@ -369,6 +371,7 @@ def _encode(log: _Log, settled: _Settled, numbers: numbering.Numbering) -> Datas
         world,
         repr(world.gather(log.checksums)),
         held_out=held_out,
+        plain_numbers=log.how.plain_numbers,
     )
 
 

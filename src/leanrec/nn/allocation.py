@@ -30,8 +30,10 @@ _REST_OF_FILE = 1000  # bytes, at the least
 _GAUSSIAN_STEPS = np.array([1.596, 0.996, 0.586, 0.335, 0.188, 0.104, 0.057, 0.031])
 _STRETCHES = np.array([0.55, 0.8, 1.0, 1.3, 1.8])
 _CHOICE_BITS = np.r_[0, np.repeat(np.arange(1, 9), len(_STRETCHES))].astype(np.uint8)
+_CHOICE_HALVES = half_range(_CHOICE_BITS)
 _CHOICE_STEPS = np.r_[1, np.outer(_GAUSSIAN_STEPS, _STRETCHES).ravel()]
 _STEP_BITS = 11  # what an axis in use adds to its tier's description
+_CHOICE_OVERHEADS = _STEP_BITS * (_CHOICE_BITS > 0)
 _TIER_BITS = 24  # to describe a tier, and one number of a frame
 _FRAME_BITS = 16
 
@@ -114,8 +116,8 @@ def _design(
     """The bits and steps that serve one tier's rows best. `axes` is `[width, rows]`."""
     spread = np.sqrt(np.square(axes) @ weights / weights.sum())
     steps = step_sizes(step_codes(np.outer(spread, _CHOICE_STEPS)))
-    errors = axis_errors(np.ascontiguousarray(axes), weights, half_range(_CHOICE_BITS), steps)
-    cost = rows * _CHOICE_BITS.astype(np.int64) + _STEP_BITS * (_CHOICE_BITS > 0)
+    errors = axis_errors(np.ascontiguousarray(axes), weights, _CHOICE_HALVES, steps)
+    cost = rows * _CHOICE_BITS + _CHOICE_OVERHEADS
     best = (errors * stakes[:, None] / 2 + price * cost).argmin(1)
     return _CHOICE_BITS[best], steps[np.arange(len(best)), best]
 

@@ -14,6 +14,7 @@ from leanrec.storage.section import Tree, blank, expect
 MAX_BITS = 8
 _STEPS_PER_OCTAVE = 6
 _STEP_ONE = 170
+_STEP_SIZES = np.exp2((np.arange(256) - _STEP_ONE) / _STEPS_PER_OCTAVE).astype(np.float32)
 
 
 def step_codes(steps: np.ndarray) -> np.ndarray:
@@ -24,7 +25,7 @@ def step_codes(steps: np.ndarray) -> np.ndarray:
 
 def step_sizes(codes: np.ndarray) -> np.ndarray:
     """The step sizes that the bytes stand for."""
-    return np.exp2((codes.astype(np.float64) - _STEP_ONE) / _STEPS_PER_OCTAVE).astype(np.float32)
+    return _STEP_SIZES[codes]
 
 
 def half_range(bits: np.ndarray) -> np.ndarray:

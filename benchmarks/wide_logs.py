@@ -1,4 +1,4 @@
-"""The default `train` on generated logs of 3,000 rows, as their columns grow tenfold.
+"""`train` on generated logs of 3,000 rows, as their columns grow tenfold.
 
     python benchmarks/wide_logs.py FOLDER [COLUMNS ...]
 
@@ -15,6 +15,7 @@ from command import Targets, auc, leanrec, table
 
 ROWS = 3000
 TELLING = 10
+RUNS = {"Default": "", "One fit of every column": "--model deepfm --l2 0.1 --epochs 30"}
 
 
 def wide_log(columns, rows=ROWS, seed=0):
@@ -36,14 +37,14 @@ def wide_log(columns, rows=ROWS, seed=0):
     return pa.table({"label": (chances < 1 / (1 + np.exp(-logit))).astype(np.int8), **cells})
 
 
-def measure(folder, sizes, targets):
+def measure(folder, sizes, options, targets):
     model = folder / "model"
     first = None
     for columns in sizes:
         log, test = (folder / f"{name}-{columns}.csv" for name in ("wide", "test"))
         pyarrow.csv.write_csv(wide_log(columns), log)
         pyarrow.csv.write_csv(wide_log(columns, seed=1), test)
-        line = "train", log, "--label=label", "--threads=1", "--out", model
+        line = "train", log, "--label=label", "--threads=1", *options.split(), "--out", model
         if first is None:
             leanrec(*line)  # any kernels that are not cached compile
         seconds = leanrec(*line).cpu_seconds
@@ -62,5 +63,6 @@ if __name__ == "__main__":
     targets = Targets()
     headings = ["Columns", "CPU seconds", "To the first", "At most", "Test AUC"]
     sizes = list(map(int, sys.argv[2:])) or [200, 2000]
-    table("The whole command", headings, measure(folder, sizes, targets))
+    for title, options in RUNS.items():
+        table(f"{title} {options}", headings, measure(folder, sizes, options, targets))
     targets.exit()

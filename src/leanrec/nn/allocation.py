@@ -203,9 +203,12 @@ def _choice(table: Table, price: float, turned: bool) -> Choice:
         used = _worthwhile(costs, dropping[rows], overheads)
         best = costs[used].argmin(0)
         stays = costs[used].min(0) < dropping[rows]
+        is_settled = np.array_equal(stays, kept[rows]) and (tiers[rows] == best)[stays].all()
         kept = np.zeros_like(kept)
         kept[rows] = stays
         tiers[rows] = best
+        if is_settled:  # another round would be this one again
+            break
     rule = Rule(default, frame, root, tier_bits[used], gap_bits)
     chosen = used[best[stays]], np.flatnonzero(stays)
     lost = float(dropping[~kept].sum())

@@ -30,7 +30,7 @@ ONE_FIT = "--model deepfm --l2 2e-5"
 RUNS = {
     "table": f"--embedding table {ONE_FIT}",
     "table-budget": f"--embedding table --budget 200MB {ONE_FIT}",
-    "auto": "--budget 20MB --effort low",
+    "auto": "--budget 20MB",
     "checkpoint": f"--budget 200MB {ONE_FIT} --checkpoint",
 }
 

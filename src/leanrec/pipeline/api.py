@@ -69,7 +69,9 @@ def _prepare(options: TrainOptions, *inputs: Any) -> bool:
 
 
 def _deliver(built: Built, options: TrainOptions, writes: bool, updated: bool = False) -> Model:
+    paging.release()
     model = Model(built.data, device=options.device)
+    paging.release()
     model.config = config.as_toml(built.options)
     if writes and options.out:
         if updated:

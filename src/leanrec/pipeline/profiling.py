@@ -7,6 +7,7 @@ import numpy as np
 from leanrec.dataset.dataset import Dataset
 from leanrec.dataset.vocab.vocabulary import RARE
 from leanrec.features.examples import Examples, Ragged
+from leanrec.host import paging
 from leanrec.kernels.ids.hashing import MISSING
 from leanrec.modelfile.profile import BINS, Profile
 from leanrec.runtime import drift
@@ -94,6 +95,8 @@ def profile_of(engine: FileEngine, dataset: Dataset, raw: np.ndarray | None) -> 
         salts.append(drift.best_salt(column, keys, counts))
         shares.append(drift.binned(column, keys, counts, salts[-1]) / max(counts.sum(), 1))
 
+    del counted
+    paging.release()
     explainer = Explainer(engine)
     cost = explainer.ids_per_row * max(dataset.objective.outputs // 8, 1)
     explained = _sample(rows, int(np.clip(_EXPLAINED_IDS // cost, *_EXPLAINED_ROWS)))

@@ -86,6 +86,7 @@ def save(fit: Fit, found: Plan, options: TrainOptions, before: Saved | None = No
     dataset = fit.dataset
     valid = dataset.valid
     objective = dataset.objective
+    paging.release()
     raw = _scored(valid, network.ids_of(dataset.vocabulary), network.raw)
     known_scale = before.scale if before else None
     scale, shift = objective.calibrate(valid.labels, raw, valid.weights, known_scale)
@@ -96,6 +97,7 @@ def save(fit: Fit, found: Plan, options: TrainOptions, before: Saved | None = No
     engine = open_engine(
         serialize.write(dataset.schema, recipe, {}, sections), "The new model", "cpu"
     )
+    paging.release()
     measured = None
     if before:
         quality = before.quality
@@ -103,6 +105,7 @@ def save(fit: Fit, found: Plan, options: TrainOptions, before: Saved | None = No
         measured = _scored(valid, dataset.vocabulary.keys, engine.raw_of_keys)
         measured -= math.log(options.negative_rate)
         quality = _quality(measured, dataset, options)
+    paging.release()
     profile = profile_of(engine, dataset, measured) if dataset.schema.labels else None
     del engine
     paging.release()

@@ -55,9 +55,12 @@ def _low_bits(values: np.ndarray) -> int:
 def _halve(sets: list[np.ndarray], widths: list[int]) -> tuple[list[np.ndarray], np.ndarray]:
     """Each set's high bits, and all the low bits packed."""
     highs = [values >> np.uint64(width) for values, width in zip(sets, widths, strict=True)]
-    sizes = np.repeat(np.array(widths, np.uint8), [len(values) for values in sets])
-    lows = np.concatenate(sets) - (np.concatenate(highs) << sizes)
-    return [high.astype(np.int64) for high in highs], bits.pack(lows, sizes)
+    counts = [len(values) for values in sets]
+    lows = np.concatenate(sets)
+    for own, width in zip(np.split(lows, np.cumsum(counts)[:-1]), widths, strict=True):
+        own &= np.uint64(2**width - 1)
+    packed = bits.pack(lows, np.repeat(np.array(widths, np.uint8), counts))
+    return [high.view(np.int64) for high in highs], packed
 
 
 class KeyIndex:
@@ -143,9 +146,11 @@ class KeyIndex:
         counts = [int(directory[-1]) for directory in directories]
         widths = np.repeat(self._sets["low_bits"].astype(np.uint8), counts)
         lows = bits.unpack(self._words.view(np.uint8)[: bits.byte_count(widths)], widths)
-        highs = [np.repeat(np.arange(len(part) - 1), np.diff(part)) for part in directories]
-        values = (np.concatenate(highs).astype(np.uint64) << widths) + lows
-        return np.split(values, np.cumsum(counts)[:-1])
+        sets = np.split(lows, np.cumsum(counts)[:-1])
+        for values, directory, width in zip(sets, directories, self._sets["low_bits"], strict=True):
+            highs = np.arange(len(directory) - 1, dtype=np.uint64) << np.uint64(width)
+            values += np.repeat(highs, np.diff(directory))
+        return sets
 
     @staticmethod
     def _elias_fano(sets: list[np.ndarray]) -> Tree:
@@ -190,12 +195,9 @@ class KeyIndex:
             raise ValueError("inconsistent keys")
         lows = bits.unpack(expect(state["low"], "u1", -1), np.repeat(widths.astype("u1"), counts))
         cuts = np.cumsum(counts)[:-1]
-        sets = [
-            (np.cumsum(gap).astype(np.uint64) << np.uint64(width)) + low
-            for gap, low, width in zip(
-                np.split(gaps, cuts), np.split(lows, cuts), widths, strict=True
-            )
-        ]
+        sets = np.split(lows, cuts)
+        for values, gap, width in zip(sets, np.split(gaps, cuts), widths, strict=True):
+            values += np.cumsum(gap).astype(np.uint64) << np.uint64(width)
         if any((values[1:] <= values[:-1]).any() for values in sets):
             raise ValueError("keys out of order")
         parts = zip(least.tolist(), prints.tolist(), sets[::2], sets[1::2], strict=True)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from leanrec.host import paging
 from leanrec.nn import Embedder, Ids
 from leanrec.progress import progress
 from leanrec.training import probing
@@ -104,6 +105,7 @@ class FitHooks(StagedHooks):
         objective = self._dataset.objective
         size = int(np.clip(loader.dataset.rows // 200, 16, 4096))
         with progress("Measuring", len(loader.dataset.train)) as advance:
+            paging.release()  # the batches will read all of the table
             for batch in loader.batches(size, loader.steps_per_epoch(size)):
                 embedder.tap = []
                 raw = self._fit.network(batch)

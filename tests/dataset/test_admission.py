@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from leanrec.dataset.vocab.admission import Capacity, Census, admit
-from leanrec.distributed.group import SINGLE
+from leanrec.distributed.group import SINGLE, ProcessGroup
 
 STREAMS = [np.random.default_rng(seed).zipf(1.2, 20_000) for seed in range(2)] + [np.zeros(9, int)]
 
 
-def census_of(streams, room=300):
-    census = Census(len(streams), room, SINGLE)
+def census_of(streams, room=300, world=SINGLE):
+    census = Census(len(streams), room, world)
     for parts in zip(*(np.array_split(stream, 40) for stream in streams), strict=True):
         for counts, part in zip(census.counts, parts, strict=True):
             counts.add(part, np.ones(len(part)))
@@ -53,3 +53,25 @@ def test_ids_too_rare_for_a_row_are_kept_only_where_that_takes_no_paging(held, l
     admitted = admit(census_of(STREAMS), 0, 2, Capacity(held, 10**6))
     wanted = [sorted(key for key, n in counted(one).items() if n >= least) for one in STREAMS]
     assert [sorted(keys) for keys in admitted] == wanted and not caplog.text
+
+
+def test_ranks_agree_though_only_one_of_them_spills():
+    meeting = threading.Barrier(2, timeout=60)
+    given = [None, None]
+
+    class Threads(ProcessGroup):
+        def gather(self, value):
+            given[self.rank] = value
+            meeting.wait()
+            values = copy.deepcopy(given)
+            meeting.wait()
+            return values
+
+    def rank(at):
+        own = [np.split(stream, [len(stream) // 200])[at] for stream in STREAMS]
+        return admit(census_of(own, world=Threads(at, 2)), 3, 3, Capacity(10**6, 10**6))
+
+    wanted = [sorted(key for key, n in counted(one).items() if n >= 3) for one in STREAMS]
+    with ThreadPoolExecutor(2) as pool:
+        for admitted in pool.map(rank, range(2)):
+            assert [sorted(keys) for keys in admitted] == wanted

@@ -1,5 +1,10 @@
 """Counting IDs through a spill file, and choosing among them."""
 
+import copy
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -20,9 +25,7 @@ def census_of(streams, room=300, world=SINGLE):
 
 
 def counted(stream):
-    return dict(
-        zip(*(part.tolist() for part in np.unique(stream, return_counts=True)), strict=True)
-    )
+    return Counter(stream.tolist())
 
 
 @pytest.mark.parametrize("room", [300, 10**6])

@@ -77,4 +77,5 @@ def _deliver(built: Built, options: TrainOptions, writes: bool, updated: bool = 
         if updated:
             model.config = config.after_update(options.out, model.config)
         model.save(options.out)
+        paging.release()
     return model

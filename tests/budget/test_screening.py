@@ -56,3 +56,11 @@ def test_a_trend_in_a_number_is_kept_for_any_kind_of_label(objective, monkeypatc
     rows = {"label": labels, **{f"c{at}": own for at, own in enumerate(values)}}
     found = idle(rows, kept=["c3"], objective=objective)
     assert len(found) >= 16 and not {"c3", "c7"} & set(found)
+
+
+def test_a_weak_column_that_surely_matters_is_told_from_noise_and_from_a_time():
+    random = np.random.default_rng(0)
+    weak, noise, day = random.integers(5, size=(3, 20_000))
+    rows = {"weak": weak, "noise": noise, "ts": 1_700_000_000 + 86_400 * day}
+    rows["label"] = random.random(20_000) < 0.3 + 0.03 * weak + 0.05 * day
+    assert screening.telling_columns(read(rows, TrainOptions(label="label"))) == ("weak",)

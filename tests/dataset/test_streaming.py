@@ -122,7 +122,8 @@ def test_evaluation_in_bounded_memory_gives_the_same_figures(cramped, model, fre
     cramped()
     monkeypatch.setattr("leanrec.objectives.metrics.EXACT_ROWS", 400)
     merged = model.evaluate(rows, "user", weight="w")
-    assert merged.pop("unseen") == exact.pop("unseen")
+    for drift in ("unseen", "shift"):
+        assert merged.pop(drift) == exact.pop(drift)
     assert merged == pytest.approx(exact, abs=1e-5)
 
 

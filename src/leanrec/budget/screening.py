@@ -1,10 +1,11 @@
-"""Which columns of a wide, short log say nothing of the label, judged one by one and without a fit.
+"""What each column says of the label, judged one by one and without a fit.
 
 With few rows for each column, a model of them all learns their noise, and takes long over it. Many
 weak columns can still say much between them, so none is left out if the validation rows show that.
 """
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,9 @@ _LEAST_KEPT = 8
 _OUTPUTS = 16
 _SURE = 3  # standard errors, for one column to be kept
 _MISSED = 2.5  # and for the others between them to be
+_CERTAIN = 6  # and for one never to be dropped as useless
+_MOST_ROWS = 300_000
+_MOST_IDS = 1_000_000
 _RIDGE = 20  # rows
 
 
@@ -51,32 +55,59 @@ def _evidence(counts: np.ndarray, sums: np.ndarray, ordered: bool) -> float:
     return max(found, _standard_errors((sums @ ranks) ** 2 / (counts @ ranks**2), 1))
 
 
-def _idle(dataset: Dataset, kept: Collection[str]) -> tuple[str, ...]:
+class _Marginal(NamedTuple):
+    """One field alone: its column, the evidence that it matters, and each code's effects."""
+
+    column: str
+    evidence: float
+    first_code: int
+    effects: np.ndarray
+
+
+def _marginals(dataset: Dataset, rows: Examples) -> dict[int, _Marginal]:
+    """Of each field that holds one ID."""
     schema = dataset.schema
-    train = dataset.train.load(0)
-    valid = dataset.valid
-    residuals = _residuals(dataset, train)
-    evidence: dict[str, float] = {}
-    effects = []  # each field's column, and what each of its IDs adds to the residuals
-    for at, field in enumerate(schema.fields):
-        name = field.columns[0]
-        if field.is_list or name in kept:
-            continue
+    residuals = _residuals(dataset, rows)
+    found = {}
+    for at in schema.layout.singles.tolist():
+        field = schema.fields[at]
         first, end = dataset.vocabulary.starts[schema.layout.vocabs[at] :][:2]
-        codes = train.field(at) - first
+        codes = rows.field(at) - first
         counts = np.bincount(codes, minlength=end - first)
         sums = np.array([np.bincount(codes, line, end - first) for line in residuals])
-        own = _evidence(counts, sums, ordered=schema.number_of(field) is not None)
-        evidence[name] = max(own, evidence.get(name, own))
-        effects.append((name, valid.field(at), first, sums / (counts + _RIDGE)))
+        evidence = _evidence(counts, sums, ordered=schema.number_of(field) is not None)
+        found[at] = _Marginal(field.columns[0], evidence, first, sums / (counts + _RIDGE))
+    return found
+
+
+def telling_columns(dataset: Dataset) -> tuple[str, ...]:
+    """Those that surely say something of the label. A time may say only what has passed."""
+    schema = dataset.schema
+    names = set()
+    if len(dataset.vocabulary.keys) <= _MOST_IDS:
+        marginals = _marginals(dataset, dataset.train.load(0).slice(0, _MOST_ROWS))
+        names = {one.column for one in marginals.values() if one.evidence > _CERTAIN}
+    found = (name for name in schema.names if name in names and schema.by_name[name].role != "time")
+    return dataset.world.broadcast(tuple(found))
+
+
+def _idle(dataset: Dataset, kept: Collection[str]) -> tuple[str, ...]:
+    schema = dataset.schema
+    valid = dataset.valid
+    marginals = _marginals(dataset, dataset.train.load(0))
+    evidence: dict[str, float] = {}
+    for one in marginals.values():
+        if one.column not in kept:
+            evidence[one.column] = max(one.evidence, evidence.get(one.column, one.evidence))
     ranked = sorted(evidence, key=evidence.__getitem__, reverse=True)
     idle = {name for name in ranked[_LEAST_KEPT:] if evidence[name] < _SURE}
-    guesses = np.zeros((len(residuals), len(valid)))
-    for name, codes, first, own_effects in effects:
-        if name in idle:
-            guesses += own_effects[:, codes - first]
+    residuals = _residuals(dataset, valid)
+    guesses = np.zeros(residuals.shape)
+    for at, one in marginals.items():
+        if one.column in idle:
+            guesses += one.effects[:, np.asarray(valid.field(at)) - one.first_code]
     guesses -= guesses.mean(1, keepdims=True)
-    agreement = np.sum(guesses * _residuals(dataset, valid), 0)
+    agreement = np.sum(guesses * residuals, 0)
     if agreement.sum() > _MISSED * np.sqrt(np.sum(agreement**2)):
         return ()
     return tuple(name for name in schema.names if name in idle)

@@ -18,7 +18,7 @@ from leanrec.budget import crosses, variants
 from leanrec.budget.optimism import optimism, row_costs
 from leanrec.budget.plan import USUAL_DIM, Plan, plan, shapes, short, starters
 from leanrec.budget.proposals import Proposals
-from leanrec.budget.screening import idle_columns
+from leanrec.budget.screening import idle_columns, telling_columns
 from leanrec.dataset.dataset import Dataset
 from leanrec.dataset.joins.keeping import to_fold
 from leanrec.dataset.memory import Allowance
@@ -117,6 +117,10 @@ class Search:
     @cached_property
     def _proposals(self) -> Proposals:
         return Proposals(self._dataset.without(self._idle))
+
+    @cached_property
+    def _telling(self) -> tuple[str, ...]:
+        return telling_columns(self._dataset) if self._effort.steps else ()
 
     @cached_property
     def _idle(self) -> tuple[str, ...]:
@@ -225,7 +229,7 @@ class Search:
         return self._without(best, self._proposals.redundant(kept)) if best.tight else best
 
     def _drop_useless(self, best: Trial) -> Trial:
-        kept = _named(self._dataset, best.options)
+        kept = [*_named(self._dataset, best.options), *self._telling]
         for _ in range(min(self._effort.steps, _DROPS)):
             before = best.number
             schema = best.fit.dataset.schema

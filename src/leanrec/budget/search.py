@@ -18,6 +18,7 @@ from leanrec.budget import crosses, variants
 from leanrec.budget.optimism import optimism, row_costs
 from leanrec.budget.plan import USUAL_DIM, Plan, plan, shapes, short, starters
 from leanrec.budget.proposals import Proposals
+from leanrec.budget.screening import idle_columns, telling_columns
 from leanrec.dataset.dataset import Dataset
 from leanrec.dataset.joins.keeping import to_fold
 from leanrec.dataset.memory import Allowance
@@ -115,7 +116,20 @@ class Search:
 
     @cached_property
     def _proposals(self) -> Proposals:
-        return Proposals(self._dataset)
+        return Proposals(self._dataset.without(self._idle))
+
+    @cached_property
+    def _telling(self) -> tuple[str, ...]:
+        return telling_columns(self._dataset) if self._effort.steps else ()
+
+    @cached_property
+    def _idle(self) -> tuple[str, ...]:
+        if self._given.drop or not self._changes_features:
+            return ()
+        kept = [*_named(self._dataset, self._given), *self._dataset.schema.joined]
+        if names := idle_columns(self._dataset, kept):
+            _log.info("Leaving out %s columns that say nothing of the label.", f"{len(names):,}")
+        return names
 
     def trial(self, options: TrainOptions, bar: float = math.inf) -> Trial:
         """Fit the options, unless and until that shows no hope of a cost below `bar`."""
@@ -171,7 +185,7 @@ class Search:
             if not 0 <= at < len(ladder):
                 break
             dim, hidden = ladder[at]
-            if len(self._dataset.vocabulary.keys) <= Allowance.of(self._given.memory).ids(dim + 1):
+            if Allowance.of(self._given.memory).holds(len(self._dataset.vocabulary.keys), dim + 1):
                 best = self._better(best, cheaper=step > 0, dim=dim or None, hidden=hidden or None)
             if best.number == before:
                 break
@@ -215,7 +229,7 @@ class Search:
         return self._without(best, self._proposals.redundant(kept)) if best.tight else best
 
     def _drop_useless(self, best: Trial) -> Trial:
-        kept = _named(self._dataset, best.options)
+        kept = [*_named(self._dataset, best.options), *self._telling]
         for _ in range(min(self._effort.steps, _DROPS)):
             before = best.number
             schema = best.fit.dataset.schema
@@ -291,7 +305,8 @@ class Search:
 
     def finalists(self) -> list[Trial]:
         """The best trial of each backbone that came near the best, the fastest last."""
-        options, *others = starters(variants.variant(self._dataset, self._given, {}), self._given)
+        given = self._given.model_copy(update={"drop": self._given.drop or self._idle})
+        options, *others = starters(variants.variant(self._dataset, given, {}), given)
         first = self.trial(options)
         first_l2 = first.plan.recipe.l2
         if self._changes_features:

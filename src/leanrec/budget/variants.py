@@ -16,12 +16,11 @@ from leanrec.errors import OptionError
 from leanrec.features.counters import Counters
 from leanrec.features.examples import Examples
 from leanrec.features.fields import field_keys
-from leanrec.features.names import locate
+from leanrec.features.names import locate, spellings
 from leanrec.features.schema import Schema
 from leanrec.options import TrainOptions
 
 _COUNTER_SHARE = 0.6  # of the budget, at most
-_COUNT_BYTES = 400  # of memory for each combination, so that the counts take a small part of it
 
 
 def _single(dataset: Dataset, name: str) -> str:
@@ -40,7 +39,7 @@ def counts(
         if dataset.objective.parts[0].outputs > 1:
             raise OptionError("--counter counts high and low labels, and classes have no order.")
         names = tuple(_single(dataset, name) for name in group)
-        most = Allowance.of(options.memory).table // _COUNT_BYTES // len(options.counter or ())
+        most = Allowance.of(options.memory).combinations // len(options.counter or ())
         found[names] = count(dataset, names, most, earlier[at] if earlier else None)
     return found
 
@@ -56,7 +55,7 @@ def variant(
     With `within`, the counters are clearly smaller than those.
     """
     schema = dataset.schema
-    dropped = {schema.names[locate(name, schema.names, "the features")] for name in options.drop}
+    dropped = set(spellings(options.drop, schema.names, "the features"))
     crossed = [(_single(dataset, a), _single(dataset, b)) for a, b in options.crossed]
     groups = (*schema.crosses, *crossed, *schema.histories, *counted)
     needed = {name for group in groups for name in group}
@@ -77,7 +76,7 @@ def variant(
     if unused := {c.name: c.role for c in schema.columns if c.name in dropped - gone}:
         dataset = dataset.without(unused.keys() - side)
         dataset = replace(dataset, schema=dataset.schema.changed(dropped=unused))
-    most = Allowance.of(options.memory).table // _COUNT_BYTES // max(len(crossed), 1)
+    most = Allowance.of(options.memory).combinations // max(len(crossed), 1)
     dataset = with_crosses(dataset, crossed, most)
     return with_counters(dataset, counted, capacity)
 

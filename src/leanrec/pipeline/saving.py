@@ -8,11 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from leanrec.budget import variants
-from leanrec.budget.plan import Plan, plan
+from leanrec.budget.plan import USUAL_DIM, Plan, plan
 from leanrec.dataset.dataset import Dataset
+from leanrec.dataset.memory import Allowance
 from leanrec.dataset.vocab.counts import Counts
 from leanrec.errors import BudgetError
 from leanrec.features.examples import Examples
+from leanrec.host import paging
 from leanrec.model import open_engine
 from leanrec.modelfile.contents import headline_keys
 from leanrec.nn import Site
@@ -39,7 +41,7 @@ Counted = dict[tuple[str, ...], Counts]
 class Saved:
     """A model file, and what is kept of its fit once the weights have been let go."""
 
-    data: bytes
+    data: paging.Data
     dataset: Dataset
     recipe: Recipe
     prior: Prior | None
@@ -84,6 +86,7 @@ def save(fit: Fit, found: Plan, options: TrainOptions, before: Saved | None = No
     dataset = fit.dataset
     valid = dataset.valid
     objective = dataset.objective
+    paging.release()
     raw = _scored(valid, network.ids_of(dataset.vocabulary), network.raw)
     known_scale = before.scale if before else None
     scale, shift = objective.calibrate(valid.labels, raw, valid.weights, known_scale)
@@ -94,6 +97,7 @@ def save(fit: Fit, found: Plan, options: TrainOptions, before: Saved | None = No
     engine = open_engine(
         serialize.write(dataset.schema, recipe, {}, sections), "The new model", "cpu"
     )
+    paging.release()
     measured = None
     if before:
         quality = before.quality
@@ -101,7 +105,10 @@ def save(fit: Fit, found: Plan, options: TrainOptions, before: Saved | None = No
         measured = _scored(valid, dataset.vocabulary.keys, engine.raw_of_keys)
         measured -= math.log(options.negative_rate)
         quality = _quality(measured, dataset, options)
+    paging.release()
     profile = profile_of(engine, dataset, measured) if dataset.schema.labels else None
+    del engine
+    paging.release()
     sizes = {
         "training_rows": dataset.rows,
         "float32_bytes": _float32_bytes(dataset, recipe),
@@ -112,6 +119,13 @@ def save(fit: Fit, found: Plan, options: TrainOptions, before: Saved | None = No
     if options.budget is not None and len(data) > options.budget:
         raise RuntimeError(f"{recipe.embedding} took more bytes than it claimed")
     return Saved(data, dataset, recipe, fit.prior, fit.epochs, scale, quality)
+
+
+def resumes(dataset: Dataset, options: TrainOptions) -> bool:
+    """Whether held-out rows are learned as an update is. That has two tables in memory."""
+    most = Allowance.of(options.memory).paged_ids((options.dim or USUAL_DIM) + 1, tables=2)
+    has_room = not paging.is_on() or len(dataset.vocabulary.keys) <= most
+    return dataset.held_out is not None and dataset.rows >= LONG_LOG and has_room
 
 
 def learn_held_out(
@@ -128,6 +142,7 @@ def learn_held_out(
     if dataset.held_out is None:
         return before
     _log.info("Now learning from the held-out rows too. The validation figures are from before.")
+    paging.release()
     whole = dataset.whole()
     counted = count(whole)
     varied = variants.variant(whole, options, counted)
@@ -137,6 +152,6 @@ def learn_held_out(
         varied = variants.variant(whole, options, counted, before.dataset.counters)
         found = plan(varied, options)
     run = replace(run, epochs=before.epochs)
-    if before.prior and dataset.rows >= LONG_LOG:
+    if before.prior and resumes(dataset, options):
         run = replace(run, earlier=before.prior, resumes=True)
     return save(Fit(varied, found.recipe, found.budgets, run), found, options, before)

@@ -1,6 +1,7 @@
 """What a method may ask of a fit between two of its stages."""
 
 import copy
+import weakref
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from leanrec.host import paging
 from leanrec.nn import Embedder, Ids
 from leanrec.progress import progress
 from leanrec.training import probing
@@ -25,7 +27,8 @@ class StagedHooks:
     """The part of `TrainerHooks` that is the same for every fit. That protocol has the details."""
 
     def __init__(self, fit: "StagedFit") -> None:
-        self._staged = fit
+        # In a cycle, a fit that has lost would keep its table until a full garbage collection.
+        self._staged: StagedFit = weakref.proxy(fit)
 
     @property
     def loss(self) -> float:
@@ -52,7 +55,7 @@ class FitHooks(StagedHooks):
 
     def __init__(self, fit: "Fit") -> None:
         super().__init__(fit)
-        self._fit = fit
+        self._fit: Fit = weakref.proxy(fit)
         self._dataset = fit.dataset
         self.world = fit.dataset.world
 
@@ -102,6 +105,7 @@ class FitHooks(StagedHooks):
         objective = self._dataset.objective
         size = int(np.clip(loader.dataset.rows // 200, 16, 4096))
         with progress("Measuring", len(loader.dataset.train)) as advance:
+            paging.release()  # the batches will read all of the table
             for batch in loader.batches(size, loader.steps_per_epoch(size)):
                 embedder.tap = []
                 raw = self._fit.network(batch)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 
 from leanrec.distributed.group import ProcessGroup
 from leanrec.errors import OptionError
+from leanrec.host import paging
 from leanrec.nn import Embedder, Method, Site, Stage
 from leanrec.training.checkpoint.stages import StageCache, State, under, within
 from leanrec.training.loop import Loop, Task
@@ -51,6 +53,26 @@ class Part(NamedTuple):
     embedder: Embedder
 
 
+def _all_stages(parts: Sequence[Part], hooks: Any) -> Iterator[Stage]:
+    """Each method's stages in turn. A plain first stage is run once for them all."""
+    runs = [method.stages(embedder, site, hooks) for method, site, embedder in parts]
+    firsts = [next(stages) for stages in runs]
+    yield from [first for first in firsts if first.kind == "fit"][:1]
+    for first, stages in zip(firsts, runs, strict=True):
+        if first.kind != "fit":
+            yield first
+        yield from stages
+
+
+def _load(network: torch.nn.Module, weights: dict[str, torch.Tensor]) -> None:
+    """`load_state_dict`, with paged tables copied by blocks."""
+    for name, own in network.state_dict().items():
+        if paging.is_paged(own):
+            paging.copy_into(own, weights[name])
+            weights[name] = own
+    network.load_state_dict(weights)
+
+
 class StagedFit:
     """A network in training. `budgets` are the bytes that each of its embedders may take.
 
@@ -78,7 +100,6 @@ class StagedFit:
         self._budgets = budgets
         self._stage = 0
         self._fitted = False
-        self._stages = self._all_stages()
 
     def _hooks(self) -> Any:
         """The `TrainerHooks` that its methods get."""
@@ -108,16 +129,9 @@ class StagedFit:
         """That of the present stage."""
         return [self.run.seed, self._stage]
 
-    def _all_stages(self) -> Iterator[Stage]:
-        """Each method's stages in turn. A plain first stage is run once for them all."""
-        hooks = self._hooks()
-        runs = [method.stages(embedder, site, hooks) for method, site, embedder in self._parts]
-        firsts = [next(stages) for stages in runs]
-        yield from [first for first in firsts if first.kind == "fit"][:1]
-        for first, stages in zip(firsts, runs, strict=True):
-            if first.kind != "fit":
-                yield first
-            yield from stages
+    @cached_property
+    def _stages(self) -> Iterator[Stage]:
+        return _all_stages(self._parts, self._hooks())
 
     def _reseed(self, *moment: int) -> None:
         """Randomness follows from where the fit is, so none has to be saved."""
@@ -160,7 +174,7 @@ class StagedFit:
         task, recipe = self._task(first)
         state = self._recalled(stage, key, bar)
         if state:
-            network.load_state_dict(within("network", state))
+            _load(network, within("network", state))
         if not state or "loss" not in state["notes"]:
             state = self._loop(stage, task, recipe, bar, key, state)
         self.loss = state["notes"]["loss"]

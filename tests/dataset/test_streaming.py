@@ -10,7 +10,7 @@ import pytest
 import leanrec
 from leanrec.budget import search
 from leanrec.dataset import memory
-from leanrec.dataset.vocab.counts import Counts, trim
+from leanrec.dataset.vocab.counts import Counts
 from leanrec.io import parts
 from leanrec.io.spill import SpillFile
 from leanrec.options import TrainOptions
@@ -132,7 +132,7 @@ def test_trimmed_counts_keep_the_frequent_keys():
     stream = random.zipf(1.3, 50_000)
     for part in np.array_split(stream, 50):
         counts.add(part, np.ones(len(part)))
-        trim([counts], 600, 300)
+        counts.trim(600, 300)
         assert len(counts) <= 600
     assert np.array_equal(counts.of(np.arange(1, 30))[0], np.bincount(stream.clip(max=30))[1:30])
 

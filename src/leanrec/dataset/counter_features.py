@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from leanrec.dataset.dataset import Dataset
-from leanrec.dataset.vocab.counts import Counts, trim
+from leanrec.dataset.vocab.counts import Counts
 from leanrec.dataset.vocab.vocabulary import RARE, Vocabulary
 from leanrec.features.counters import LEVELS, Counters, levels
 from leanrec.features.examples import Examples
@@ -39,10 +39,10 @@ def count(dataset: Dataset, columns: Sequence[str], most: int, start: np.ndarray
     for examples in dataset.train:
         keys = combined(dataset, examples, columns)
         counts.add(keys, np.ones(len(keys)), dataset.objective.high(examples.labels))
-        trim([counts], most, most // 2)
+        counts.trim(most, most // 2)
     counts.merge(dataset.world)
     counts.keep(counts.keys != RARE)
-    trim([counts], most)
+    counts.trim(most)
     return counts
 
 

@@ -1,7 +1,5 @@
 """Counting the keys of a stream in bounded memory."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from leanrec.distributed.group import ProcessGroup
@@ -50,6 +48,16 @@ class Counts:
             self._tally = Tally()
             self._tally.add(keys)
 
+    def trim(self, most: int, to: int | None = None) -> None:
+        """If there are over `most` keys, forget the rarest until `to` or fewer are left.
+
+        A key that comes back starts from nothing, so it is undercounted by less than the counts of
+        those that were kept.
+        """
+        if len(self) > most:
+            place = -1 - (most if to is None else to)
+            self.keep(self.sums[0] > np.partition(self.sums[0], place)[place])
+
     def merge(self, world: ProcessGroup) -> None:
         """Become the sum of every rank's counts."""
         if world.size > 1:
@@ -57,16 +65,3 @@ class Counts:
             self.keep(np.zeros(len(self), bool))
             for keys, sums in parts:
                 self.add(keys, *sums)
-
-
-def trim(counts: Sequence[Counts], most: int, to: int | None = None) -> None:
-    """If there are over `most` keys in all, forget the rarest until `to` or fewer are left.
-
-    A key that comes back starts from nothing, so it is undercounted by less than the counts of
-    those that were kept.
-    """
-    if sum(map(len, counts)) > most:
-        place = -1 - (most if to is None else to)
-        bar = np.partition(np.concatenate([part.sums[0] for part in counts]), place)[place]
-        for part in counts:
-            part.keep(part.sums[0] > bar)

@@ -157,7 +157,8 @@ def plan(dataset: Dataset, options: TrainOptions) -> Plan:
     least, bare = (fixed_bytes(dataset, recipes[-1], bits, with_it) for with_it in (True, False))
     sites = recipes[-1].sites(dataset, [budget] * (len(recipes[-1].columns) + 1))
     profiled = least + sum(_share(sites, 0)) + _BESIDE_PROFILE * (least - bare) <= budget
-    fixed = [fixed_bytes(dataset, recipe, bits, profiled) for recipe in recipes]
+    fixed = [fixed_bytes(dataset, recipe, bits, profiled) for recipe in recipes[:-1]]
+    fixed.append(least if profiled else bare)
     for recipe, cost in zip(recipes, fixed, strict=True):
         budgets = _share(recipe.sites(dataset, [budget] * (len(recipe.columns) + 1)), budget - cost)
         smallest = min(smallest, cost + sum(budgets))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from leanrec.host import paging
 from leanrec.ops.bags import combine, take
-from leanrec.ops.tensors import paged_copy, paged_like, pages
+from leanrec.ops.tensors import paged_copy, paged_like
 
 INITIAL_SPREAD = 0.05
 
@@ -37,8 +37,7 @@ class Rows(nn.Module):
         rate: float = 1,
     ) -> None:
         super().__init__()
-        weight = torch.empty(rows, width)
-        self.weight = nn.Parameter(paged_like(weight) if pages(weight) else weight)
+        self.weight = nn.Parameter(paged_like(torch.empty(rows, width)))
         self.distinct = distinct
         self.decay = decay
         self.rate = rate

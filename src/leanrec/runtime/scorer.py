@@ -13,6 +13,7 @@ from leanrec.features.cells import Cells
 from leanrec.features.names import is_like_a_time, place_of
 from leanrec.features.rows import RowReader
 from leanrec.features.schema import Inputs, Schema
+from leanrec.host.paging import Data
 from leanrec.io.paths import check_output
 from leanrec.io.scores import as_type
 from leanrec.io.sources import Source
@@ -37,7 +38,7 @@ class Scorer:
     Any number of threads may call it at once.
     """
 
-    def __init__(self, data: bytes | memoryview, schema: Schema, engine: Engine) -> None:
+    def __init__(self, data: Data, schema: Schema, engine: Engine) -> None:
         self._data = data
         self._schema = schema
         self._objective = objective_of(schema)

@@ -16,7 +16,8 @@ from leanrec.budget.search import search
 from leanrec.dataset.dataset import Dataset
 from leanrec.dataset.events.log import EventLog, read_log
 from leanrec.dataset.events.pairs import copies, pair_dataset
-from leanrec.dataset.labelled import Earlier, Reading, read_dataset
+from leanrec.dataset.labelled.log import Earlier, Reading
+from leanrec.dataset.labelled.reading import read_dataset
 from leanrec.dataset.memory import Allowance
 from leanrec.distributed.group import SINGLE, ProcessGroup, joined
 from leanrec.errors import OptionError

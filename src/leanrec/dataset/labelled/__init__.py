@@ -1,0 +1,1 @@
+"""From a raw labelled log, of any length, to training and validation examples."""

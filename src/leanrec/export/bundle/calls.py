@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from leanrec.export.bundle.image import Placed
 from leanrec.export.bundle.kernels import MATHS
 from leanrec.export.bundle.targets import Target
-from leanrec.kernels.bundle.recommending import Retriever
+from leanrec.kernels.bundle.retriever import Retriever
 from leanrec.kernels.bundle.rows import BAD_ARGUMENT, TOO_LITTLE_MEMORY, Names
 from leanrec.kernels.bundle.scoring import Scorer
 from leanrec.kernels.bundle.unpacking import Packed

@@ -8,7 +8,7 @@ import numpy as np
 
 from leanrec.features.catalogue import Catalogue
 from leanrec.features.schema import MAX_LIST_LENGTH, Schema
-from leanrec.kernels.bundle.recommending import Encoder
+from leanrec.kernels.bundle.retriever import Encoder
 from leanrec.kernels.bundle.rows import Costs
 from leanrec.kernels.bundle.vectors import TOGETHER, Embedding
 from leanrec.kernels.compiler.scratch import LINE

@@ -21,7 +21,7 @@ import numba
 import numpy as np
 
 from leanrec.export.bundle.image import Placed, mapped
-from leanrec.kernels.bundle import maths, recommending, rows, scoring, unpacking
+from leanrec.kernels.bundle import maths, recommending, retriever, rows, scoring, unpacking
 from leanrec.kernels.compiler import cache, lowering, numba_internals
 from leanrec.storage.atomic import replacing
 
@@ -31,7 +31,7 @@ _KERNELS = {  # by the type of their first argument. The others are int64.
     unpacking.Packed: [unpacking.unpack],
     rows.Names: [rows.name],
     scoring.Scorer: [scoring.prepare, scoring.predict],
-    recommending.Retriever: [recommending.prepare, recommending.predict, recommending.rank],
+    retriever.Retriever: [retriever.prepare, recommending.predict, recommending.rank],
     float: [getattr(maths, name) for name in MATHS],
 }
 

@@ -10,7 +10,8 @@ from leanrec.export.bundle import columns, costs
 from leanrec.export.bundle.image import Image
 from leanrec.features.catalogue import Catalogue
 from leanrec.features.examples import Ragged
-from leanrec.kernels.bundle import recommending, vectors
+from leanrec.kernels.bundle import vectors
+from leanrec.kernels.bundle.retriever import ID_END, Encoder, Items, Retriever
 from leanrec.kernels.bundle.scoring import Scorer
 from leanrec.kernels.compiler.lowering import LANES, PORTABLE_WIDE
 from leanrec.kernels.forward.deep_hash import Decoder
@@ -170,14 +171,14 @@ def scorer(image: Image, model: ModelFile) -> Scorer:
     return image.tree(program)
 
 
-def _items(image: Image, catalogue: Catalogue) -> recommending.Items:
+def _items(image: Image, catalogue: Catalogue) -> Items:
     pairs = list(zip(catalogue.ids, catalogue.keys.tolist(), strict=True))
     texts = [b"" if one == key else str(one).encode() for one, key in pairs]
     lengths = np.array(list(map(len, texts)))
     written = Ragged.of(np.frombuffer(b"".join(texts), np.uint8), lengths)
     of_text = np.empty(len(texts), np.int64)
     text_keys(*written, AS_WRITTEN, of_text)
-    end = bytes([recommending.ID_END])
+    end = bytes([ID_END])
     features = catalogue.features or Ragged(_nothing("i8"), _nothing("i8"))
     arrays: tuple[Any, ...] = (
         np.frombuffer(end.join(texts) + end, np.uint8),
@@ -188,17 +189,17 @@ def _items(image: Image, catalogue: Catalogue) -> recommending.Items:
         features.items.astype(np.int64),
         features.offsets,
     )
-    return recommending.Items(*arrays)
+    return Items(*arrays)
 
 
-def retriever(image: Image, model: ModelFile) -> recommending.Retriever:
+def retriever(image: Image, model: ModelFile) -> Retriever:
     """Of a model that was trained on events."""
     catalogue = model.catalogue
     encoder = model.encoder
     assert catalogue and encoder
     shapes = [weight.shape for weight in encoder.weights]
     weights = _dense(image, model.dense, shapes, kernel_layers)
-    described = recommending.Encoder(
+    described = Encoder(
         encoder.dim,
         encoder.decays,
         kernel_layers(encoder.weights)._replace(weights=weights),
@@ -215,7 +216,7 @@ def retriever(image: Image, model: ModelFile) -> recommending.Retriever:
         image.blank((3, tiles * LANES), np.float32),
         image.blank((costs.of_opening(catalogue, embedding),), np.uint8),
     )
-    program = recommending.Retriever(
+    program = Retriever(
         columns.reader(model.schema),
         costs.of_retriever(catalogue, described),
         _items(image, catalogue),

@@ -57,6 +57,16 @@ def fail(error_at: int, code: int, row: int, column: int) -> int:
 
 
 @inline
+def check_rows(cells_at: int, rows: int, out_at: int, memory_at: int, error_at: int) -> int:
+    """The code for the arguments of `leanrec_predict`."""
+    if not 0 <= rows <= MOST_ROWS:
+        return fail(error_at, PAST_LIMIT, -1, -1)
+    return fail(
+        error_at, BAD_ARGUMENT if rows and 0 in (cells_at, out_at, memory_at) else OK, -1, -1
+    )
+
+
+@inline
 def fault_of(cell: np.void) -> int:
     """The code for a cell that was refused."""
     is_long = cell["kind"] in (TEXT, NFC_TEXT) and cell["size"] > MOST_BYTES

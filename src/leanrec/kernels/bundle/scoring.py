@@ -7,12 +7,9 @@ from numba import uint64
 
 from leanrec.kernels.bundle.cells import CELL, IDS, LISTS, NUMBERS, TIMES, Reader
 from leanrec.kernels.bundle.rows import (
-    BAD_ARGUMENT,
-    MOST_ROWS,
     OK,
-    PAST_LIMIT,
     Costs,
-    fail,
+    check_rows,
     fitting,
     read_rows,
     scratch_at,
@@ -184,16 +181,6 @@ def _fill_continuous(model: Scorer, numbers: np.ndarray, out: np.ndarray) -> Non
         edges = model.plan.edges[source["first_edge"] : source["end_edge"]]
         for example in range(len(out)):
             out[example, at] = position(numbers[example * numeric + source["numbers"]], edges)
-
-
-@inline
-def check_rows(cells_at: int, rows: int, out_at: int, memory_at: int, error_at: int) -> int:
-    """The code for the arguments of `leanrec_predict`."""
-    if not 0 <= rows <= MOST_ROWS:
-        return fail(error_at, PAST_LIMIT, -1, -1)
-    return fail(
-        error_at, BAD_ARGUMENT if rows and 0 in (cells_at, out_at, memory_at) else OK, -1, -1
-    )
 
 
 @serial

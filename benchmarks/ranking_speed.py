@@ -22,8 +22,8 @@ from leanrec.dataset.events.split import split
 from leanrec.dataset.memory import Allowance
 from leanrec.ops.threads import threads
 from leanrec.options import TrainOptions
-from leanrec.runtime.recommender import Recommender, Request
-from leanrec.runtime.retriever import Retriever
+from leanrec.runtime.recommending.recommender import Recommender, Request
+from leanrec.runtime.recommending.retriever import Retriever
 from leanrec.training.retrieval.fit import RetrieverFit
 from leanrec.training.retrieval.sampler import encoder_of
 from leanrec.training.staged import Run

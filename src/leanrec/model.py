@@ -29,11 +29,11 @@ from leanrec.results import (
 )
 from leanrec.runtime.engine import FileEngine
 from leanrec.runtime.explanation import Explainer
-from leanrec.runtime.filters import Where
 from leanrec.runtime.kernel_engine import KernelEngine
-from leanrec.runtime.pair_ranker import PairRanker
-from leanrec.runtime.recommender import Recommender, Request
-from leanrec.runtime.retriever import RetrieverEngine, table_rows
+from leanrec.runtime.recommending.filters import Where
+from leanrec.runtime.recommending.pair_ranker import PairRanker
+from leanrec.runtime.recommending.recommender import Recommender, Request
+from leanrec.runtime.recommending.retriever import RetrieverEngine, table_rows
 from leanrec.runtime.scorer import Scorer
 from leanrec.sizes import format_size
 from leanrec.storage import container, outputs

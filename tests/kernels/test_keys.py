@@ -14,8 +14,8 @@ from leanrec.features.cells import keys
 from leanrec.kernels.data.batches import shuffled
 from leanrec.kernels.ids.hashing import MISSING, PADDING, unreserved
 from leanrec.kernels.ids.tally import Tally
-from leanrec.ops import codes
 from leanrec.ops.distinct import distinct, distinct_torch
+from leanrec.ops.tables import codes
 
 INT64 = st.integers(MISSING, 2**63 - 1)
 

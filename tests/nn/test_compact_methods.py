@@ -10,7 +10,7 @@ import leanrec
 import leanrec.nn as lnn
 from leanrec.nn.methods import darts
 from leanrec.nn.quantized import Quantized
-from leanrec.ops.codes import buckets
+from leanrec.ops.tables.codes import buckets
 from leanrec.storage import section
 from leanrec.storage.coded import CodedRows
 from leanrec.storage.projected import ProjectedRows

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from leanrec.features.examples import Ragged
-from leanrec.runtime.item_table import ItemTable
+from leanrec.runtime.recommending.item_table import ItemTable
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from leanrec.dataset.events.sequences import SequenceDataset
 from leanrec.errors import BudgetError, OptionError
 from leanrec.modelfile.encoder import RETRIEVER
 from leanrec.options import TrainOptions
-from leanrec.runtime.ranking import Popular
+from leanrec.runtime.recommending.ranking import Popular
 from leanrec.storage.packed import Bits
 from leanrec.training.recipe import Recipe
 from leanrec.training.retrieval.fit import RetrieverFit, item_site

@@ -287,7 +287,7 @@ def recommend(
     set_for_process(threads)
     from leanrec.io.paths import check_output
     from leanrec.io.scores import write_scores
-    from leanrec.runtime.recommender import COLUMNS
+    from leanrec.runtime.recommending.recommender import COLUMNS
 
     if out and as_json:
         raise OptionError("--json prints. To write JSON Lines, end the name of --out in .jsonl.")

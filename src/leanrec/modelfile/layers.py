@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from leanrec.kernels.compiler.simd import LANES
-from leanrec.kernels.forward.codes import hash_family
-from leanrec.kernels.forward.deep_hash import Decoder
 from leanrec.kernels.forward.layers import Layers
+from leanrec.kernels.forward.tables.codes import hash_family
+from leanrec.kernels.forward.tables.deep_hash import Decoder
 from leanrec.modelfile.contents import ModelFile, StoredEmbedder
 from leanrec.storage.packed import PackedRows
 from leanrec.storage.section import Tree

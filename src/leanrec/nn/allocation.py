@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from leanrec.kernels.forward.tiers import axis_errors, row_errors
+from leanrec.kernels.forward.tables.tiers import axis_errors, row_errors
 from leanrec.storage.keyindex import FALSE_MATCH_BITS, fingerprinted
 from leanrec.storage.tiered import Group, half_range, step_codes, step_sizes
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from leanrec.host.torch_internals import FixedTypes
-from leanrec.kernels.forward.tiers import BLOCK
-from leanrec.ops.codebooks import entries_torch
+from leanrec.kernels.forward.tables.tiers import BLOCK
+from leanrec.ops.tables.codebooks import entries_torch
 from leanrec.ops.tensors import array, use_kernels
 from leanrec.storage.packed import PackedRows
 from leanrec.storage.section import Tree

@@ -16,8 +16,8 @@ from leanrec.dataset.events.split import has_enough_fresh_events, split
 from leanrec.distributed.group import ProcessGroup
 from leanrec.model import open_engine
 from leanrec.options import TrainOptions
-from leanrec.runtime.ranking import Popular, measure
-from leanrec.runtime.retriever import Retriever, RetrieverEngine
+from leanrec.runtime.recommending.ranking import Popular, measure
+from leanrec.runtime.recommending.retriever import Retriever, RetrieverEngine
 from leanrec.training.checkpoint.events import EventWarmStart
 from leanrec.training.retrieval import serialize
 from leanrec.training.retrieval.fit import SIDE, RetrieverFit

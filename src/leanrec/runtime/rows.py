@@ -4,7 +4,7 @@ import numpy as np
 
 from leanrec.features.examples import Ragged
 from leanrec.kernels.forward.bags import pool_into
-from leanrec.kernels.forward.deep_hash import decode
+from leanrec.kernels.forward.tables.deep_hash import decode
 from leanrec.kernels.forward.unit import unit_rows
 from leanrec.kernels.ids.find import describe
 from leanrec.modelfile.contents import ModelFile

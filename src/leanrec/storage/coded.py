@@ -4,7 +4,7 @@ from typing import Self
 
 import numpy as np
 
-from leanrec.kernels.forward.codebooks import decode
+from leanrec.kernels.forward.tables.codebooks import decode
 from leanrec.kernels.ids import bits as packing
 from leanrec.storage.packed import Bits, PackedRows, UniformRows
 from leanrec.storage.section import Tree, blank, expect

@@ -6,7 +6,7 @@ import numpy as np
 
 from leanrec.host import paging
 from leanrec.host.registry import register
-from leanrec.kernels.forward.uniform import decode_rows
+from leanrec.kernels.forward.tables.uniform import decode_rows
 from leanrec.storage.section import Tree, blank, expect
 
 Bits = Literal[8, 16, 32]

@@ -4,7 +4,7 @@ from typing import Self
 
 import numpy as np
 
-from leanrec.kernels.forward.projected import decode
+from leanrec.kernels.forward.tables.projected import decode
 from leanrec.storage.packed import Bits, PackedRows, UniformRows
 from leanrec.storage.section import Tree, blank, expect
 from leanrec.storage.weights import SCALE_UNIT

@@ -4,7 +4,7 @@ from typing import Self
 
 import numpy as np
 
-from leanrec.kernels.forward.sparse import decode, row_starts
+from leanrec.kernels.forward.tables.sparse import decode, row_starts
 from leanrec.storage.packed import Bits, PackedRows, UniformRows
 from leanrec.storage.section import Tree, blank, expect
 

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from leanrec.host import paging
-from leanrec.kernels.forward.tiers import BLOCK, block_offsets, decode
+from leanrec.kernels.forward.tables.tiers import BLOCK, block_offsets, decode
 from leanrec.kernels.ids import bits as packing
 from leanrec.storage.packed import PackedRows
 from leanrec.storage.section import Tree, blank, expect

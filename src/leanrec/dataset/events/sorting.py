@@ -14,7 +14,7 @@ from leanrec.dataset.events.blocks import Blocks, Events
 from leanrec.dataset.memory import Allowance
 from leanrec.errors import DataError
 from leanrec.io.spill import Shrunk, SpillFile
-from leanrec.runtime.events import first_times, in_order
+from leanrec.runtime.recommending.events import first_times, in_order
 
 Columns = dict[str, np.ndarray]
 """`users`, `items`, `weights`, `fresh` and perhaps `moments`, in which NaN is a missing time."""

@@ -11,8 +11,8 @@ from leanrec.dataset.events.log import EventLog
 from leanrec.errors import DataError
 from leanrec.features.examples import Ragged
 from leanrec.kernels.ids.hashing import MISSING
-from leanrec.runtime.item_table import no_lists
-from leanrec.runtime.ranking import Askers, Trial
+from leanrec.runtime.recommending.item_table import no_lists
+from leanrec.runtime.recommending.ranking import Askers, Trial
 
 _MOST_QUERIES = 10_000
 _LEAST_QUERIES = 2000

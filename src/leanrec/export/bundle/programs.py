@@ -14,8 +14,8 @@ from leanrec.kernels.bundle import vectors
 from leanrec.kernels.bundle.retriever import ID_END, Encoder, Items, Retriever
 from leanrec.kernels.bundle.scoring import Scorer
 from leanrec.kernels.compiler.lowering import LANES, PORTABLE_WIDE
-from leanrec.kernels.forward.deep_hash import Decoder
 from leanrec.kernels.forward.joins import JOINED, JoinPlan
+from leanrec.kernels.forward.tables.deep_hash import Decoder
 from leanrec.kernels.forward.top_k import Tiles
 from leanrec.kernels.ids.find import IndexTables
 from leanrec.kernels.ids.hashing import AS_WRITTEN, text_keys
@@ -31,7 +31,7 @@ from leanrec.modelfile.layers import (
 )
 from leanrec.runtime.join_plan import join_plan
 from leanrec.runtime.kernel_engine import field_plan
-from leanrec.runtime.retriever import unlisted_score
+from leanrec.runtime.recommending.retriever import unlisted_score
 from leanrec.storage.packed import PackedRows, UniformRows
 from leanrec.storage.section import Tree
 from leanrec.storage.sparse import SparseRows

@@ -25,7 +25,7 @@ from leanrec.nn import Embedder, Ids, Layer
 from leanrec.nn.mixed import parts
 from leanrec.nn.quantized import Quantized
 from leanrec.objectives import objective_of
-from leanrec.ops.codes import mix_torch
+from leanrec.ops.tables.codes import mix_torch
 from leanrec.storage.weights import SCALE_UNIT, is_coded, quantize
 
 _P1 = int(PRIMES[0].view(np.int64))

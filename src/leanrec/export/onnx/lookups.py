@@ -16,7 +16,7 @@ from leanrec.kernels.ids import bits as packing
 from leanrec.kernels.ids.find import SMALL
 from leanrec.kernels.ids.hashing import MISSING, PADDING
 from leanrec.nn.quantized import Quantized
-from leanrec.ops.codes import mix_torch
+from leanrec.ops.tables.codes import mix_torch
 from leanrec.storage.coded import CodedRows
 from leanrec.storage.keyindex import KeyIndex
 from leanrec.storage.projected import ProjectedRows

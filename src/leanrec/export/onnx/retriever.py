@@ -18,7 +18,7 @@ from leanrec.nn import Embedder, Ids
 from leanrec.nn.quantized import Quantized, load_weights
 from leanrec.objectives import objective_of
 from leanrec.ops.softmax import unit_torch
-from leanrec.runtime.retriever import unlisted_score
+from leanrec.runtime.recommending.retriever import unlisted_score
 from leanrec.storage.keyindex import KeyIndex
 
 RANKING_OUTPUTS = ("best_items", "best_scores")

@@ -131,7 +131,7 @@ def _side_mean(scratch: np.ndarray, model: Retriever, item: int, out: np.ndarray
 
 @serial
 def _item_rows(scratch: np.ndarray, model: Retriever, first: int, count: int) -> np.ndarray:
-    """`runtime.retriever.ItemRows`"""
+    """`runtime.recommending.retriever.ItemRows`"""
     embedding = model.embedding
     has_side = model.side.kind != NO_TABLE
     out = take(scratch, (count, embedding.width), np.float32)

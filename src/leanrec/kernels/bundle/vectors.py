@@ -6,8 +6,8 @@ import numpy as np
 
 from leanrec.kernels.compiler.jit import inline, serial
 from leanrec.kernels.compiler.scratch import take
-from leanrec.kernels.forward import sparse, tiers, uniform
-from leanrec.kernels.forward.deep_hash import Decoder, decode_keys
+from leanrec.kernels.forward.tables import sparse, tiers, uniform
+from leanrec.kernels.forward.tables.deep_hash import Decoder, decode_keys
 from leanrec.kernels.ids.find import IndexTables
 
 NO_TABLE, TIERED, CODES, FLOATS, SPARSE_CODES, SPARSE_FLOATS = range(6)

@@ -22,8 +22,8 @@ from leanrec.nn.method import Method, Site, Stage, TrainerHooks
 from leanrec.nn.methods.distillation import distil
 from leanrec.nn.methods.hybrid import HeadAndTail
 from leanrec.nn.methods.table import TableEmbedding
-from leanrec.ops.codes import family, uniform
 from leanrec.ops.norm import EPSILON, mish, norm_mish
+from leanrec.ops.tables.codes import family, uniform
 from leanrec.ops.tensors import compute_dtype, padded
 
 Code = Literal["uniform", "gaussian"]

@@ -11,7 +11,7 @@ from leanrec.nn.embedder import Embedder
 from leanrec.nn.layer import Ids, Layer
 from leanrec.nn.method import Method, Site
 from leanrec.nn.rows import INITIAL_SPREAD, Rows, summed
-from leanrec.ops.codes import buckets, family
+from leanrec.ops.tables.codes import buckets, family
 
 MAX_HASHES = 64
 

@@ -11,7 +11,7 @@ from leanrec.nn.layer import Ids, Layer
 from leanrec.nn.method import Method, Site
 from leanrec.nn.methods.hashed import MAX_HASHES, hashed_sum, hashed_table
 from leanrec.nn.rows import Rows
-from leanrec.ops.codes import family
+from leanrec.ops.tables.codes import family
 
 
 class WeightedHashEmbedding(Layer):

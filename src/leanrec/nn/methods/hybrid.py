@@ -16,7 +16,7 @@ from leanrec.nn.method import Method, Site
 from leanrec.nn.methods.hashed import hashed_sum, hashed_table
 from leanrec.nn.rows import Rows, summed
 from leanrec.ops.bags import take
-from leanrec.ops.codes import family
+from leanrec.ops.tables.codes import family
 
 
 class HeadAndTail(Layer):

@@ -20,7 +20,7 @@ from leanrec.nn.method import Method, Site
 from leanrec.nn.methods.table import TableEmbedding, packed_size
 from leanrec.nn.quantized import as_array
 from leanrec.nn.rows import INITIAL_SPREAD, Rows
-from leanrec.ops.codebooks import nearest, straight_through
+from leanrec.ops.tables.codebooks import nearest, straight_through
 from leanrec.storage.coded import MAX_CODE_BITS, CodedRows, column_groups
 from leanrec.storage.keyindex import KeyIndex
 

@@ -15,8 +15,8 @@ from leanrec.nn.embedder import Embedder
 from leanrec.nn.layer import Ids, Layer
 from leanrec.nn.method import Method, Site
 from leanrec.nn.rows import Rows
-from leanrec.ops.codes import buckets, family
-from leanrec.ops.windows import windows
+from leanrec.ops.tables.codes import buckets, family
+from leanrec.ops.tables.windows import windows
 
 MAX_BLOCKS = 16_384
 _MOST_ROWS = 2**31 - 1

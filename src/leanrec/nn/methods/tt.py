@@ -19,8 +19,8 @@ from leanrec.nn.embedder import Embedder
 from leanrec.nn.layer import Ids, Layer
 from leanrec.nn.method import Method, Site
 from leanrec.nn.rows import Rows
-from leanrec.ops.cores import contract, contract_torch
 from leanrec.ops.distinct import distinct
+from leanrec.ops.tables.cores import contract, contract_torch
 
 MAX_RANK = 256
 _RANK = 8

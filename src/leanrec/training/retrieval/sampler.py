@@ -16,8 +16,8 @@ from leanrec.modelfile.encoder import Encoder
 from leanrec.nn.quantized import as_array
 from leanrec.objectives import Objective
 from leanrec.ops.softmax import SequenceBatch
-from leanrec.runtime.ranking import Ranker, measure
-from leanrec.runtime.retriever import Retriever
+from leanrec.runtime.recommending.ranking import Ranker, measure
+from leanrec.runtime.recommending.retriever import Retriever
 
 _RUN = 16  # targets of one user in a row. Longer runs share more work, and shuffle worse.
 _GIVEN = (0.3, 0.65)  # the share of a set that predicts the rest

@@ -13,7 +13,7 @@ from leanrec.modelfile.encoder import Encoder, encoder_shapes
 from leanrec.nn import Embedder, allocation
 from leanrec.nn.methods.adaptive import packed_within, size_template
 from leanrec.nn.methods.table import TableEmbedding
-from leanrec.runtime.retriever import Retriever
+from leanrec.runtime.recommending.retriever import Retriever
 from leanrec.storage import container, section
 from leanrec.storage.keyindex import KeyIndex
 from leanrec.storage.packed import Bits, UniformRows

@@ -21,12 +21,12 @@ from leanrec.io.sources import Source
 from leanrec.kernels.ids.hashing import MISSING
 from leanrec.options import FileOptions
 from leanrec.results import Recommendation, SimilarItem
-from leanrec.runtime.events import Events, read_events
-from leanrec.runtime.filters import Where, matching
-from leanrec.runtime.item_table import no_lists
-from leanrec.runtime.pair_ranker import PairRanker
-from leanrec.runtime.ranking import Askers, Popular, Ranker, Trial, best_lists, measure
-from leanrec.runtime.retriever import Retriever
+from leanrec.runtime.recommending.events import Events, read_events
+from leanrec.runtime.recommending.filters import Where, matching
+from leanrec.runtime.recommending.item_table import no_lists
+from leanrec.runtime.recommending.pair_ranker import PairRanker
+from leanrec.runtime.recommending.ranking import Askers, Popular, Ranker, Trial, best_lists, measure
+from leanrec.runtime.recommending.retriever import Retriever
 
 COLUMNS = ("user", "rank", "item", "score")
 """Of a recommendation."""

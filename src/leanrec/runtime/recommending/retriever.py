@@ -16,8 +16,8 @@ from leanrec.modelfile.contents import ModelFile, StoredEmbedder
 from leanrec.modelfile.encoder import Encoder
 from leanrec.modelfile.layers import has_kernels, kernel_layers
 from leanrec.runtime.engine import FileEngine
-from leanrec.runtime.item_table import ItemTable
-from leanrec.runtime.ranking import Askers, Ranker
+from leanrec.runtime.recommending.item_table import ItemTable
+from leanrec.runtime.recommending.ranking import Askers, Ranker
 from leanrec.runtime.rows import KeyVectors, packed_means, unit_vectors
 
 ItemRows = Callable[[np.ndarray], np.ndarray]

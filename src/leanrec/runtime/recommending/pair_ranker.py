@@ -9,8 +9,8 @@ from leanrec.features.catalogue import ITEM, USER, Catalogue
 from leanrec.features.examples import Examples, Ragged
 from leanrec.kernels.forward.top_k import Queries
 from leanrec.runtime.engine import FileEngine
-from leanrec.runtime.item_table import ItemTable
-from leanrec.runtime.ranking import Askers, Popular, Ranker
+from leanrec.runtime.recommending.item_table import ItemTable
+from leanrec.runtime.recommending.ranking import Askers, Popular, Ranker
 from leanrec.runtime.rows import list_means, unit_vectors
 from leanrec.storage.weights import unpack_weights
 

@@ -9,7 +9,7 @@ from leanrec.features.catalogue import Catalogue
 from leanrec.features.examples import Ragged
 from leanrec.kernels.forward.top_k import Queries, leads_among
 from leanrec.progress import progress
-from leanrec.runtime.item_table import Best, ItemTable
+from leanrec.runtime.recommending.item_table import Best, ItemTable
 
 _MOST_FOUND = 2_000_000  # items in one block of lists
 

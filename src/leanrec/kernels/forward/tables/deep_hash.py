@@ -6,8 +6,8 @@ import numpy as np
 
 from leanrec.kernels.compiler.jit import inline, serial, share, threaded
 from leanrec.kernels.compiler.scratch import take
-from leanrec.kernels.forward.codes import fill_levels
 from leanrec.kernels.forward.layers import BLOCK, Layers, through
+from leanrec.kernels.forward.tables.codes import fill_levels
 
 
 class Decoder(NamedTuple):

@@ -1,11 +1,11 @@
-"""ROBE's blocks. `kernels.forward.windows` describes the arguments."""
+"""ROBE's blocks. `kernels.forward.tables.windows` describes the arguments."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from leanrec.kernels.forward.windows import window_grads, windows_into
+from leanrec.kernels.forward.tables.windows import window_grads, windows_into
 from leanrec.ops.tensors import array, empty, use_kernels
 
 

@@ -1,4 +1,4 @@
-"""Product quantisation. `kernels.forward.codebooks` describes the arguments."""
+"""Product quantisation. `kernels.forward.tables.codebooks` describes the arguments."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from leanrec.kernels.compiler.jit import thread_count
-from leanrec.kernels.forward.codebooks import decode, entry_grads, nearest_into
+from leanrec.kernels.forward.tables.codebooks import decode, entry_grads, nearest_into
 from leanrec.ops.tensors import array, empty, use_kernels
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leanrec.kernels.forward.codes import (
+from leanrec.kernels.forward.tables.codes import (
     CODE_BITS,
     CODE_STEP,
     hash_buckets,

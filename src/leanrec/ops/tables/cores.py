@@ -1,4 +1,4 @@
-"""A tensor train's product. `kernels.forward.cores` describes the arguments."""
+"""A tensor train's product. `kernels.forward.tables.cores` describes the arguments."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from leanrec.kernels.compiler.jit import thread_count
-from leanrec.kernels.forward.cores import Slices, contract_into, slice_grads
+from leanrec.kernels.forward.tables.cores import Slices, contract_into, slice_grads
 from leanrec.ops.tensors import array, empty, use_kernels
 
 

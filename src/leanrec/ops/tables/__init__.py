@@ -1,0 +1,1 @@
+"""The wrappers of `kernels.forward.tables`."""

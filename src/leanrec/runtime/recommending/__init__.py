@@ -1,0 +1,1 @@
+"""Recommending from a model that was trained on events, with the one top-k."""

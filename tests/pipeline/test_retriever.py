@@ -71,6 +71,13 @@ def test_order_is_learned_where_there_is_one(ordered, unordered, shop):
     assert unordered.recommend(history=history) == unordered.recommend(history=history[::-1] * 2)
 
 
+def test_one_epoch_of_sets_keeps_what_the_first_vectors_know(unordered, shop):
+    earlier, later = shop
+    hasty = leanrec.train(earlier, **ONE_FIT | {"epochs": 1}, no_users=True)
+    short, whole = (one.evaluate(later, events=earlier)["recall@10"] for one in (hasty, unordered))
+    assert short > 0.7 * whole
+
+
 def test_a_list_is_the_same_alone_and_among_all_the_users(ordered, shop):
     everyone = pd.DataFrame(ordered.recommend(events=shop[0], k=4))
     assert len(everyone) == 4 * 3000 and everyone.merge(shop[0]).empty

@@ -86,7 +86,7 @@ def test_the_kernels_equal_pytorch_and_ignore_the_batch(quick, log, fresh, name)
     options = {"dim": 19, "history": "history:item", "epochs": 2, "valid": fresh} | MODELS[name]
     trained = quick(log[:1500], **options)
     assert trained.inspect()["engine"] == "kernel"
-    counts = np.zeros((3, 2, len(trained.fields)), np.int64)
+    counts = np.zeros((3, 2, len(trained.fields)), np.int64, order="F")  # each has strides
     whole = trained.predict(fresh)
     few = trained.predict(fresh[:99].to_pylist(), unseen=counts[0])
     trained.predict(fresh[:99], unseen=counts[1])

@@ -18,7 +18,7 @@ from leanrec.options import TrainOptions
 from leanrec.runtime.recommending.ranking import Popular
 from leanrec.storage.packed import Bits
 from leanrec.training.recipe import Recipe
-from leanrec.training.retrieval.fit import RetrieverFit, item_site
+from leanrec.training.retrieval.fit import FEW_EPOCHS, RetrieverFit, item_site
 from leanrec.training.retrieval.sampler import ranking_loss
 from leanrec.training.retrieval.serialize import fixed_bytes, least_user_bytes, most_users
 from leanrec.training.staged import Run
@@ -31,7 +31,6 @@ _USER_WORTH = 0.8  # the bytes of a user's query, beside an item's vector
 _MOST_USERS_SHARE = 0.5
 _RATE = 0.0025
 _SET_RATE = 0.0015
-_FEW_EPOCHS = 4
 _WIDEST = 128  # to start from. A set takes one query and not one for each event, so twice this.
 _TRENDS = 1.05  # how much better recent popularity must rank, for a fit to try it
 _TIE = 0.003  # of the loss
@@ -64,9 +63,9 @@ def _recipe(dataset: SequenceDataset, options: TrainOptions, dim: int, tower: bo
     rate = _RATE if dataset.ordered else _SET_RATE
     if not dataset.ordered:
         # A short fit does best with more steps, and gentler ones that keep the first vectors.
-        is_short = options.epochs is not None and options.epochs <= _FEW_EPOCHS
+        is_short = options.epochs is not None and options.epochs <= FEW_EPOCHS
         batch_size *= 2 if is_short else 4
-        rate = short(rate * min(((options.epochs or math.inf) + 1) / (_FEW_EPOCHS + 2), 1))
+        rate = short(rate * min(((options.epochs or math.inf) + 1) / (FEW_EPOCHS + 2), 1))
     return Recipe(
         model=RETRIEVER,
         embedding=str(methods(options)[0]),

@@ -12,6 +12,7 @@ import numpy as np
 from leanrec.features.catalogue import ITEM
 from leanrec.features.examples import Batch, Examples, Ragged
 from leanrec.features.rows import PlainRows, RowReader
+from leanrec.kernels.compiler.jit import OneSignature
 from leanrec.kernels.compiler.workspace import Workspace
 from leanrec.kernels.data.batches import translate
 from leanrec.kernels.forward import plain_rows
@@ -74,6 +75,8 @@ class KernelEngine(FileEngine):
         self._indexes = self._index.tables, (model.counters or model.embedders[0]).index.tables
         self._joins = join_plan(model) if model.side_tables else None
         self._uncounted = np.zeros((2, len(self._layout.vocabs)), np.int64)
+        self._table_rows = OneSignature(plain_rows.table_rows)
+        self._score_rows = OneSignature(plain_rows.score_rows)
 
     @classmethod
     def of(cls, model: ModelFile) -> Self | None:
@@ -136,9 +139,11 @@ class KernelEngine(FileEngine):
             plan, index = self._joins
             keys, ends, numbers = join_cells(None, *rows, plan, index.tables)
             rows = PlainRows(keys, ends, numbers, rows.size)
-        counts = self._uncounted if unseen is None else unseen
-        found, places, bounds = plain_rows.table_rows(
+        counts = self._uncounted if unseen is None else np.zeros_like(self._uncounted)
+        found, places, bounds = self._table_rows(
             *rows, self._plan, *self._indexes, self._index.starts, counts
         )
+        if unseen is not None:
+            unseen += counts
         vectors = self._table.read(found, alone=True)
-        return self._shaped(plain_rows.score_rows(vectors, places, bounds, rows.size, self._head))
+        return self._shaped(self._score_rows(vectors, places, bounds, rows.size, self._head))

@@ -54,6 +54,22 @@ def inline(function: Callable[..., Any]) -> Any:
     return _compile(function, forceinline=True, **numba_internals.NO_REFERENCE_COUNTS)
 
 
+class OneSignature:
+    """A serial kernel for a caller whose arguments always have the types of its first call.
+
+    Numba looks at every argument's type in every call, which can take longer than a small kernel.
+    """
+
+    def __init__(self, kernel: Any) -> None:
+        self._kernel = kernel
+        self._compiled: Callable[..., Any] | None = None
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self._compiled is None:
+            self._compiled = self._kernel.compile(tuple(map(numba.typeof, arguments)))
+        return self._compiled(*arguments)
+
+
 class _Launcher:
     """What every threaded kernel of this process shares."""
 

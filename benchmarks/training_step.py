@@ -50,7 +50,8 @@ def dataset(rows):
     train, counts = examples(rows, 0), np.ones(len(keys))
     count_ids(train.singles.ravel(), counts)
     vocabulary = Vocabulary(keys, counts, starts, [False] * len(SIZES))
-    return Dataset(schema, vocabulary, Shards.of(train), examples(BATCH, 1), rows, 0.25)
+    valid = examples(BATCH, 1)
+    return Dataset(schema, vocabulary, Shards.of(train), valid, rows, np.array([0.25]))
 
 
 def start_fit(data, model, embedding="table", device=CPU):

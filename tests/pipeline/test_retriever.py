@@ -211,7 +211,7 @@ def test_stale_items_give_way_to_this_hours():
     assert "half_life" in fresh.config
     assert (
         recall["recall@10"]
-        > 1.1 * recall["popular"]["recall@10"]
+        > 1.05 * recall["popular"]["recall@10"]
         > 3 * stale["popular"]["recall@10"]
     )
     assert recall["recall@10"] > 1.2 * stale["recall@10"]

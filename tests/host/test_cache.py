@@ -17,7 +17,9 @@ from leanrec.kernels.compiler.jit import serial
 @serial
 def answer(): return number()
 """
-RUN = "from leanrec.kernels.kernel import answer; print(answer(), len(answer.stats.cache_hits))"
+RUN = (
+    "from leanrec.kernels.kernel import answer; print(answer(), len(answer.entry.stats.cache_hits))"
+)
 # File modes would not stop the root user.
 READ_ONLY = """
 import os, sys
@@ -54,6 +56,19 @@ def test_a_change_to_any_file_compiles_again_and_the_old_code_goes(kernels):
     (kernels / "helper.py").write_text(HELPER.format(2))
     assert run(kernels) == (2, False)
     assert len(list(kernels.glob("__pycache__/*/kernel.*.nbc"))) == 1
+
+
+def test_code_that_was_saved_for_other_types_is_not_run(kernels):
+    """Two processes that save at once can leave an index that names the wrong file."""
+    with (kernels / "kernel.py").open("a") as source:
+        source.write("@serial\ndef half(value): return value / 2\n")
+    both = "from leanrec.kernels.kernel import half; assert (half(3), half(5.0)) == (1.5, 2.5);"
+    run(kernels, both)
+    first, second = kernels.glob("__pycache__/*/kernel.half*.nbc")
+    codes = first.read_bytes(), second.read_bytes()
+    first.write_bytes(codes[1])
+    second.write_bytes(codes[0])
+    assert run(kernels, both) == (1, True)
 
 
 @pytest.mark.parametrize("elsewhere", [False, True])

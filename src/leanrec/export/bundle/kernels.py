@@ -50,7 +50,7 @@ def _translate(examples: list[Any]) -> bytes:
     for example in examples:
         for kernel in _KERNELS[type(example)]:
             others = [numba.int64] * (len(inspect.signature(kernel.py_func).parameters) - 1)
-            module, name = numba_internals.llvm_of(kernel, [numba.typeof(example), *others])
+            module, name = numba_internals.llvm_of(kernel.callee, [numba.typeof(example), *others])
             names[name] = f"kernel.{kernel.__name__}"
             if whole is None:
                 whole = module.clone()

@@ -56,6 +56,7 @@ def _work(context: Any, module: Any, compiled: Any, layout: Any) -> Any:
     """A C function that runs one task of a job: a failure flag, `tasks`, and the arguments."""
     work = ir.Function(module, _WORK, module.get_unique_name("work"))
     work.linkage = "internal"
+    work.attributes.add("noinline")  # or the kernel's code would stand twice
     builder = ir.IRBuilder(work.append_basic_block())
     job = builder.inttoptr(work.args[1], layout.as_pointer())
     _, *values = cgutils.unpack_tuple(builder, builder.load(job))

@@ -21,29 +21,57 @@ from leanrec.host.threads import usable_threads
 from leanrec.kernels.compiler import cache, numba_internals
 from leanrec.kernels.compiler.fork import fork, loop, pool
 from leanrec.kernels.compiler.lowering import PORTABLE
+from leanrec.kernels.compiler.pipelines import CalleeCompiler, EntryCompiler, ignore_constants
 
 # Fused multiply-add only. Numba optimises a kernel once more on its way into the cache, so if sums
 # could be reordered, a first run would round differently from every later one.
-_FAST_MATH = {"contract"}
+_OPTIONS = {"fastmath": {"contract"}, "error_model": "numpy", "nogil": True}
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 
-def _compile(function: Callable[..., Any], **options: Any) -> Any:
-    options |= {"fastmath": _FAST_MATH, "error_model": "numpy", "nogil": True}
-    if function is not loop:
-        options |= numba_internals.NO_C_WRAPPER
-    if PORTABLE:  # LLVM decides what to inline, once it knows the model and the target
-        return numba.njit(**options | numba_internals.CODE_ONLY)(function)
-    compiled = numba.njit(**options)(function)
+def _cached(function: Callable[..., Any], **options: Any) -> Any:
+    compiled = numba.njit(**_OPTIONS, **options)(function)
     cache.enable(compiled)
     return compiled
 
 
+class Kernel:
+    """A function that Python and other kernels can call. Each way is compiled when first needed."""
+
+    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
+        functools.update_wrapper(self, function)
+        self.py_func = function
+        self._options = options | numba_internals.NO_C_WRAPPER
+
+    @functools.cached_property
+    def entry(self) -> Any:
+        """As Python calls it: machine code, which is kept between runs."""
+        return _cached(self.py_func, pipeline_class=EntryCompiler, **self._options)
+
+    @functools.cached_property
+    def callee(self) -> Any:
+        """As a kernel calls it: LLVM code, which becomes part of that kernel."""
+        options = _OPTIONS | self._options | numba_internals.NO_PYTHON_WRAPPER
+        if PORTABLE:  # LLVM decides what to inline, once it knows the model and the target
+            options |= numba_internals.CODE_ONLY
+        compiled = numba.njit(pipeline_class=CalleeCompiler, **options)(self.py_func)
+        if options.get("forceinline"):
+            ignore_constants(compiled)
+        return compiled
+
+    @property
+    def _numba_type_(self) -> Any:
+        return numba.typeof(self.callee)
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.entry(*arguments)
+
+
 def serial(function: Callable[..., Any]) -> Any:
     """Compile a function that runs on the calling thread. Kernels can call it."""
-    return _compile(function)
+    return Kernel(function)
 
 
 def inline(function: Callable[..., Any]) -> Any:
@@ -51,7 +79,7 @@ def inline(function: Callable[..., Any]) -> Any:
 
     In return it counts no references, which would cost more than most helpers do.
     """
-    return _compile(function, forceinline=True, **numba_internals.NO_REFERENCE_COUNTS)
+    return Kernel(function, forceinline=True, **numba_internals.NO_REFERENCE_COUNTS)
 
 
 class OneSignature:
@@ -66,7 +94,7 @@ class OneSignature:
 
     def __call__(self, *arguments: Any) -> Any:
         if self._compiled is None:
-            self._compiled = self._kernel.compile(tuple(map(numba.typeof, arguments)))
+            self._compiled = self._kernel.entry.compile(tuple(map(numba.typeof, arguments)))
         return self._compiled(*arguments)
 
 
@@ -105,7 +133,7 @@ def _start_threads(count: int) -> None:
 @functools.cache
 def _loop() -> Any:
     signature = numba.void(numba.int64, numba.int64, numba.int64)
-    compiled = numba_internals.compile_for(_compile(loop, parallel=True), signature)
+    compiled = numba_internals.compile_for(_cached(loop, parallel=True), signature)
     return numba_internals.first_class(compiled)
 
 
@@ -114,15 +142,15 @@ def phased(function: Callable[..., Any]) -> Callable[..., Any]:
 
     A call with `few` has one thread, for work that is shorter than waking the others.
     """
-    compiled = _compile(function)
+    compiled = Kernel(function)
 
     @functools.wraps(function)
     def launch(*arguments: Any, few: bool = False) -> Any:
         if few or (tasks := thread_count()) == 1:
-            return compiled(1, *arguments)
+            return compiled.entry(1, *arguments)
         with _Launcher.lock:
             _start_threads(tasks)
-            return compiled(tasks, *arguments)
+            return compiled.entry(tasks, *arguments)
 
     return launch
 
@@ -135,7 +163,7 @@ def threaded(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a kernel that every thread runs. `task` and `tasks` come first, and are filled in."""
     own = function.__code__  # the compile cache knows a function by its file and its name
     code = _forking.__code__.replace(co_filename=own.co_filename, co_firstlineno=own.co_firstlineno)
-    kernel = _compile(function, **numba_internals.NO_PYTHON_WRAPPER)
+    kernel = Kernel(function)
     names = {"__name__": function.__module__, "fork": fork, "kernel": kernel}
     whole = types.FunctionType(code, names, function.__name__)
     whole.__qualname__ = f"{function.__qualname__}_forking"

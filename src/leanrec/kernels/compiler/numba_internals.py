@@ -1,4 +1,4 @@
-"""Every use of Numba's private interface. Check this file first against a new release."""
+"""Numba's private interface. Check this file and `pipelines` first against a new release."""
 
 import math
 import os
@@ -14,13 +14,14 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.dispatcher import Dispatcher
 from numba.core.imputils import impl_ret_borrowed as borrowed
 from numba.core.runtime.context import NRTContext
+from numba.core.sigutils import normalize_signature
 
 __all__ = ["borrowed", "cgutils"]
 
 NO_REFERENCE_COUNTS = {"_nrt": False}
 NO_C_WRAPPER = {"no_cfunc_wrapper": True}
 NO_PYTHON_WRAPPER = {"no_cpython_wrapper": True}
-CODE_ONLY = NO_PYTHON_WRAPPER | {"forceinline": False, "_nrt": True}
+CODE_ONLY = {"forceinline": False, "_nrt": True}
 
 if hasattr(os, "register_at_fork"):  # a child could never take a lock that another thread held
     os.register_at_fork(
@@ -166,7 +167,9 @@ class _Caches(caching.NullCache):
     def load_overload(self, signature: Any, context: Any) -> Any:
         for cache in self._caches:
             with suppress(OSError):
-                if (compiled := cache.load_overload(signature, context)) is not None:
+                compiled = cache.load_overload(signature, context)
+                # Two processes that save at once can give two signatures the same file.
+                if compiled and compiled.signature.args == normalize_signature(signature)[0]:
                     return compiled
         return None
 

@@ -38,3 +38,16 @@ def test_ids_in_which_0_stands_for_none_stay_ids(ids):
     counts = np.r_[9000, random.integers(20, 200, len(values))]
     label_counts = LabelCounts(counts, random.binomial(counts, random.random(len(counts)))[None])
     assert not is_quantity("shop", np.r_[0.0, values], label_counts)
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("is_amount", [False, True])
+def test_hashed_ids_with_a_long_tail_are_told_from_amounts_that_recur(seed, is_amount):
+    random = np.random.default_rng(seed)
+    ranks = np.exp(random.random(200_000) * np.log(10**6)).astype(int)
+    ids, places, counts = np.unique(ranks, return_inverse=True, return_counts=True)
+    values = random.choice(10**7, len(ids), replace=False).astype(float)
+    effects = (values / 10**7 - 0.5) if is_amount else 0.2 * random.normal(size=len(ids))
+    clicks = random.random(len(ranks)) < 1 / (1 + np.exp(1.3 - effects[places]))
+    label_counts = LabelCounts(counts, np.bincount(places, clicks)[None])
+    assert is_quantity("c1", values, label_counts) == is_amount

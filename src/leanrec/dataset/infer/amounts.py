@@ -19,6 +19,7 @@ _MOST_BUCKETS = 160
 _SURE_NATS = 2  # beyond those that it takes to name a value
 _SURE = 4.0  # standard errors
 _FEW_VALUES = 24
+_MANY_VALUES = 500
 _SLICES = 200
 
 
@@ -179,6 +180,17 @@ def _rough(values: np.ndarray, counts: np.ndarray) -> bool:
     return bool(common.sum() >= 8 and jumps[common].mean() > 0.3)
 
 
+def _is_smooth(buckets: np.ndarray, counts: np.ndarray, sums: np.ndarray) -> bool:
+    """Whether neighbouring buckets lean the same way.
+
+    A frequent ID has a bucket of its own, so buckets of IDs differ too, but in no order.
+    """
+    sizes = np.bincount(buckets, counts)
+    means = np.bincount(buckets, sums)[sizes > 0] / sizes[sizes > 0]
+    sides = np.sign(means - np.median(means))
+    return bool(sides[1:] @ sides[:-1] > _SURE / 2 * len(sides) ** 0.5)
+
+
 def _spiked_amount(values: np.ndarray, counts: np.ndarray, sums: np.ndarray) -> bool:
     """Whether a column is often 0, and otherwise holds amounts and not IDs.
 
@@ -225,6 +237,9 @@ def is_quantity(name: str, values: np.ndarray, label_counts: LabelCounts) -> boo
         return False
     rough = _rough(values, counts)
     repeats = counts @ counts / counts.sum()
-    if trend > _SURE and (not rough or np.sum(counts >= 12) > 4 * buckets.max() or repeats < 12):
+    is_spread = np.sum(counts >= 12) > 4 * buckets.max()
+    if len(values) > _MANY_VALUES and not tapers:  # as hashed IDs with a long tail are
+        is_spread &= _is_smooth(buckets, counts, sums)
+    if trend > _SURE and (not rough or is_spread or repeats < 12):
         return True
     return bool(tapers and not rough)

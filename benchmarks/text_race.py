@@ -37,11 +37,11 @@ def with_integers(batch):
 
 
 def as_wabbit(batch):
-    """An integer ID needs a namespace, or it would be the same feature in every column."""
+    """Integer IDs stay integers, which it reads quickest, with a range for each column."""
     words = [pc.if_else(pc.equal(batch["click"], 1), "1 |f", "-1 |f")]
     for at, cells in enumerate(batch.columns[1:]):
         if batch.schema.names[at + 1].startswith("C") and pa.types.is_integer(cells.type):
-            cells = pc.binary_join_element_wise(f"|{chr(52 + at)}", cells.cast(pa.string()), " ")
+            cells = pc.add(cells, at * 10**7).cast(pa.string())
         elif pa.types.is_integer(cells.type):
             buckets = pc.floor(pc.multiply(pc.log1p(cells), 3)).cast(pa.int64()).cast(pa.string())
             cells = pc.binary_join_element_wise(chr(97 + at), buckets.fill_null(""), "")

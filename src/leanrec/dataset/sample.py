@@ -36,8 +36,14 @@ def _witnesses(column: Scanned) -> np.ndarray:
     head = column.cells[:200]
     if len(head) == 200 and reading.number_share(head) < 0.5 and not times.look_like_dates(head):
         return np.arange(_SPELLINGS)
-    shapes = pc.replace_substring_regex(column.cells, r"[1-9]\d{0,17}", "1").dictionary_encode()
-    odd = np.unique(shapes.indices.to_numpy(), return_index=True)[1][:_SPELLINGS]
+    # Plain integers all have one shape, and are told by their keys, far sooner than by a pattern.
+    is_plain = pc.ascii_is_decimal(column.cells).fill_null(False).to_numpy(zero_copy_only=False)
+    is_plain &= (column.keys > 0) & (column.keys < 2**32)
+    is_plain[np.flatnonzero(is_plain)[:1]] = False
+    others = np.flatnonzero(~is_plain)
+    shapes = pc.replace_substring_regex(column.cells.take(others), r"[1-9]\d{0,17}", "1")
+    firsts = np.unique(shapes.dictionary_encode().indices.to_numpy(), return_index=True)[1]
+    odd = others[firsts[:_SPELLINGS]]
     return np.r_[odd, np.arange(min(len(column.keys), _SPELLINGS))]
 
 

@@ -36,10 +36,10 @@ def pages(tensor: Tensor) -> bool:
 
 
 def paged_like(tensor: Tensor) -> Tensor:
-    """`torch.empty_like`, or a paged tensor if it `pages`."""
+    """An empty tensor like this one, which is paged if it `pages`."""
     if pages(tensor):
         return torch.from_numpy(paging.mapped(tensor.shape, np.float32))
-    return torch.empty_like(tensor)
+    return tensor.new_empty(tensor.shape)  # on the meta device, `empty_like` imports for 0.4 s
 
 
 def paged_copy(tensor: Tensor) -> Tensor:

@@ -6,14 +6,17 @@ Each cell's key is crossed into the row's running value, so equal rows end with 
 import numpy as np
 from numba import uint64
 
-from leanrec.kernels.compiler.jit import serial
+from leanrec.kernels.compiler.jit import serial, share, threaded
 from leanrec.kernels.ids.hashing import cross
 
 
-@serial
-def fold_cells(prints: np.ndarray, keys: np.ndarray, codes: np.ndarray) -> None:
+@threaded
+def fold_cells(
+    task: int, tasks: int, prints: np.ndarray, keys: np.ndarray, codes: np.ndarray
+) -> None:
     """Cross `keys[codes[row]]` into `prints[row]`."""
-    for row in range(len(prints)):
+    first, last = share(task, tasks, len(prints))
+    for row in range(uint64(first), uint64(last)):
         prints[row] = cross(prints[row], keys[uint64(codes[row])])
 
 

@@ -162,7 +162,7 @@ class Model(Scorer):
         if bundle is not None:
             with extra("bundle"):
                 from leanrec.export.bundle.writer import write_bundle
-            write_bundle(self._file, bundle, "wasm" if target is None else target)
+            write_bundle(self._file, self.nbytes, bundle, "wasm" if target is None else target)
         if path is not None:
             with replacing(path) as stream:
                 stream.write(to_onnx(self._file))

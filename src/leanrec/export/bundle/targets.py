@@ -11,6 +11,7 @@ import llvmlite.binding as llvm
 import ziglang
 
 from leanrec.errors import OptionError
+from leanrec.export.bundle import dylib
 from leanrec.kernels.compiler.lowering import AVX2
 
 _PROCESSORS = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
@@ -18,9 +19,11 @@ _SYSTEMS = {"linux": "linux", "macos": "macos", "darwin": "macos", "windows": "w
 _OTHER_WORDS = {"unknown", "pc", "apple", "gnu", "musl", "msvc"}  # no C library is linked
 _TRIPLES = {"linux": "unknown-linux-gnu", "macos": "apple-macosx11.0", "windows": "w64-windows-gnu"}
 _LIBRARIES = {"linux": "libmodel.so", "macos": "libmodel.dylib", "windows": "model.dll"}
+_MACOS_PAGES = {"x86_64": 2**12, "aarch64": 2**14}  # bytes
 _WASM_FEATURES = "+simd128,+bulk-memory,+nontrapping-fptoint,+sign-ext"
 _WASM_STACK = 2**16  # bytes
-LIBRARIES = ("model.wasm", "libmodel.a", "model.lib", *_LIBRARIES.values())
+STATIC = "libmodel.a"
+LIBRARIES = ("model.wasm", STATIC, "model.lib", *_LIBRARIES.values())
 """Every name that a linked file may have."""
 
 
@@ -61,8 +64,11 @@ def target_named(name: str) -> Target:
     return Target(processor, systems[0], level if processor == "x86_64" else "generic")
 
 
-def object_code(kernels: bytes, calls: str, target: Target) -> bytes:
-    """Optimise the two as one module, in which only the functions `leanrec_*` are seen outside."""
+def object_code(kernels: bytes, calls: str, target: Target, tight: bool) -> bytes:
+    """Optimise the two as one module, in which only the functions `leanrec_*` are seen outside.
+
+    `tight` code gives up some speed for size.
+    """
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple(target.triple).create_target_machine(
@@ -86,10 +92,13 @@ def object_code(kernels: bytes, calls: str, target: Target) -> bytes:
         if not function.is_declaration:
             function.add_function_attribute("optsize")
             function.add_function_attribute("nounwind")
+            if tight:
+                function.add_function_attribute("minsize")
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = False
-    builder = llvm.create_pass_builder(machine, tuning)
-    builder.getModulePassManager().run(module, builder)
+    for _ in range(2 if tight else 1):
+        builder = llvm.create_pass_builder(machine, tuning)
+        builder.getModulePassManager().run(module, builder)
     for value in (*module.functions, *module.global_variables):
         if value.name.startswith(("_ZN", ".const")):  # Numba's long names stay out of the library
             value.linkage = "private"
@@ -114,7 +123,7 @@ def _commands(target: Target, exports: list[str]) -> list[list[str]]:
         ],
     }
     archive = {"linux": "gnu", "macos": "darwin", "windows": "coff"}[target.system]
-    static = ["ar", f"--format={archive}", "rcsD", "libmodel.a", "model.o"]
+    static = ["ar", f"--format={archive}", "rcsD", STATIC, "model.o"]
     return [[*shared[target.system], "model.o"], static]
 
 
@@ -126,4 +135,8 @@ def link(code: bytes, target: Target, exports: list[str]) -> dict[str, bytes]:
         (folder / "model.o").write_bytes(code)
         for command in _commands(target, exports):
             subprocess.run([zig, *command], cwd=folder, check=True)
-        return {one: (folder / one).read_bytes() for one in LIBRARIES if (folder / one).exists()}
+        files = {one: (folder / one).read_bytes() for one in LIBRARIES if (folder / one).exists()}
+    if target.system == "macos":
+        name = _LIBRARIES["macos"]
+        files[name] = dylib.without_data(files[name], name, _MACOS_PAGES[target.processor])
+    return files

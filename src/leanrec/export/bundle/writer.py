@@ -25,7 +25,18 @@ _SCRIPTS = ("model.mjs", "model.d.mts", "package.json")
 _NATIVE = ("model.h", "model.py")
 _MOST_BYTES = 2**31  # of a model's memory or its image
 _MOST_LISTED = 4000  # characters of the columns' names in the header and the types
+_MOST_ADDED = 60_000  # bytes, beyond the model file's and without the static library
 _TYPES = {"categorical": "Id", "list": "Ids", "numeric": "Numeric", "time": "Time"}
+_ONLY_PREDICTS = """def recommend(*given, **named):
+    raise ValueError("This model was trained on labelled rows, and only predicts.")
+
+
+similar = recommend
+"""
+_FOR_RECOMMENDERS = {  # a part of a file, and what stands for it in other bundles
+    "model.h": (r"#if LEANREC_ITEMS\n.*?#endif\n\n", ""),
+    "model.py": (r"def _rank\(.*", _ONLY_PREDICTS),
+}
 
 
 def _about(model: ModelFile, costs: rows.Costs) -> dict[str, Any]:
@@ -77,10 +88,12 @@ def _escaped(letter: str) -> str:
     return "".join(f"\\u{units[at : at + 4]}" for at in range(0, len(units), 4))
 
 
-def _texts(model: ModelFile, contents: calls.Contents, names: tuple[str, ...]) -> dict[str, bytes]:
+def _texts(
+    model: ModelFile, contents: calls.Contents, names: tuple[str, ...], tight: bool
+) -> dict[str, bytes]:
     schema = model.schema
     listed = [(_quoted(column.name), column.role) for column in schema.columns]
-    if sum(len(name) + 20 for name, _ in listed) > _MOST_LISTED:
+    if tight or sum(len(name) + 20 for name, _ in listed) > _MOST_LISTED:
         listed = []
     costs = contents.model.costs
     outputs = model.objective.outputs
@@ -100,9 +113,29 @@ def _texts(model: ModelFile, contents: calls.Contents, names: tuple[str, ...]) -
     texts = {}
     for name in names:
         text = resources.files(__package__).joinpath("files", name).read_text(encoding="utf-8")
+        if name in _FOR_RECOMMENDERS and not model.encoder:
+            text = re.sub(*_FOR_RECOMMENDERS[name], text, flags=re.DOTALL)
         is_template = name in ("model.h", "model.d.mts")
         texts[name] = (Template(text).substitute(values) if is_template else text).encode()
     return texts
+
+
+def _files(
+    model: ModelFile, target: targets.Target, texts: tuple[str, ...], most_bytes: int
+) -> dict[str, bytes]:
+    """The bundle, with tight code if only that keeps it within `most_bytes`."""
+    contents = contents_of(model)
+    source = calls.source(contents, target)
+    bitcode = kernels.bitcode([contents.packed, contents.names["about"], contents.model])
+    exports = re.findall(r"@(leanrec_\w+)", source)
+    too_large = []
+    for tight in (False, True):
+        code = targets.object_code(bitcode, source, target, tight)
+        files = _texts(model, contents, texts, tight) | targets.link(code, target, exports)
+        if sum(len(files[name]) for name in files if name != targets.STATIC) <= most_bytes:
+            return files
+        too_large.append(files)
+    return too_large[0]
 
 
 def _check_folder(folder: Location, names: tuple[str, ...]) -> None:
@@ -118,8 +151,10 @@ def _check_folder(folder: Location, names: tuple[str, ...]) -> None:
         )
 
 
-def write_bundle(model: ModelFile, given: str | os.PathLike[str], target_name: str) -> None:
-    """Compile the model for a target. No file is touched until all have been made."""
+def write_bundle(
+    model: ModelFile, nbytes: int, given: str | os.PathLike[str], target_name: str
+) -> None:
+    """Compile a model of `nbytes` for a target. No file is touched until all have been made."""
     target = targets.target_named(target_name)
     programs.check_covered(model)
     folder = as_path(given)
@@ -131,12 +166,8 @@ def write_bundle(model: ModelFile, given: str | os.PathLike[str], target_name: s
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise OptionError(f"Cannot make the folder {folder}: {error.strerror}.") from None
-    contents = contents_of(model)
-    source = calls.source(contents, target)
-    arguments = [contents.packed, contents.names["about"], contents.model]
-    code = targets.object_code(kernels.bitcode(arguments), source, target)
-    files = targets.link(code, target, re.findall(r"@(leanrec_\w+)", source))
-    for name, data in (_texts(model, contents, texts) | files).items():
+    files = _files(model, target, texts, nbytes + _MOST_ADDED)
+    for name, data in files.items():
         with replacing(folder / name) as stream:
             stream.write(data)
     for name in set(libraries) - set(files):  # another target's, of an earlier model

@@ -164,8 +164,6 @@ def predict(rows: Iterable[Mapping]) -> list:
 
 
 def _rank(name: str, values: list, k: int) -> list[dict]:
-    if not _about["items"]:
-        raise ValueError("This model was trained on labelled rows, and only predicts.")
     if not isinstance(k, numbers.Integral) or k < 1:
         raise ValueError("k must be a whole number of at least 1.")
     k = min(int(k), _about["items"])
@@ -203,7 +201,7 @@ def recommend(
     exclude: object = None,
 ) -> list[dict]:
     """The best items for a history, oldest first, or else for a user whom the model knows."""
-    if _about["items"] and history is None and (user is None or not _about["users"]):
+    if history is None and (user is None or not _about["users"]):
         raise ValueError(f"Give a history{' or a user' * _about['users']}.")
     return _rank("recommend", [user, history, candidates, exclude], k)
 

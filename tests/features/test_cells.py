@@ -59,7 +59,9 @@ def test_versions_are_no_numbers():
     assert ids.held_by(pa.array(["1.50", "2.00"]), np.ones(2)) == "number"
 
 
-def test_spaces_count_only_where_many_ids_have_them():
+def test_spaces_count_only_where_they_tell_many_ids_apart():
+    assert ids.held_by(pa.array(["a", "a "]), np.array([20, 1])) == "text"
+    assert ids.held_by(pa.array(["a  ", "bc ", "e\u0301"]), np.array([50, 50, 50])) == "text"
     assert ids.held_by(pa.array(["a", "a "]), np.array([999, 1])) == "text"
     assert ids.held_by(pa.array(["a", "a "]), np.array([900, 100])) == "exact"
     assert len(set(Column(name="id", holds="exact").keys(pa.array(["a", "a "]))[0])) == 2

@@ -49,6 +49,11 @@ SPELLINGS = [
     *("31.03.2024 17:45", "3/31/2024 5:45 PM", "3/31/24 17:45", "3/31/2024, 5:45:00pm"),
     *("31 Mar 2024 17:45", "March 31, 2024 17:45:00", "31-Mar-24 17:45"),
     "Sun, 31 Mar 2024 17:45:00 GMT",
+    *("31/Mar/2024:19:45:00 +0200", "[31/Mar/2024:17:45:00 +0000]", "Sun Mar 31 17:45:00 2024"),
+    *("Sun Mar 31 19:45:00 CEST 2024", "Sun Mar 31 17:45:00 +0000 2024"),
+    "Sun Mar 31 2024 23:15:00 GMT+0530 (India Standard Time)",
+    *("2024-03-31 23:15:00.25 +0530 IST", "2024-03-31 21:45:00 +0400 +04"),
+    *("2024-03-31T19:45+02:00[Europe/Paris]", "2024-03-31T17:45:00Z[UTC]"),
 ]
 
 
@@ -58,6 +63,7 @@ def test_a_time_alone(value):
 
 
 def test_times_of_all_spellings_together():
+    assert times.look_like_dates(pa.array(SPELLINGS[10:]))
     assert set(times.seconds(pa.array(SPELLINGS), None)) == {MOMENT.timestamp()}
 
 

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from leanrec import DataError
+from leanrec import DataError, OptionError
 from leanrec.features.cells import text
 from leanrec.io import delimited
 from leanrec.io.scores import write_scores
@@ -89,6 +89,41 @@ def test_files_as_people_save_them(tmp_path, content):
     assert read(path) == [("1", "x"), ("#2", "y")]
 
 
+JSON_LINES = b'{"a": 1, "b": "x"}\n{"a": 2, "b": "y"}\n'
+
+
+@pytest.mark.parametrize(("ending", "codec"), [("gz", "gzip"), ("bz2", "bz2"), ("zst", "zstd")])
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a"])
+def test_compressed_text(tmp_path, name, ending, codec):
+    with pa.output_stream(tmp_path / f"{name}.{ending}", codec) as stream:
+        stream.write(b"a,b\n1,x\n2,y\n" if name == "a.csv" else JSON_LINES)
+    assert read(tmp_path) == [("1", "x"), ("2", "y")]
+
+
+def test_rows_are_not_written_plain_under_a_compressed_name(tmp_path):
+    with pytest.raises(OptionError, match=r"not written as \.zst"):
+        write_scores(iter([]), ["score"], tmp_path / "a.csv.zst")
+
+
+def test_a_format_that_no_ending_names_is_known_by_its_start(tmp_path):
+    pq.write_table(pa.table({"a": [1, 2], "b": ["x", "y"]}), tmp_path / "000000_0")
+    (tmp_path / "events.log").write_bytes(JSON_LINES)
+    (tmp_path / "part.txt").write_text("PAR1,a,b\n,1,x\n,2,y\n")
+    assert read(tmp_path) == [("1", "x"), ("2", "y")] * 3
+
+
+def test_indented_objects_are_rows(tmp_path):
+    (path := tmp_path / "a.json").write_bytes(JSON_LINES.replace(b"{", b"{\r\n  "))
+    assert read(path) == [("1", "x"), ("2", "y")]
+
+
+def test_nested_objects_are_warned_of(quick, tmp_path, caplog):
+    rows = [{"label": n % 2, "user": f"u{n % 7}", "device": {"os": n % 3}} for n in range(100)]
+    (path := tmp_path / "a.json").write_text(json.dumps(rows))
+    quick(path, epochs=1)
+    assert "'device' holds JSON objects" in caplog.text and "'user' holds" not in caplog.text
+
+
 def test_a_separator_and_an_encoding_are_asked_for_and_then_used(tmp_path):
     (path := tmp_path / "a.dat").write_bytes("a::b\n1::é\n".encode("latin-1"))
     with pytest.raises(DataError, match="--encoding"):
@@ -139,6 +174,8 @@ def test_a_malformed_row_far_into_a_file(tmp_path):
         ("a.json", b'[{"a": 1, "b": 2}, 3]', "not one JSON array of objects"),
         ("a.json", b'[{"a": 1, "b": 2}, {"a": 1', "not one JSON array of objects"),
         ("a.json", b'{"a": {"0": 1}, "b": {"0": 2}}', "an object for each column"),
+        ("a.json", b'{\n "a": 1, "b": 2}\n{\n "a": 1', "not JSON objects"),
+        ("a.xlsx", b"PK\3\4\x14\0\xa7", "save a spreadsheet"),
         ("a.jsonl", b"{}\n{}\n", "no column 'a'"),
         ("a.csv", b"", "is empty"),
         ("a.csv", b"a,c\n1,2\n", "no column 'b'"),
@@ -150,7 +187,7 @@ def test_a_malformed_row_far_into_a_file(tmp_path):
             r"a\.csv\.gz",
         ),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_a_broken_file_is_named(tmp_path, name, content, message):
     (path := tmp_path / name).write_bytes(content)

@@ -200,6 +200,14 @@ def test_a_model_that_learned_nothing_says_so(caplog, shop):
     assert "no better than recommending the most popular items" in caplog.text
 
 
+@pytest.mark.parametrize("form", ["{}", "{:,}"])
+def test_items_whose_ids_are_written_otherwise_are_warned_of(caplog, form):
+    events = {"user": np.arange(200) // 5, "item": 1000 + np.arange(200) % 17}
+    items = [{"item": form.format(1000 + at), "kind": f"k{at % 3}"} for at in range(17)]
+    leanrec.train(events, items=items, **ONE_FIT | {"epochs": 1})
+    assert ("100% of the log's items are not in --items" in caplog.text) == (form != "{}")
+
+
 def test_stale_items_give_way_to_this_hours():
     log = news_log(1500, 37, 600, 15, 2).to_pandas()
     hours = (log["time"] - START) // 3600

@@ -285,15 +285,13 @@ def recommend(
 ) -> None:
     """The best items for users, for a session, or for every user in a log of events."""
     set_for_process(threads)
-    from leanrec.io.paths import check_output
     from leanrec.io.scores import write_scores
     from leanrec.runtime.recommending.recommender import COLUMNS
 
     if out and as_json:
         raise OptionError("--json prints. To write JSON Lines, end the name of --out in .jsonl.")
     if out:
-        check_output(out, model, events, exclude)
-        check_no_model(out)
+        _prepare_rows(out, model, events, exclude)
     loaded = _load_model_file(model, device)
     given |= {"candidates": comma_separated(candidates), "history": comma_separated(history)}
     given |= {"users": user or None, "k": k, "events": events, "exclude": exclude, "where": where}

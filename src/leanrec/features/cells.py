@@ -86,7 +86,10 @@ def text(cells: pa.Array) -> pa.Array:
     if getattr(cells.type, "extension_name", None) == "pandas.interval":
         return text(pa.array(_intervals(cells), _TEXT))
     if pa.types.is_nested(cells.type):
-        raise DataError(f"it holds values of type {cells.type}, where single values are expected")
+        raise DataError(
+            f"it holds values of type {cells.type}, where single values are expected. Give its "
+            "parts as columns of their own, or leave it out with --ignore"
+        )
     if pa.types.is_floating(cells.type):
         cells = _float_text(cells.cast(pa.float32()) if cells.type == pa.float16() else cells)
     try:

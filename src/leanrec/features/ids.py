@@ -45,13 +45,22 @@ def tidy(cells: pa.Array) -> pa.Array:
     return pc.replace_with_mask(words, loose, pa.array(composed, words.type))
 
 
+def _spaces_tell_apart(cells: pa.Array, counts: np.ndarray) -> bool:
+    """Whether many rows' IDs differ from others only as `tidy` finds. A few are slips."""
+    tidied = tidy(cells)
+    is_changed = pc.not_equal(cells, tidied).to_numpy(False)
+    if not is_changed.any():
+        return False
+    codes = tidied.dictionary_encode().indices.to_numpy()
+    is_merged = np.bincount(codes)[codes] > 1
+    return bool(counts[is_changed & is_merged].sum() > max(_SLIPS * counts.sum(), 1))
+
+
 def held_by(cells: pa.Array, counts: np.ndarray) -> Holds:
     """What the distinct, filled cells of an ID column are. Each is in `counts` rows."""
-    written = cells
-    cells = tidy(cells)
-    # A few spaces are slips. Many are how these IDs are written, and may tell them apart.
-    if counts[pc.not_equal(written, cells).to_numpy(False)].sum() > _SLIPS * counts.sum():
+    if _spaces_tell_apart(cells, counts):
         return "exact"
+    cells = tidy(cells)
     if all_match(cells, rf"{_DECIMAL}|^\d{{1,3}}([,. ]\d{{3}})+$"):
         # Where 1.10 stands beside 1.1, these are versions or sections, and not numbers.
         tens = cells.filter(pc.match_substring_regex(cells, r"\.[1-9]0$"))

@@ -37,6 +37,12 @@ _FORMATS = [
     )
     for clock in ("", " %H:%M", " %H:%M:%S", " %I:%M:%S %p", " %I:%M %p")
 ]
+_STAMPS = (  # as programs write times, and as the other patterns take them
+    (rf"^\[?(\d\d)/({_MONTH})/(\d{{4}}):([^\]]*)\]?$", r"\1 \2 \3 \4"),  # web servers
+    (rf"^({_MONTH}) +(\d\d?) (\d\d:\d\d:\d\d(?: \S+)?) (\d{{4}})$", r"\1 \2 \4 \3"),  # C's ctime
+    # JavaScript, Go and Java name the zone after its offset.
+    (r"(:\d\d[.\d]*(?:z|(?: gmt| )?[+-]\d\d:?\d\d))(?: \(.*\)| [a-z]+| [+-]\d+|\[.*\])$", r"\1"),
+)
 _ZONED = (
     r"^(?P<local>[^:]*\d:\d\d(?::\d\d)?(?: ?[ap]m)?) ?(?P<zone>[a-z]{1,5})??"
     r"(?: ?(?P<sign>[+-])(?P<hours>\d\d?)(?::?(?P<minutes>\d\d))?)?$"
@@ -81,8 +87,12 @@ def _database() -> "duckdb.DuckDBPyConnection":
 
 
 def _words(cells: pa.Array) -> pa.Array:
-    """`cells.present`, without the name of the day."""
-    return pc.replace_substring_regex(reading.present(cells), _WEEKDAY, "")
+    """`cells.present`, without the name of the day, and with the date before the clock."""
+    words = pc.replace_substring_regex(reading.present(cells), _WEEKDAY, "")
+    if pc.any(pc.match_substring(words, ":")).as_py():
+        for pattern, replacement in _STAMPS:
+            words = pc.replace_substring_regex(words, pattern, replacement)
+    return words
 
 
 def look_like_dates(cells: pa.Array) -> bool:

@@ -5,7 +5,6 @@ A kernel splits them, because Arrow lets an unclosed quote swallow the rows afte
 """
 
 import codecs
-import gzip
 import io
 import itertools
 import re
@@ -19,7 +18,7 @@ import pyarrow.compute as pc
 
 from leanrec.errors import DataError
 from leanrec.io.header import TITLE_LINES, Header
-from leanrec.io.paths import is_gzip
+from leanrec.io.paths import codec
 from leanrec.kernels.compiler.simd import WINDOW
 from leanrec.kernels.data.records import BAD_QUOTE, WELL_FORMED, copy_cells, find_cells
 from leanrec.stores import (
@@ -32,17 +31,15 @@ _BLOCK_CELLS = 2_600_000
 _STAND_IN = b"\x1f"  # for a separator of several bytes
 
 
-def _source(path: Location) -> Any:
-    """A local file goes by its name, so that its reader opens it in the quickest way."""
-    return path if isinstance(path, Path) else path.open()
+def _open_bytes(path: Location) -> Any:
+    """A local file goes by its name, so that Arrow opens it in the quickest way."""
+    return pa.input_stream(path if isinstance(path, Path) else path.open(), codec(path))
 
 
 def open_text(path: Location, encoding: str | None, newline: str | None = "") -> TextIO:
     """The file's text, with its line endings as they are unless `newline` is None."""
-    encoding = encoding or "utf-8"
-    if is_gzip(path):
-        return gzip.open(_source(path), "rt", encoding=encoding, newline=newline)
-    return io.TextIOWrapper(path.open("rb"), encoding, newline=newline)
+    stream = io.BufferedReader(_open_bytes(path)) if codec(path) else path.open("rb")
+    return io.TextIOWrapper(stream, encoding or "utf-8", newline=newline)
 
 
 def top_lines(path: Location, encoding: str | None) -> list[str]:
@@ -54,7 +51,7 @@ def top_lines(path: Location, encoding: str | None) -> list[str]:
 
 def _open_utf8(path: Location, header: Header, encoding: str | None) -> io.BufferedReader:
     """The file's bytes below the header. UTF-8 is passed through, which spares two copies."""
-    stream = pa.input_stream(_source(path), "gzip" if is_gzip(path) else None)
+    stream = _open_bytes(path)
     if encoding:
         stream = pa.transcoding_input_stream(stream, encoding, "utf-8")
     buffered = io.BufferedReader(stream)

@@ -14,7 +14,7 @@ import pyarrow as pa
 from leanrec.errors import DataError
 from leanrec.features.cells import LIKE_THOUSANDS
 from leanrec.io.delimited import open_text
-from leanrec.io.paths import is_gzip
+from leanrec.io.paths import codec
 from leanrec.stores import (
     Location,
     local_file,
@@ -23,15 +23,25 @@ from leanrec.stores import (
 _FILE = "$path, compression = $compression, format = $format, hive_partitioning = false"
 
 
-def _is_array(path: Location, encoding: str | None) -> bool:
-    with open_text(path, encoding) as stream:
-        return stream.read(4096).lstrip("\ufeff \t\r\n").startswith("[")
+def looks_like(line: str) -> bool:
+    """Whether a line starts as a JSON object does."""
+    return bool(re.match(r'\ufeff?\s*\{\s*"[^"]*"\s*:', line))
+
+
+def _layout(path: Location, encoding: str | None) -> str:
+    """As DuckDB names it. Indented objects, as jq writes them, are `unstructured`."""
+    with open_text(path, encoding, newline=None) as stream:
+        start = stream.read(4096).lstrip("\ufeff \t\n")
+    if start.startswith("["):
+        return "array"
+    return "unstructured" if start.startswith("{\n") else "newline_delimited"
 
 
 def _explain(error: str, path: Location, encoding: str | None) -> DataError:
     """Name the first bad line. DuckDB names the one where it gave up, which can be later."""
-    if _is_array(path, encoding):
-        return DataError(f"{path} is not one JSON array of objects, one for each row: {error}")
+    if (layout := _layout(path, encoding)) != "newline_delimited":
+        kind = "one JSON array of objects" if layout == "array" else "JSON objects"
+        return DataError(f"{path} is not {kind}, one for each row: {error}")
     with open_text(path, encoding) as stream:
         for number, line in enumerate(stream, 1):
             with suppress(ValueError, RecursionError):
@@ -48,8 +58,8 @@ def _query(path: Location, encoding: str | None, sql: str, **parameters: Any) ->
     import duckdb  # slow to import, and most runs never need it
 
     with ExitStack() as stack:
-        compression = "gzip" if is_gzip(path) else "uncompressed"
-        if encoding:  # DuckDB reads JSON as UTF-8 only
+        compression = codec(path) or "uncompressed"
+        if encoding or compression == "bz2":  # DuckDB reads neither
             source = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "utf8"
             with open_text(path, encoding) as old, source.open("w", encoding="utf-8") as new:
                 shutil.copyfileobj(old, new)
@@ -60,7 +70,7 @@ def _query(path: Location, encoding: str | None, sql: str, **parameters: Any) ->
         database = stack.enter_context(duckdb.connect(config=settings))
         database.execute("SET enable_progress_bar = false")
         literal = re.sub(r"[\[*?]", r"[\g<0>]", str(source))  # DuckDB reads a path as a glob
-        parameters["format"] = "array" if _is_array(path, encoding) else "newline_delimited"
+        parameters["format"] = _layout(path, encoding)
         try:
             yield database.sql(
                 sql, params={"path": literal, "compression": compression, **parameters}

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,7 +17,7 @@ from leanrec.features.names import place_of, plain, typed
 from leanrec.io import delimited, frames, jsonlines, libfm
 from leanrec.io.header import find_header
 from leanrec.io.partitions import partitions, range_index
-from leanrec.io.paths import JSON, LIBFM, PARQUET, suffix
+from leanrec.io.paths import DATA, JSON, LIBFM, PARQUET, suffix
 from leanrec.options import FileOptions
 from leanrec.stores import (
     Location,
@@ -26,6 +26,7 @@ from leanrec.stores import (
 
 BATCH_ROWS = 65_536
 _BATCH_CELLS = 2_600_000
+_PARQUET_START = b"PAR1\x15"  # its mark, and the byte with which each of its headers opens
 
 _log = logging.getLogger(__name__)
 
@@ -46,6 +47,19 @@ def _batch_rows(columns: int) -> int:
 def _parquet(path: Location) -> Any:
     """What Arrow reads. It jumps from column to column, and has buffers of its own."""
     return path if isinstance(path, Path) else path.open(buffering=0)
+
+
+def _format(path: Location, dialect: FileOptions) -> Literal["parquet", "json", "text"]:
+    """By the file's ending or, where that names none, as for Hive's `000000_0`, by its start."""
+    ending = suffix(path)
+    if ending in DATA:
+        return "parquet" if ending in PARQUET else "json" if ending in JSON else "text"
+    with path.open("rb", buffering=0) as stream:
+        if stream.read(len(_PARQUET_START)) == _PARQUET_START:
+            return "parquet"
+    with delimited.open_text(path, dialect.encoding) as stream:
+        is_json = jsonlines.looks_like(stream.readline(4096))
+    return "json" if is_json and not (dialect.sep or dialect.names) else "text"
 
 
 class File:
@@ -71,14 +85,15 @@ class File:
         self._label = label
         self._types: list[pa.DataType] = []
         with self.reading():
-            if suffix(path) in PARQUET:
+            self._format = _format(path, dialect)
+            if self._format == "parquet":
                 source = _parquet(path)
                 schema = pq.read_schema(source)
                 self.names = schema.names
                 self._types = schema.types
                 rows = pq.read_metadata(source).num_rows
                 self.imply({n: v for n, v in range_index(schema).items() if len(v) == rows})
-            elif suffix(path) in JSON:
+            elif self._format == "json":
                 self.names = jsonlines.names(path, self._encoding)
             else:
                 lines = delimited.top_lines(path, self._encoding)
@@ -112,8 +127,9 @@ class File:
             yield
         except UnicodeError:
             raise DataError(
-                f"{self.path} is not {self._encoding or 'UTF-8'} text. Name its encoding, as in "
-                "--encoding latin-1, or give a CSV, Parquet or JSON Lines file."
+                f"{self.path} is not {self._encoding or 'UTF-8'} text. If it is text, name its "
+                "encoding, as in --encoding latin-1 or utf-16. Unpack an archive, and save a "
+                "spreadsheet or any other format as CSV, Parquet or JSON Lines."
             ) from None
         except StoreError as error:
             raise DataError(str(error)) from None
@@ -128,7 +144,7 @@ class File:
             return delimited.read(self.path, self.header, picks, self._encoding, label)
         if self.sparse:
             return libfm.read(self.path, names, self._encoding)
-        if suffix(self.path) in JSON:
+        if self._format == "json":
             exact = [self.names[pick] for pick in commas]
             return jsonlines.read(self.path, names, self._encoding, rows, exact)
         file = pq.ParquetFile(_parquet(self.path), pre_buffer=False, buffer_size=1 << 20)

@@ -21,26 +21,27 @@ from leanrec.uris import STORES
 PARQUET = {".parquet", ".pq", ".parq"}
 JSON = {".jsonl", ".ndjson", ".json"}
 LIBFM = {".libfm", ".libffm", ".ffm", ".libsvm", ".svm"}
-_DATA = PARQUET | JSON | LIBFM | {".csv", ".tsv", ".tab"}
+DATA = PARQUET | JSON | LIBFM | {".csv", ".tsv", ".tab"}
+_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 
 _log = logging.getLogger(__name__)
 
 
-def is_gzip(path: Location) -> bool:
-    """Whether the file's name says that it is compressed."""
-    return path.suffix.lower() == ".gz"
+def codec(path: Location) -> str | None:
+    """The compression that the file's name says it has, as Arrow names it."""
+    return _CODECS.get(path.suffix.lower())
 
 
 def suffix(path: Location) -> str:
-    """The file ending that names the format, under any `.gz`."""
-    return (path.with_suffix("") if is_gzip(path) else path).suffix.lower()
+    """The file ending that names the format, under any such as `.gz`."""
+    return (path.with_suffix("") if codec(path) else path).suffix.lower()
 
 
 def is_data_name(name: str) -> bool:
     """Whether the text ends as the name of a data file does, or is the path of a folder or file."""
     if isinstance(path := as_path(name), StorePath):  # an ID may be a web address
         return path.uri.scheme in STORES
-    ends_so = name.lower().removesuffix(".gz").endswith(tuple(_DATA))
+    ends_so = name.lower().endswith(tuple(one + end for one in DATA for end in ("", *_CODECS)))
     return ends_so or (Path(name).name != name and bool(glob.glob(name)))  # noqa: PTH207
 
 
@@ -68,7 +69,7 @@ def _files(path: Location, pattern: str) -> list[Location]:
             if file.is_file()
             and not any(part.startswith((".", "_")) for part in file.parts[depth:])
         ]
-        data = [file for file in found if suffix(file) in _DATA] or found
+        data = [file for file in found if suffix(file) in DATA] or found
         if left := sorted(set(found) - set(data)):
             _log.info("Not read, by its file ending: %s", ", ".join(file.name for file in left))
         if not data:

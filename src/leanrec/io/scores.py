@@ -15,9 +15,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from leanrec.errors import OptionError
 from leanrec.features import cells as reading
 from leanrec.features import durations
-from leanrec.io.paths import JSON, PARQUET, is_gzip, suffix
+from leanrec.io.paths import JSON, PARQUET, codec, suffix
 from leanrec.storage.atomic import replacing
 from leanrec.stores import (
     Location,
@@ -85,6 +86,10 @@ def write_scores(
     batches: Iterator[pa.RecordBatch], names: Sequence[str], path: Location | None
 ) -> None:
     """Write to `path`, all or nothing, or as CSV to stdout. `names` serve if there is no batch."""
+    if path and codec(path) not in (None, "gzip"):
+        raise OptionError(
+            f"Rows are not written as {path.suffix}. End the name in .gz or .parquet."
+        )
     # Most faults show in the first batch, and then nothing should have been written.
     first = next(batches, None) or pa.record_batch([pa.array([], pa.float64())] * len(names), names)
     rows = itertools.chain([first], batches)
@@ -99,7 +104,7 @@ def write_scores(
             for batch in rows:
                 writer.write_batch(batch.cast(first.schema))
             return
-        if is_gzip(path):
+        if codec(path):
             stream = stack.enter_context(gzip.GzipFile("", "wb", 6, stream, mtime=0))
         text = io.TextIOWrapper(stream, encoding="utf-8", newline="")
         stack.callback(text.detach)

@@ -104,7 +104,7 @@ def _quality(retriever: Retriever, dataset: SequenceDataset) -> dict[str, float]
     needed = 1 if own.ndcg.mean() > _CLEARLY * popular.ndcg.mean() else 2
     if _standard_errors(own.ndcg - popular.ndcg) <= needed:
         _log.warning(
-            "This model does no better than recommending the most popular items: validation "
+            "This model may be no better than recommending the most popular items: validation "
             "NDCG@10 is %.4f against their %.4f. It needs more events for each user and item.",
             own.ndcg.mean(),
             popular.ndcg.mean(),

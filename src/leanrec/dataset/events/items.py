@@ -102,6 +102,16 @@ def read_items(
     return chunk[item], columns
 
 
+def warn_of_unlisted(in_log: np.ndarray, in_table: np.ndarray) -> None:
+    """Given the keys of each one's items."""
+    if (share := np.isin(in_log, in_table, invert=True).mean()) > 0.5:
+        _log.warning(
+            "%.0f%% of the log's items are not in --items, and so have no features. Check that "
+            "both write their IDs in the same way.",
+            100 * share,
+        )
+
+
 class Tags(NamedTuple):
     """As a `Catalogue` holds them."""
 

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from leanrec.dataset.events.blocks import Blocks
 from leanrec.dataset.events.cells import EventCells, check_ids, chunks_of, is_whole
-from leanrec.dataset.events.items import ItemColumn, Tags, read_items, tags_of
+from leanrec.dataset.events.items import ItemColumn, Tags, read_items, tags_of, warn_of_unlisted
 from leanrec.dataset.events.sorting import Sorter
 from leanrec.dataset.infer import roles
 from leanrec.dataset.infer.amounts import LabelCounts
@@ -266,6 +266,8 @@ def read_log(
 
     ids = _listed(old.schema.columns[ITEM], listed, old.ids)
     numbers = _Numbers(old, ids)
+    if options.items is not None and not earlier:
+        warn_of_unlisted(*(_keys(old.schema.columns[ITEM], part) for part in listed))
     most = allowance.events if copies == 1 else math.inf
     sorter = Sorter(allowance, most, by_position=earlier is not None and not earlier.has_clock)
     _add_learned(sorter, old.blocks)

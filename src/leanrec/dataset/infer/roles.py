@@ -16,6 +16,7 @@ from leanrec.errors import DataError
 from leanrec.features import cells as reading
 from leanrec.features import durations, epochs, ids, names, times
 from leanrec.features.schema import Column, Role
+from leanrec.io import jsonlines
 from leanrec.kernels.ids.hashing import MISSING
 from leanrec.options import DataOptions
 
@@ -88,6 +89,12 @@ def _role(column: Scanned, label_counts: LabelCounts, decimal: reading.Decimal |
     if np.any(finite != np.floor(finite)):
         return "categorical" if names.words(column.name)[-1] in names.ID_WORDS else "numeric"
     return "numeric" if is_quantity(column.name, values, label_counts) else "categorical"
+
+
+def holds_objects(column: Scanned) -> bool:
+    """Whether the cells are JSON objects, as nested ones in JSON Lines come."""
+    firsts = column.cells[:20].to_pylist()
+    return sum(map(jsonlines.looks_like, map(str, firsts))) > len(firsts) / 2
 
 
 def integer_valued(column: Scanned) -> bool:

@@ -174,6 +174,12 @@ def _features(
                 continue
             if name not in vouched:
                 answers.check(column, feature, label_counts)
+            if not given and roles.holds_objects(column):
+                _log.warning(
+                    "Column %r holds JSON objects, and each whole one is read as an ID. Give "
+                    "their keys as columns of their own, or leave it out with --ignore.",
+                    name,
+                )
         described.append(feature)
     if not described:
         raise DataError("No column is left to learn from. A log needs features beside its label.")

@@ -20,4 +20,5 @@ def on_files(files: Any, config: Any) -> None:
 
 
 def on_page_markdown(markdown: str, **_: Any) -> str:
+    markdown = markdown.replace("](CHANGELOG.md", "](changelog.md")
     return markdown.replace("](docs/", "](").replace("](../examples/", "](examples/")

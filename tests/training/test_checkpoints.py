@@ -64,7 +64,7 @@ def test_a_run_stopped_again_and_again_gives_the_same_file(quick, log, steps, tm
     assert stops >= 2 and steps.taken <= whole + 16 * stops
     steps.left = 0
     assert quick(log[:3000], **options, checkpoint=tmp_path / "state")._data == wanted
-    assert [path.name for path in (tmp_path / "state").glob("*.npz")] == ["run.npz"]
+    assert {path.name for path in (tmp_path / "state").glob("*.npz")} <= {"run.npz", "split.npz"}
 
 
 def test_other_rows_other_options_and_a_second_run_are_refused(quick, log, tmp_path):

@@ -144,7 +144,7 @@ def test_rounding_from_a_sample_does_as_little_damage(budget, monkeypatch):
         return weights @ np.square(rows - values).sum(1)
 
     whole = damage()
-    monkeypatch.setattr(paged_allocation, "_SAMPLED_ROWS", 3000)
+    monkeypatch.setattr(paged_allocation, "SAMPLED_ROWS", 3000)
     monkeypatch.setattr(paging, "_LEAST_BYTES", 500)
     monkeypatch.setattr(paging, "_BLOCK_BYTES", 50_000)
     with paging.scope():

@@ -24,7 +24,6 @@ from leanrec.ops import bags, hardware, project, sums
 from leanrec.storage.keyindex import KeyIndex
 from leanrec.training.fused import head
 from leanrec.training.fused.head import FusedHeadStep
-from leanrec.training.fused.table import FusedTableStep
 from leanrec.training.trainer import Trainer
 from leanrec.training.warm_start import Anchored
 
@@ -148,7 +147,7 @@ def test_a_subclass_keeps_its_own_look_up():
 
 @pytest.mark.parametrize(("model", "dim"), MODELS)
 def test_so_is_the_step_of_the_head_alone(monkeypatch, model, dim):
-    monkeypatch.setattr(FusedTableStep, "of", lambda *_: None)
+    monkeypatch.setattr("leanrec.training.trainer._fused_table_step", lambda *_: None)
     assert_close(*both(monkeypatch, network_of(model, dim)), atol=1e-4, rtol=1e-4)
 
 

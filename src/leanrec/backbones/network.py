@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from leanrec.backbones.backbone import Backbone
 from leanrec.backbones.fields import Fields, arrange
 from leanrec.dataset.vocab.vocabulary import Vocabulary
+from leanrec.distributed.group import SINGLE
+from leanrec.distributed.sharding import ShardIndex, world_of
 from leanrec.features.examples import Batch, Examples
 from leanrec.host import paging
 from leanrec.host.torch_defaults import usual_defaults
@@ -73,6 +75,8 @@ class Network(nn.Module):
 
     def ids_of(self, vocabulary: Vocabulary) -> np.ndarray:
         """What it takes for each of the vocabulary's codes: rows if it can, and otherwise keys."""
+        if isinstance(self.index, ShardIndex):
+            return self.index.ids(vocabulary.keys, vocabulary.starts)
         if self.index and not self.keyed:
             return vocabulary.rows(self.index).astype(np.int32)
         return vocabulary.keys
@@ -121,7 +125,12 @@ class Network(nn.Module):
     def raw(self, examples: Examples) -> np.ndarray:
         """float32 raw outputs, never computed in a lower precision."""
         paging.release()  # before and after, since the rows may read all of a paged table
+        parts = []
         with usual_defaults(), torch.no_grad():
-            parts = [self(batch).cpu().numpy() for batch in examples.batches(_BATCH)]
+            for batch in (world_of(self.index) or SINGLE).in_step(examples.batches(_BATCH)):
+                if batch is None:  # other ranks still need this one's rows
+                    self.embedder(empty(0, dtype=torch.int64), None)
+                else:
+                    parts.append(self(batch).cpu().numpy())
         paging.release()
         return np.concatenate(parts) if parts else empty(0, len(self.head.bias)).squeeze(1).numpy()

@@ -185,7 +185,7 @@ class Search:
             if not 0 <= at < len(ladder):
                 break
             dim, hidden = ladder[at]
-            if Allowance.of(self._given.memory).holds(len(self._dataset.vocabulary.keys), dim + 1):
+            if Allowance.of(self._given.memory).holds(self._dataset.most_codes, dim + 1):
                 best = self._better(best, cheaper=step > 0, dim=dim or None, hidden=hidden or None)
             if best.number == before:
                 break

@@ -10,7 +10,9 @@ import numpy as np
 from leanrec.dataset import bases
 from leanrec.dataset.bases import KeyBasis
 from leanrec.dataset.joins.reading import Joined
+from leanrec.dataset.labelled.split import Split
 from leanrec.dataset.shards import Shards
+from leanrec.dataset.vocab import sharding
 from leanrec.dataset.vocab.vocabulary import Vocabulary
 from leanrec.distributed.group import SINGLE, ProcessGroup
 from leanrec.features.catalogue import ITEM, Catalogue
@@ -46,7 +48,10 @@ class HeldOut(NamedTuple):
 
 @dataclass(frozen=True)
 class Dataset:
-    """The examples' IDs are codes of the vocabulary. All but `train` is the same on every rank."""
+    """The examples' IDs are codes of the vocabulary. All but `train` is the same on every rank.
+
+    If it is `sharded`, the vocabulary is not, and so neither are the codes of the validation rows.
+    """
 
     schema: Schema
     vocabulary: Vocabulary
@@ -72,10 +77,32 @@ class Dataset:
     """These two are what the model keeps of those, once that has been chosen."""
     plain_numbers: bool = False
     """Whether buckets share no vectors."""
+    sharded: bool = False
+    """Whether the ranks shard the vocabulary, as `vocab.sharding` describes, and so the table."""
+    split: Split | None = None
+    """What a checkpoint must keep for another number of ranks to read the same dataset."""
 
     @cached_property
     def objective(self) -> Objective:
         return objective_of(self.schema)
+
+    @cached_property
+    def owned(self) -> Vocabulary:
+        """The keys whose rows this rank holds."""
+        if not self.sharded:
+            return self.vocabulary
+        return self.vocabulary.where(sharding.is_owned(self.vocabulary, self.world))
+
+    @cached_property
+    def most_codes(self) -> int:
+        """The size of the largest vocabulary that any rank holds."""
+        return max(self.world.gather(len(self.vocabulary.keys)))
+
+    def summed(self, counts: np.ndarray) -> np.ndarray:
+        """From this rank's count for each code, to that of all the ranks."""
+        if self.sharded:
+            return sharding.summed(self.vocabulary, counts, self.world)
+        return self.world.all_reduce(counts)
 
     def _bucket_basis(self, column: Column, rows: Examples, columns: int) -> KeyBasis | None:
         keys = self.vocabulary.keys[rows.field(self.schema.field_of(column.name))]

@@ -1,1 +1,1 @@
-"""The processes that train one model together."""
+"""The processes that train one model together, and rows that are sharded over them."""

@@ -1,9 +1,9 @@
 """The processes that train one model together. Most runs have one."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -16,12 +16,14 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class ProcessGroup:
     """Every rank must make the same calls in the same order."""
 
     rank: int = 0
     size: int = 1
+    sent: int = field(default=0, repr=False)
+    """The bytes that this rank has given to `all_to_all` and `start_all_reduce`."""
 
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, in the order of the ranks."""
@@ -35,11 +37,44 @@ class ProcessGroup:
 
     def broadcast(self, value: T) -> T:
         """Rank 0's `value`."""
-        return self.gather(value if self.rank == 0 else None)[0]  # type: ignore[return-value]
+        if self.size == 1:
+            return value
+        import torch.distributed
+
+        values = [value]
+        torch.distributed.broadcast_object_list(values, 0)
+        return values[0]
 
     def all_reduce(self, values: np.ndarray) -> np.ndarray:
         """The sum of every rank's `values`."""
         return np.sum(self.gather(values), 0) if self.size > 1 else values
+
+    def start_all_reduce(self, values: np.ndarray) -> Callable[[], object]:
+        """Start to replace `values` by their sum over the ranks. Call the result to wait for it."""
+        import torch.distributed
+
+        self.sent += values.nbytes
+        return torch.distributed.all_reduce(torch.from_numpy(values), async_op=True).wait
+
+    def all_to_all(self, values: np.ndarray, sent: np.ndarray, received: np.ndarray) -> np.ndarray:
+        """Give each rank `k` the next `sent[k]` of the `values`, and take `received[k]` from it."""
+        if self.size == 1:
+            return values
+        import torch.distributed
+
+        values = np.ascontiguousarray(values)
+        out = np.empty((received.sum(), *values.shape[1:]), values.dtype)
+        self.sent += values[sent[self.rank] :].nbytes
+        torch.distributed.all_to_all_single(
+            torch.from_numpy(out), torch.from_numpy(values), received.tolist(), sent.tolist()
+        )
+        return out
+
+    def in_step(self, items: Iterable[T]) -> Iterator[T | None]:
+        """The items, and then None for as long as another rank has more."""
+        items = iter(items)
+        while any(self.gather((item := next(items, None)) is not None)):
+            yield item
 
 
 SINGLE = ProcessGroup()

@@ -126,6 +126,12 @@ def release() -> None:
         trim(0)
 
 
+def release_one(array: Any) -> None:
+    """Give back the memory of one array, if it is paged."""
+    if (mapping := _mapping_of(array)) is not None:
+        mapping.release()
+
+
 def blocks(*arrays: Any) -> Iterator[Any]:
     """Indexes that cover arrays or tensors of one length. After each, paged ones are released.
 

@@ -59,6 +59,10 @@ class Share:
     group: Group
     damage: float
 
+    def keys(self, table: Table) -> np.ndarray:
+        """Those of the kept rows, but for the unseen row."""
+        return table.keys[self.kept[1:] - 1]
+
     def coordinates(self, order: np.ndarray) -> np.ndarray:
         """Those of the kept rows, in this order."""
         return self.group.coordinates[order]

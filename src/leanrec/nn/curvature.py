@@ -1,15 +1,19 @@
 """How much each row of a trained table matters to the loss, and in which directions."""
 
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from leanrec.distributed.group import ProcessGroup
 from leanrec.host import paging
+from leanrec.nn import sharded_allocation
 from leanrec.nn.allocation import Table
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.method import Site, TrainerHooks
+from leanrec.nn.paged_allocation import SAMPLED_ROWS
 
 _LEANING = 8  # occurrences' worth of trust in what a row's count suggests
 
@@ -35,6 +39,23 @@ def table(
     metric = products + np.eye(width) * (1e-3 * products.trace() / width + 1e-30)
     metric *= width / metric.trace()
     return Table(values, weights.astype(np.float32), metric.astype(np.float32), keys, lossy)
+
+
+def _table_of(by_row: list[np.ndarray], products: np.ndarray, lossy: bool) -> Table:
+    values, measured, counts, share, keys = by_row
+    return table(values, measured, counts, share, products, keys[1:], lossy)
+
+
+def _sharded_table(
+    by_row: list[np.ndarray], products: np.ndarray, lossy: bool, world: ProcessGroup
+) -> Table:
+    """A vocabulary is gathered if it is no larger than its sample would be."""
+    if sum(world.gather(len(by_row[0]))) > SAMPLED_ROWS:
+        return sharded_allocation.of_shard(_table_of(by_row, products, lossy), world)
+    whole = [
+        sharded_allocation.joined(list(one)) for one in zip(*world.gather(by_row), strict=True)
+    ]
+    return sharded_allocation.of_whole(_table_of(whole, products, lossy), world)
 
 
 def measure(
@@ -70,10 +91,12 @@ def measure(
     del places
     paging.release()
     values = embedder.layer.get_parameter("table.weight").detach().cpu().numpy()
-    measured = hooks.world.all_reduce(weights.numpy())
+    shards = embedder.world  # a shard's gradients are already those of every rank
+    measured = weights.numpy() if shards else hooks.world.all_reduce(weights.numpy())
     products = hooks.world.all_reduce(metrics.numpy())
+    table_of = partial(_sharded_table, world=shards) if shards else _table_of
     tables = [
-        table(values[a:b], measured[a:b], counts[a:b], share[a:b], product, keys[a + 1 : b], hashed)
+        table_of([one[a:b] for one in (values, measured, counts, share, keys)], product, hashed)
         for (a, b), product, hashed in zip(
             pairwise(index.starts), products, vocabulary.hashed, strict=True
         )

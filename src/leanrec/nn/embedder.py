@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from leanrec.distributed.group import ProcessGroup
+from leanrec.distributed.sharding import ShardLookup, world_of
 from leanrec.errors import ModelFileError
 from leanrec.host.torch_internals import hide_children
 from leanrec.kernels.ids.find import describe
@@ -14,6 +16,7 @@ from leanrec.modelfile.contents import StoredEmbedder
 from leanrec.nn.layer import Ids, Layer
 from leanrec.nn.quantized import Quantized, as_array, load_weights, shapes_of
 from leanrec.nn.rows import Rows
+from leanrec.ops.sharded import returned
 from leanrec.storage import section
 from leanrec.storage.keyindex import KeyIndex
 from leanrec.storage.packed import Bits, UniformRows
@@ -61,6 +64,11 @@ class Embedder(nn.Module):
         """How many vocabularies it serves, and with how many floats."""
         return len(self.index.starts) - 1, self.layer.embedding_dim
 
+    @property
+    def world(self) -> ProcessGroup | None:
+        """The ranks, if its layer is one of their shards. All must then look up IDs together."""
+        return world_of(self.index)
+
     def has_row(self, keys: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """Which keys have a row of their own."""
         return self.index.find(keys, starts) != np.repeat(self.index.starts[:-1], np.diff(starts))
@@ -81,7 +89,11 @@ class Embedder(nn.Module):
         A layer that takes no side features has them added to its vectors. `found` are the keys'
         rows if the caller has them, in which 0 may stand for any unseen row.
         """
+        lookup = None
         if starts is None:
+            if world := self.world:
+                lookup = ShardLookup(world, ids.numpy())
+                ids = torch.from_numpy(lookup.rows)
             rows = ids
             known = None
         else:
@@ -93,6 +105,7 @@ class Embedder(nn.Module):
         vectors = self.layer.lookup(asked).float()
         if self.tap is not None:
             self.tap.append((asked, vectors := vectors.detach().requires_grad_()))
+        vectors = returned(vectors, lookup) if lookup else vectors
         return vectors if side is None or self.layer.side_dim else vectors + side
 
     def _tree(self, tables: Tree, weights: Tree) -> Tree:

@@ -54,6 +54,10 @@ class Site:
         """How many IDs occur often enough for a row of their own."""
         return int(np.sum(self.dictionary.frequent(self.min_count)))
 
+    def whole(self, count: int) -> "Site":
+        """A site that has all of the `count` most frequent of those, which a shard's has not."""
+        return self
+
     def index(self, count: int) -> KeyIndex:
         """An index of the `count` most frequent of those, to be saved."""
         mask = np.zeros(len(self.dictionary.keys), bool)
@@ -109,7 +113,7 @@ class TrainerHooks(Protocol):
         """The share of the training examples that `grads` passes over, on all the ranks."""
 
     def own_counts(self) -> np.ndarray | None:
-        """In an update, how often each code occurs in the new rows, without the old ones."""
+        """In an update, how often each of the site's codes occurs in the new rows alone."""
 
     @property
     def total_loss(self) -> float:

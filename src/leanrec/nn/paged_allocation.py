@@ -10,17 +10,17 @@ import numpy as np
 
 from leanrec.host import paging
 from leanrec.nn import allocation
-from leanrec.nn.allocation import Rule, Share, Table
+from leanrec.nn.allocation import Choice, Rule, Share, Table
 
-_SAMPLED_ROWS = 30_000
+SAMPLED_ROWS = 30_000
 
 
-def _sample(table: Table) -> Table:
+def sample(table: Table, size: int) -> Table:
     """The same rows at every price. Heavier ones are likelier, and the unseen row is certain."""
-    if len(table.values) <= _SAMPLED_ROWS:
+    if len(table.values) <= size:
         return table
     soft = np.sqrt(table.weights)
-    chances = _SAMPLED_ROWS / 2 * (soft / soft.sum() + table.weights / table.weights.sum())
+    chances = size / 2 * (soft / soft.sum() + table.weights / table.weights.sum())
     chances[0] = 1
     rows = np.flatnonzero(np.random.default_rng(0).random(len(chances), np.float32) < chances)
     return replace(
@@ -33,11 +33,13 @@ def _sample(table: Table) -> Table:
 
 
 @dataclass
-class _PagedShare(Share):
+class Placed(Share):
     """Its group has the coordinates of the unseen row only. The others are made when asked for."""
 
     table: Table
     rule: Rule
+    bits: float
+    """About what the kept rows and their keys take."""
 
     def coordinates(self, order: np.ndarray) -> np.ndarray:
         values = self.table.values
@@ -49,13 +51,13 @@ class _PagedShare(Share):
         return out
 
 
-def share(table: Table, price: float) -> Share:
-    """The vocabulary's best use of bits, as near as a sample shows it."""
-    _, designed, rule = allocation.choose(_sample(table), price)
+def place(table: Table, choice: Choice, price: float) -> Placed:
+    """Put each row in its cheapest tier of the `choice`, or drop it."""
+    _, designed, rule = choice
     group = designed.group
     tiers = np.full(len(table.values), -1, np.int8)
     tiers[0] = group.tiers[0]
-    damage = 0.0
+    damage = bits = 0.0
     for block in paging.blocks(table.values[1:]):
         values = table.values[1:][block]
         weights = table.weights[1:][block]
@@ -71,6 +73,12 @@ def share(table: Table, price: float) -> Share:
         tiers[1:][block][rows[stays]] = best
         harms[rows[stays]] = errors[best, stays]
         damage += float(harms.sum())
+        bits += float(rule.tier_bits[best].sum() + key_bits[rows[stays]].sum())
     kept = np.flatnonzero(tiers >= 0).astype(np.int32)
     group = replace(group, coordinates=group.coordinates[:1].copy(), tiers=tiers[kept])
-    return _PagedShare(kept, group, damage, table, rule)
+    return Placed(kept, group, damage, table, rule, bits)
+
+
+def share(table: Table, price: float) -> Share:
+    """The vocabulary's best use of bits, as near as a sample shows it."""
+    return place(table, allocation.choose(sample(table, SAMPLED_ROWS), price), price)

@@ -100,10 +100,21 @@ def read(data: Any, options: TrainOptions, world: ProcessGroup = SINGLE, **how: 
     return dataset
 
 
-def _may_page(options: TrainOptions, run: Run, world: ProcessGroup) -> bool:
-    """Other methods hold more than one table, and ranks pass whole tables to each other."""
-    is_local = world.size == 1 and run.device.type == "cpu"
-    return is_local and not options.columns and type(methods(options)[0]) in (Table, Adaptive)
+def _holding(
+    options: TrainOptions, run: Run, world: ProcessGroup, checkpoint: Checkpoint
+) -> dict[str, Any]:
+    """How `Reading` may hold the IDs. Only one table with a row for each is paged or sharded."""
+    has_one_table = not options.columns and type(methods(options)[0]) in (Table, Adaptive)
+    tries_residual = options.history and (options.embedding, options.model) == ("auto", "auto")
+    may_shard = has_one_table and not (tries_residual or options.user or options.item)
+    on_cpu = run.device.type == "cpu"
+    sharded = may_shard and on_cpu and world.size > 1
+    return {
+        "may_page": sharded or (has_one_table and on_cpu and world.size == 1),
+        "sharded": sharded,
+        "keeps_split": may_shard and options.checkpoint is not None,
+        "split": checkpoint.split() if may_shard else None,
+    }
 
 
 def _read_log(
@@ -156,10 +167,10 @@ def _warm_start(
     assert saved.prior
     dataset = saved.dataset
     schema = dataset.schema.changed(counters=())
-    return WarmStart(
+    warm_start = WarmStart(
         options.model_copy(update={"crossed": (), "drop": (), "fold": None, "optimism": (0, 0)}),
         schema,
-        dataset.vocabulary.select(range(len(schema.vocabularies))),
+        dataset.owned.select(range(len(schema.vocabularies))),
         [own.array() for own in variants.counts(dataset, options, counts).values()],
         dataset.rows,
         max(horizon, dataset.rows),
@@ -169,6 +180,7 @@ def _warm_start(
             for one, join in zip(dataset.joins, schema.joins or (), strict=True)
         ],
     )
+    return warm_start.collected(dataset.world) if dataset.sharded else warm_start
 
 
 @contextmanager
@@ -194,9 +206,8 @@ def build(data: Any, options: TrainOptions) -> Built:
         if _retrieves(options):
             log = _read_log(data, options, world)
         else:
-            plain_numbers = checkpoint.has_plain_numbers
-            may_page = _may_page(options, run, world)
-            log = read(data, options, world, plain_numbers=plain_numbers, may_page=may_page)
+            how = _holding(options, run, world, checkpoint)
+            log = read(data, options, world, plain_numbers=checkpoint.has_plain_numbers, **how)
         rows = log.source(world.size) if isinstance(log, EventLog) else log.source
         checkpoint.begin(rows)
         if done := checkpoint.result(rows):
@@ -209,6 +220,7 @@ def build(data: Any, options: TrainOptions) -> Built:
             model, options, kept = train_retriever(log, options, run, world)
             warm_start = kept if options.checkpoint else warm_start
         else:
+            checkpoint.keep(log.split)
             epochs = options.epochs  # those that a search chose say nothing of an update's
             saved, options = _best(log, options, run)
             model = saved.data
@@ -278,13 +290,15 @@ def rebuild(folder: Location, data: Any, changes: dict[str, Any]) -> Built:
                 following = replace(following, options=options)
             checkpoint.finish(source, model, options, following)
             return Built(model, options)
+        how = _holding(options, run, world, checkpoint)
+        warm_start = warm_start.dealt(world, how["sharded"])
         earlier = Earlier(
             warm_start.schema, warm_start.vocabulary, warm_start.fade, warm_start.side_tables
         )
-        may_page = _may_page(options, run, world)
-        dataset = read(data, options, world, earlier=earlier, may_page=may_page)
+        dataset = read(data, options, world, earlier=earlier, **how)
         if built := _learned(checkpoint, dataset.source, options):
             return built
+        checkpoint.keep(dataset.split)
         rows = dataset.rows + (dataset.held_out.rows if dataset.held_out else 0)
         # The penalty on the summed loss stays as it was.
         l2 = float(f"{(options.l2 or 0) * warm_start.rows / rows:.4g}")

@@ -34,7 +34,8 @@ def _counted(dataset: Dataset, rows: Examples, field: int) -> tuple[np.ndarray, 
     schema = dataset.schema
     vocabulary = dataset.vocabulary
     vocab = schema.layout.vocabs[field]
-    if len(schema.vocabularies[vocab]) > 1 or schema.fields[field].name in dataset.folded:
+    is_shared = len(schema.vocabularies[vocab]) > 1
+    if is_shared or schema.fields[field].name in dataset.folded or dataset.sharded:
         codes = rows.field(field)
         codes = codes.items if isinstance(codes, Ragged) else codes
         codes, counts = np.unique(codes, return_counts=True)
@@ -79,9 +80,17 @@ def _warn_of_leaks(dataset: Dataset, variances: np.ndarray, raw: np.ndarray) -> 
 
 def profile_of(engine: FileEngine, dataset: Dataset, raw: np.ndarray | None) -> Profile:
     """Given the validation rows' `raw` outputs, it also names any column that looks like a leak."""
+    profile = dataset.world.broadcast(
+        None if dataset.world.rank else _profile(engine, dataset, raw)
+    )
+    assert profile
+    return profile
+
+
+def _profile(engine: FileEngine, dataset: Dataset, raw: np.ndarray | None) -> Profile:
     schema = dataset.schema
     fields = len(schema.fields)
-    rows = dataset.world.broadcast(_sample(dataset.train.load(0), _COUNTED_IDS // fields))
+    rows = _sample(dataset.train.load(0), _COUNTED_IDS // fields)
     counted = [_counted(dataset, rows, field) for field in range(fields)]
     pruned = np.zeros(fields)
     for at, (field, (keys, counts)) in enumerate(zip(schema.fields, counted, strict=True)):

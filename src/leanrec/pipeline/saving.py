@@ -54,8 +54,10 @@ class Saved:
 
 def _float32_bytes(dataset: Dataset, recipe: Recipe) -> int:
     """The file of the same network with a plain table."""
-    site = Site(dataset.vocabulary, recipe.width, recipe.min_count, None)
-    return serialize.fixed_bytes(dataset, recipe, 32) + Table().claim(site, site.ids)
+    site = Site(dataset.owned, recipe.width, recipe.min_count, None)
+    table = Table().claim(site, site.ids)
+    table = sum(dataset.world.gather(table)) if dataset.sharded else table
+    return serialize.fixed_bytes(dataset, recipe, 32) + table
 
 
 def _scored(valid: Examples, ids: np.ndarray, raw: Callable[[Examples], np.ndarray]) -> np.ndarray:
@@ -124,7 +126,7 @@ def save(fit: Fit, found: Plan, options: TrainOptions, before: Saved | None = No
 def resumes(dataset: Dataset, options: TrainOptions) -> bool:
     """Whether held-out rows are learned as an update is. That has two tables in memory."""
     most = Allowance.of(options.memory).paged_ids((options.dim or USUAL_DIM) + 1, tables=2)
-    has_room = not paging.is_on() or len(dataset.vocabulary.keys) <= most
+    has_room = not paging.is_on() or dataset.most_codes <= most
     return dataset.held_out is not None and dataset.rows >= LONG_LOG and has_room
 
 

@@ -81,6 +81,11 @@ class Average:
         named = {f"{k}{at}": one for k, part in lists.items() for at, one in enumerate(part)}
         return named | {"count": torch.tensor(self._count)}
 
+    def names_of(self, weight: Tensor) -> list[str]:
+        """Which entries of the `state` are copies of one of the network's weights."""
+        at = next(at for at, live in enumerate(self._live) if live is weight)
+        return [f"mean{at}", f"best{at}"] if self._best else [f"mean{at}"]
+
     def restore(self, state: dict[str, Tensor]) -> None:
         for at, mean in enumerate(self._mean):
             paging.copy_into(mean, state[f"mean{at}"])

@@ -14,9 +14,11 @@ from leanrec.backbones.network import Head
 from leanrec.dataset.dataset import Dataset
 from leanrec.nn import Stage
 from leanrec.nn.mixed import Mixed
+from leanrec.nn.sharded import gathered
 from leanrec.nn.side import Side
 from leanrec.training.ablation import ablations
 from leanrec.training.checkpoint.keys import stage_key
+from leanrec.training.checkpoint.shards import KeyedRows
 from leanrec.training.hooks import FitHooks
 from leanrec.training.loader import Loader
 from leanrec.training.recipe import Recipe
@@ -46,7 +48,7 @@ class Fit(StagedFit):
             for method, site in recipe.sites(dataset, budgets)
         ]
         self._choices = recipe.methods(dataset.schema)[1]
-        with self._seeded():
+        with self._seeded(*[0, rank] if (rank := dataset.world.rank) else []):  # shards differ
             self._parts = [Part(method, site, method.build(site)) for method, site in sites]
             head = recipe.head(dataset.schema)
             side = None
@@ -99,23 +101,35 @@ class Fit(StagedFit):
         shared = self._stage == 1 and stage.kind != "search"  # serves any budget that it suits
         shared &= all(part.method.shares_first_fit for part in self._parts)
         dataset = self.dataset
-        return stage_key(
+        rows = self._rows
+        weights = self.network.parameters()
+        shapes = [rows.whole_shape if rows and w is rows.weight else w.shape for w in weights]
+        key = stage_key(
             self.recipe,
             self.run.seed,
             self._stage,
-            shapes=[weight.shape for weight in self.network.parameters()] if shared else None,
+            shapes=shapes if shared else None,
             budgets=self._budgets,
             fields=dataset.schema.fields,
             rows=dataset.rows,
             counter_bytes=len(dataset.counters.encoded) if dataset.counters else None,
             pull=self.run.pull if self.run.earlier else None,
         )
+        # How a table is rounded depends on which rank has which rows.
+        ranks = dataset.world.size
+        return f"ranks {ranks} {key}" if dataset.split and ranks > 1 and not shared else key
+
+    def _agree(self, first: bool) -> None:
+        if first or not self.dataset.sharded:  # shards are rounded to one table on every rank
+            super()._agree(first)
 
     def _begin(self) -> None:
+        _, site, embedder = self._parts[0]
         if self.run.earlier:
-            _, site, embedder = self._parts[0]
             linear = self.recipe.width > self.recipe.dim
             self.run.earlier.anchor(embedder, site, self._penalty, linear, self.run.pull)
+        if self.dataset.sharded or self.dataset.split:
+            self._rows = KeyedRows(embedder, site)
 
     def _task(self, first: bool) -> tuple[Loader, Recipe]:
         dataset, targets = self.soft_labels or (self.dataset, None)
@@ -153,5 +167,5 @@ class Fit(StagedFit):
         while self.advance():
             pass
         network = self.network.eval().cpu()
-        frozen = [part.method.freeze(part.embedder) for part in self._parts]
+        frozen = [method.freeze(gathered(embedder, site)) for method, site, embedder in self._parts]
         return Network(Mixed.of(frozen, self._choices), network.head, network.side).eval()

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from leanrec.dataset.vocab.sharding import is_owned
 from leanrec.host import paging
 from leanrec.nn import Embedder, Ids
 from leanrec.progress import progress
@@ -79,7 +80,10 @@ class FitHooks(StagedHooks):
         loader = self._sample()
         objective = self._dataset.objective
         targets = []
-        for part in map(loader.to_score, loader.dataset.train):
+        for part in self.world.in_step(map(loader.to_score, loader.dataset.train)):
+            if part is None:  # other ranks may still need this one's rows
+                self._fit.network.raw(loader.valid.slice(0, 0))
+                continue
             means = objective.means(self._fit.network.raw(part)).astype(np.float32)
             means[np.isnan(objective.targets(part.labels))] = np.nan
             targets.append(means)
@@ -98,12 +102,16 @@ class FitHooks(StagedHooks):
         counts = np.zeros(len(self._dataset.vocabulary.keys))
         for examples in self._dataset.train:
             examples.count_ids(counts)
-        return self.world.all_reduce(counts)
+        counts = self._dataset.summed(counts)
+        sharded = self._dataset.sharded
+        return counts[is_owned(self._dataset.vocabulary, self.world)] if sharded else counts
 
     def grads(self, embedder: Embedder) -> Iterator[tuple[Ids, Tensor]]:
         loader = self._sample()
         objective = self._dataset.objective
         size = int(np.clip(loader.dataset.rows // 200, 16, 4096))
+        rank = self.world.rank  # a row's owner adds up the ranks' gradients, so their signs differ
+        random = np.random.default_rng([*self._fit.seed, 4, rank]) if rank else self._fit.random
         with progress("Measuring", len(loader.dataset.train)) as advance:
             paging.release()  # the batches will read all of the table
             for batch in loader.batches(size, loader.steps_per_epoch(size)):
@@ -112,7 +120,7 @@ class FitHooks(StagedHooks):
                 ((ids, vectors),) = embedder.tap
                 embedder.tap = None
                 # With a random sign for each example, the cross terms of a row's gradient cancel.
-                signs = self._fit.random.choice(np.array([-1, 1], np.float32), raw.shape)
+                signs = random.choice(np.array([-1, 1], np.float32), raw.shape)
                 signs[np.isnan(objective.targets(batch.labels))] = 0
                 if batch.weights is not None:
                     signs *= objective.shaped(np.sqrt(batch.weights)[:, None])

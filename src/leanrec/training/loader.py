@@ -10,6 +10,7 @@ import numpy as np
 from leanrec.backbones import Network
 from leanrec.dataset.dataset import Dataset
 from leanrec.dataset.vocab.vocabulary import RARE
+from leanrec.distributed.sharding import ShardIndex
 from leanrec.features.examples import Batch, Codes, Examples
 from leanrec.host import paging
 from leanrec.kernels.data.batches import shuffled
@@ -60,7 +61,7 @@ class Loader:
         self._rare = None
         if index:
             rows = vocabulary.rows(index) if network.keyed else self._ids
-            unseen = index.starts[:-1]
+            unseen = index.unseen if isinstance(index, ShardIndex) else index.starts[:-1]
             own = rows != np.repeat(unseen, vocabulary.sizes)
         else:
             own = network.embedder.has_row(keys, starts)

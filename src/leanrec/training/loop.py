@@ -119,6 +119,11 @@ class Loop:
         notes = {"done": self.done, "losses": self._losses, "stage": self._stage.notes}
         return {**under("trainer", self.trainer.state()), **average, "notes": notes}
 
+    def names_of(self, weight: torch.Tensor) -> list[str]:
+        """The entries of the `state` that have a part for each row of a table."""
+        copies = self._average.names_of(weight) if self._average else []
+        return [f"trainer/{self.trainer.name_of(weight)}", *(f"average/{one}" for one in copies)]
+
     def restore(self, state: State) -> None:
         self.trainer.restore(within("trainer", state))
         if self._average:
@@ -177,6 +182,7 @@ class Loop:
         total = self._fixed_steps or max(self._loader.most_rounds * per_round, 3 * per_epoch)
         # A snapshot reads every weight, so a large table gets fewer of them.
         floats = sum(weight.numel() for weight in self._network.parameters())
+        floats = max(self._loader.world.gather(floats))
         per_step = recipe.batch_size * self._loader.ids_per_row * max(recipe.width, 8)
         between = max(min(per_round, total) // _SNAPSHOTS, min(8 * floats // per_step, total // 4))
         return total, self._fixed_steps or per_round, max(between, 1)

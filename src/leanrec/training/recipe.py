@@ -12,6 +12,7 @@ from leanrec.features.schema import Schema
 from leanrec.modelfile.encoder import RETRIEVER
 from leanrec.modelfile.recipe import StoredRecipe
 from leanrec.nn.method import Method, Site, parse_method
+from leanrec.nn.sharded import ShardSite
 from leanrec.objectives import objective_of
 
 
@@ -31,7 +32,7 @@ class Recipe(StoredRecipe):
         """Each method, with what it is to embed in its share of the bytes."""
         methods, choices = self.methods(dataset.schema)
         layout = dataset.schema.layout
-        vocabulary = dataset.vocabulary
+        vocabulary = dataset.owned
         sites = []
         has_side = dataset.catalogue is not None and dataset.catalogue.features is not None
         for at, method in enumerate(map(parse_method, methods)):
@@ -45,6 +46,8 @@ class Recipe(StoredRecipe):
                     histories.append(Ragged(items + shift, offsets))
             budget = None if budgets is None else budgets[at]
             site = Site(own, self.width, self.min_count, budget, histories, self.width * has_side)
+            if dataset.sharded:
+                site = ShardSite(**vars(site), world=dataset.world)
             if method.takes_bases:
                 bases = {at: dataset.bases[v] for at, v in enumerate(vocabs) if v in dataset.bases}
                 site = replace(site, bases=bases)

@@ -16,6 +16,7 @@ from leanrec.distributed.group import ProcessGroup
 from leanrec.errors import OptionError
 from leanrec.host import paging
 from leanrec.nn import Embedder, Method, Site, Stage
+from leanrec.training.checkpoint.shards import TABLE, KeyedRows
 from leanrec.training.checkpoint.stages import StageCache, State, under, within
 from leanrec.training.loop import Loop, Task
 from leanrec.training.recipe import Recipe
@@ -100,6 +101,8 @@ class StagedFit:
         self._budgets = budgets
         self._stage = 0
         self._fitted = False
+        self._rows: KeyedRows | None = None
+        """Those of the present stage's table, if it is sharded or may be when it is resumed."""
 
     def _hooks(self) -> Any:
         """The `TrainerHooks` that its methods get."""
@@ -112,6 +115,13 @@ class StagedFit:
     def _begin(self) -> None:
         """Set the weights from which the first whole fit starts."""
         raise NotImplementedError
+
+    def _agree(self, first: bool) -> None:
+        """Give every rank the weights of rank 0, as a graph of items comes from one's histories."""
+        own = self.network.state_dict()
+        if self._rows and self._rows.shards.size > 1:
+            del own[TABLE]
+        self.network.load_state_dict(self._world.broadcast(own), strict=False)
 
     def _task(self, first: bool) -> tuple[Task, Recipe]:
         """What the stage trains on, and at which rates. `first` marks the first whole fit."""
@@ -169,8 +179,8 @@ class StagedFit:
             self._begin()
         network = self.network.to(self.run.device).train()
         key = self._key(stage)
-        if self._world.size > 1:  # a graph of items comes from one rank's histories
-            network.load_state_dict(self._world.broadcast(network.state_dict()))
+        if self._world.size > 1:
+            self._agree(first)
         task, recipe = self._task(first)
         state = self._recalled(stage, key, bar)
         if state:
@@ -183,34 +193,51 @@ class StagedFit:
             self.was_gaining = state["notes"].get("was_gaining", False)
         if math.isinf(self.loss):
             raise OptionError(f"Training diverged with --lr {self.recipe.lr:g}. Give a lower one.")
+        self._rows = None
         self._end(first, torch.as_tensor(state["evidence"]))
 
     def _recalled(self, stage: Stage, key: str, bar: float) -> State | None:
         """What the stage cache holds of the stage, if it follows from the stages before."""
         if not self._replaying:
             return None
-        state = self._world.broadcast(self.run.stage_cache.load(key))
-        notes = state["notes"] if state else {}
+        stored = self.run.stage_cache.load(key) or {}
+        notes = self._world.broadcast(stored.get("notes", {}))
         lacks_length = stage.kind in _WHOLE_FITS and "loss" in notes and "epochs" not in notes
-        if lacks_length or notes.get("gave_up_at", math.inf) < bar:
-            state = None
+        is_of_use = notes and not lacks_length and notes.get("gave_up_at", math.inf) >= bar
+        state = self._own_part(stored) if is_of_use else None
         self._replaying = state is not None
         return state
+
+    def _own_part(self, stored: State) -> State | None:
+        """This rank's part of the state that rank 0 has read."""
+        rows = self._rows
+        if rows and rows.shards.size > 1:
+            return rows.dealt(stored)
+        return self._world.broadcast(rows.dealt(stored) if rows and stored else stored)
+
+    def _save(self, key: str, state: State, loop: Loop | None = None) -> None:
+        """Store the network with the state of an unfinished `loop`, or with the stage's result."""
+        start = time.monotonic()
+        state = under("network", self.network.state_dict()) | state
+        if rows := self._rows:
+            by_row = loop.names_of(rows.weight) if loop else ["evidence"]
+            state = rows.collected(state, [f"network/{TABLE}", *by_row])
+        self.run.stage_cache.save(key, state, start)
 
     def _loop(
         self, stage: Stage, task: Task, recipe: Recipe, bar: float, key: str, start: State | None
     ) -> State:
         """Run the stage from `start`, and give its result as the stage cache now has it."""
         stage_cache = self.run.stage_cache
-        network = self.network
+        keeps = self._world.broadcast(stage_cache.keeps)
 
         def pause(loop: Loop) -> None:
-            if stage_cache.due:
-                stage_cache.save(key, under("network", network.state_dict()) | loop.state())
+            if keeps and self._world.broadcast(stage_cache.due):
+                self._save(key, loop.state(), loop)
             self._reseed(3, self._world.rank, loop.done)
 
         epochs = self.run.epochs.get(stage.name)
-        loop = Loop(stage, network, task, recipe, bar, pause, epochs)
+        loop = Loop(stage, self.network, task, recipe, bar, pause, epochs)
         if start:
             loop.restore(start)
             start.clear()
@@ -223,5 +250,6 @@ class StagedFit:
             notes["epochs"] = loop.best_epochs
             notes["was_gaining"] = loop.best_epochs == loop.epochs
         state = {"evidence": loop.trainer.squares / max(loop.epochs, 1), "notes": notes}
-        stage_cache.save(key, under("network", network.state_dict()) | state)
+        if keeps:
+            self._save(key, state)
         return state

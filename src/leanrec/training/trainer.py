@@ -1,7 +1,7 @@
 """The training step."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,9 +9,10 @@ import torch
 from leanrec.backbones import Network
 from leanrec.backbones.retriever import RetrieverNetwork
 from leanrec.distributed.group import SINGLE, ProcessGroup
+from leanrec.distributed.sharding import ShardIndex
 from leanrec.features.examples import Batch
 from leanrec.kernels.compiler.workspace import Workspace
-from leanrec.nn import Layer, Rows
+from leanrec.nn import Embedder, Layer, Rows
 from leanrec.objectives import Objective
 from leanrec.ops import hardware
 from leanrec.ops.muon import Muon
@@ -20,6 +21,7 @@ from leanrec.ops.sums import summarise, summary_grad
 from leanrec.sizes import format_size
 from leanrec.training.exchange import Exchange, Touched
 from leanrec.training.fused.head import FusedHeadStep
+from leanrec.training.fused.sharded import ShardedTableStep
 from leanrec.training.fused.table import FusedTableStep
 from leanrec.training.optimiser import AdamW, RowAdagrad
 
@@ -41,6 +43,20 @@ def raw_grad(objective: Objective, batch: Batch, raw: torch.Tensor) -> torch.Ten
     return grad
 
 
+def _fused_table_step(
+    network: Network, tables: Mapping[Rows, RowAdagrad], world: ProcessGroup
+) -> FusedTableStep | None:
+    """For a network on the CPU that can take this path. No other rank may hold the same rows."""
+    embedder = network.embedder
+    if not isinstance(embedder, Embedder) or network.keyed:
+        return None
+    if not (fused_lookup := embedder.layer.fused_lookup()):
+        return None
+    if isinstance(embedder.index, ShardIndex):
+        return ShardedTableStep(network.layout, fused_lookup, tables, embedder.index)
+    return FusedTableStep(network.layout, fused_lookup, tables) if world.size == 1 else None
+
+
 class Trainer:
     """Steps a network against its objective's loss, or a retriever's own, summed over the batch.
 
@@ -58,7 +74,9 @@ class Trainer:
         self._network = network
         self._objective = objective
         self._device = network.device
-        self._ranks = world.size
+        self._world = world
+        self._steps = 0
+        self._sent = 0
         self._exchange = Exchange(world) if world.size > 1 else None
         tables = [module for module in network.modules() if isinstance(module, Rows)]
         eager = world.size == 1 and self._device.type == "cpu"
@@ -71,6 +89,9 @@ class Trainer:
         sparse: dict[torch.Tensor, RowAdagrad] = {t.weight: own for t, own in by_table.items()}
         dense = [w for w in network.parameters() if w.requires_grad and w not in sparse]
         self._sparse = sparse
+        embedder = network.embedder
+        shard = embedder.layer.table if isinstance(embedder, Embedder) and embedder.world else None
+        self._replicated = [own for table, own in by_table.items() if table is not shard]
         self._weights = dense
         matrices = {id(m.weight) for m in network.modules() if isinstance(m, torch.nn.Linear)}
         self._dense = [
@@ -88,16 +109,22 @@ class Trainer:
         self._table_step = None
         if isinstance(network, Network) and objective:
             self._head_step = FusedHeadStep.of(network.head, objective, network.dim, self._bfloat16)
-            if self._head_step and world.size == 1:
-                self._table_step = FusedTableStep.of(network, by_table)
+            if self._head_step:
+                self._table_step = _fused_table_step(network, by_table, world)
 
     def step(self, batch: Batch | SequenceBatch, lr_scale: float) -> None:
         """One step at `lr_scale` times the learning rates. Labels may be predictions."""
+        sent = self._world.sent
         for table in self._tables:
             table.lr_scale = lr_scale
         if self._head_step and self._table_step and isinstance(batch, Batch):
             summary = self._table_step.read(batch, self._network.dim, self._head_step.pairwise)
-            self._table_step.write(self._head_step.step(summary, batch))
+            grad_parts = self._head_step.step(summary, batch)
+            # The head's gradients travel while the table's are found, sent and applied.
+            wait = self._exchange.start(self._weights) if self._exchange else None
+            self._table_step.write(grad_parts)
+            if wait:
+                wait()
         else:
             # Inside the host's own autocast, a cache of cast weights would outlive the step.
             with torch.autocast(self._device.type, torch.bfloat16, self._bfloat16, False):
@@ -106,6 +133,8 @@ class Trainer:
         self._muon.step(lr_scale)  # it takes its matrices' gradients, so AdamW only decays them
         for group in self._dense:
             group.step(lr_scale)
+        self._steps += 1
+        self._sent += self._world.sent - sent
 
     def _forward(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
         """The last value that autograd knows, and its gradient. The loss itself is never needed."""
@@ -130,19 +159,25 @@ class Trainer:
     def _step_tables(self, last: torch.Tensor, grad: torch.Tensor, size: int) -> None:
         """Leave the dense weights with their gradients."""
         if (penalty := self._network.embedder.penalty()) is not None:
-            torch.autograd.backward([last, penalty * (size * self._ranks)], [grad, None])
+            torch.autograd.backward([last, penalty * (size * self._world.size)], [grad, None])
         elif last.requires_grad:
             last.backward(grad)
-        sums: Sequence[Touched | None] = [None] * len(self._tables)
+        sums: dict[RowAdagrad, Touched] = {}
         if self._exchange:
-            sums = self._exchange.sum(self._weights, [table.touched() for table in self._tables])
-        for table, touched in zip(self._tables, sums, strict=True):
-            table.step(touched)
+            touched = [table.touched() for table in self._replicated]
+            found = self._exchange.sum(self._weights, touched)
+            sums = dict(zip(self._replicated, found, strict=True))
+        for table in self._tables:
+            table.step(sums.get(table))
 
     def state(self) -> dict[str, torch.Tensor]:
         """Views of all that the optimisers hold."""
         tensors = [one for part in (*self._tables, *self._dense) for one in part.state()]  # type: ignore[attr-defined]
         return {str(at): tensor for at, tensor in enumerate([*tensors, *self._muon.state()])}
+
+    def name_of(self, weight: torch.Tensor) -> str:
+        """Which entry of the `state` is that of a table's rows."""
+        return str(2 * self._tables.index(self._sparse[weight]))
 
     def restore(self, state: dict[str, torch.Tensor]) -> None:
         for name, tensor in self.state().items():
@@ -169,5 +204,5 @@ class Trainer:
         """Leave the tables as ordinary parameters again."""
         for table in self._tables:
             table.release()
-        if (exchange := self._exchange) and exchange.steps:
-            _log.info("This rank gave %s a step.", format_size(exchange.sent // exchange.steps))
+        if self._sent:
+            _log.info("This rank gave %s a step.", format_size(self._sent // self._steps))

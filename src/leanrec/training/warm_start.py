@@ -5,12 +5,15 @@ With `scale = sqrt(penalty / (penalty + fisher))` that is Bayesian updating in a
 approximation: a row that was well known moves little, and one that is absent keeps its value.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from leanrec.distributed.group import ProcessGroup
+from leanrec.distributed.placement import Placement
 from leanrec.host import paging
 from leanrec.nn import Embedder, Ids, Rows, Site
 from leanrec.nn.methods.gained import GainedTable
@@ -123,11 +126,28 @@ class Prior:
             for first in range(0, len(rows), _LOOKED_UP):
                 own = rows[first : first + _LOOKED_UP]
                 paging.copy_into(vectors[first:][: len(own)], embedder.layer.lookup(Ids(own, own)))
+        if world := embedder.world:  # every shard's new IDs start from the unseen rows in use
+            unseen = embedder.index.starts[:-1]
+            vectors[unseen] = world.broadcast(vectors[unseen])
         weights = {name: value.cpu().clone() for name, value in head.state_dict().items()}
         paging.release()
         keys = paging.stored(site.keys_by_row(embedder.index))
         fisher = paged_copy(fisher)
         return cls(weights, layer, vectors.cpu(), fisher, keys, embedder.index.starts, examples)
+
+    def _moved(self, move: Callable[[np.ndarray], np.ndarray], starts: np.ndarray) -> "Prior":
+        vectors, fisher = (torch.from_numpy(move(t.numpy())) for t in (self.vectors, self.fisher))
+        return replace(self, vectors=vectors, fisher=fisher, keys=move(self.keys), starts=starts)
+
+    def collected(self, world: ProcessGroup) -> "Prior":
+        """From each rank's shard to the whole, on rank 0."""
+        placement = Placement.of_shards(world, self.starts)
+        return self._moved(placement.collect, placement.whole_starts)
+
+    def dealt(self, world: ProcessGroup) -> "Prior":
+        """From the whole, on rank 0, to this rank's shard."""
+        placement = Placement.of_whole(world, self.keys, self.starts)
+        return self._moved(placement.deal, placement.starts)
 
     def faded(self, share: float) -> "Prior":
         """The same with only a `share` of its `fisher`, so that new rows move it further."""

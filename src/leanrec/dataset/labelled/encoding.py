@@ -2,11 +2,13 @@
 
 import logging
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
 from leanrec.dataset.dataset import Dataset, HeldOut
 from leanrec.dataset.labelled.log import ScannedLog, Settled
+from leanrec.dataset.labelled.split import Split
 from leanrec.dataset.shards import Shards
 from leanrec.dataset.vocab import numbering
 from leanrec.features.examples import Examples
@@ -56,8 +58,30 @@ class _Pile:
         return Shards.of(Examples.join(self._chunks) if self._chunks else empty)
 
 
+def _split(
+    log: ScannedLog, settled: Settled, source: str, held: list[np.ndarray], scored: list[np.ndarray]
+) -> Split:
+    """From the fingerprints of this rank's held-out rows, and of those that thinning has left."""
+    world = log.how.world
+    return Split(
+        world.size,
+        source,
+        log.rows_name,
+        settled.schema,
+        settled.hashed,
+        float(settled.mean_weight),
+        settled.weight_decimal,
+        settled.least_count,
+        settled.rule.rule if settled.rule else "",
+        *(np.concatenate(world.gather(np.concatenate(prints))) for prints in (held, scored)),
+    )
+
+
 def encode(log: ScannedLog, settled: Settled, numbers: numbering.Numbering) -> Dataset:
-    """The chunks as examples. Those of a spilled log are shuffled, and spilled in their turn."""
+    """The chunks as examples. Those of a spilled log are shuffled, and spilled in their turn.
+
+    The validation rows and the counts are as yet this rank's alone.
+    """
     options = log.options
     world = log.how.world
     objective = objective_of(settled.schema)
@@ -68,6 +92,7 @@ def encode(log: ScannedLog, settled: Settled, numbers: numbering.Numbering) -> D
     train = _Pile(objective, spill_file)
     held = _Pile(objective, spill_file)
     valids = []
+    held_prints, scored_prints = ([np.empty(0, np.int64)] for _ in range(2))
     counts, held_counts = np.zeros((2, len(numbers.vocabulary.keys)))
     for chunk, labels, training in log.split(settled):
         weights = None
@@ -85,20 +110,26 @@ def encode(log: ScannedLog, settled: Settled, numbers: numbering.Numbering) -> D
         )
         if name := options.validation_group:
             groups = chunk[name].keys[chunk[name].codes[other_rows]]
+        prints = log.prints(chunk)[other_rows] if log.how.keeps_split else other_rows
         chunk.readers.clear()  # this was its last use, and the examples can have its memory
         train.add(examples)
         if settled.rule:
             others.count_ids(held_counts)
             held.add(others)
+            held_prints.append(prints)
         if name:
             others = replace(others, groups=groups)
-        if spared > settled.most_valid:
-            strata = objective.high(others.labels)
-            others = others.take(_thinned(strata, settled.most_valid / spared, random))
+        if settled.split and len(settled.split.scored):
+            others = others.take(np.flatnonzero(np.isin(prints, settled.split.scored)))
+        elif spared > settled.most_valid:
+            used = _thinned(objective.high(others.labels), settled.most_valid / spared, random)
+            others = others.take(used)
+            scored_prints.append(prints[used])
         valids.append(others)
         del examples, unlabelled
 
-    valid = Examples.join([part for own in world.gather(valids) for part in own])
+    no_rows = next(chain(*world.gather([part.slice(0, 0) for part in valids[:1]])))
+    valid = Examples.join(valids or [no_rows])
     rows = sum(world.gather(train.rows))
     totals, weights_of_totals = world.all_reduce(train.sums)
     extremes = objective.joined(list(np.vstack(world.gather(np.vstack(train.extremes))).T))
@@ -107,24 +138,29 @@ def encode(log: ScannedLog, settled: Settled, numbers: numbering.Numbering) -> D
     check_varied(objective, extremes, f"{weighted}training", mend)
     counted = valid.labels if valid.weights is None else valid.labels[valid.weights > 0]
     mend = "Give more rows, or other rows as --valid."
-    check_varied(objective, counted, f"{weighted}validation", mend)
+    check_varied(objective, np.concatenate(world.gather(counted)), f"{weighted}validation", mend)
     shard_count = max(len(log.train), 1)
-    empty = replace(valid.slice(0, 0), groups=None)
+    empty = replace(no_rows, groups=None)
     held_out = None
     if settled.rule:
         figures = f"{spared:,} of {rows + spared:,}"
         _log.info("Held out %s rows for validation: %s.", figures, settled.rule.rule)
-        held_counts = paging.stored(world.all_reduce(held_counts))
-        held_out = HeldOut(held.shards(shard_count, empty), spared, held_counts)
+        held_out = HeldOut(held.shards(shard_count, empty), spared, paging.stored(held_counts))
+    source = settled.split.source if settled.split else repr(world.gather(log.checksums))
+    split = settled.split
+    if log.how.keeps_split and not split:
+        split = _split(log, settled, source, held_prints, scored_prints)
     return Dataset(
         settled.schema,
-        replace(numbers.vocabulary, counts=world.all_reduce(counts)),
+        replace(numbers.vocabulary, counts=counts),
         train.shards(shard_count, empty),
         valid,
         rows,
         totals / np.maximum(weights_of_totals, 1e-30),
         world,
-        repr(world.gather(log.checksums)),
+        source,
         held_out=held_out,
         plain_numbers=log.how.plain_numbers,
+        sharded=log.how.sharded,
+        split=split,
     )

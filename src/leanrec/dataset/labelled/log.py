@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from leanrec.dataset import holdout
+from leanrec.dataset import copies, holdout
 from leanrec.dataset.infer.amounts import LabelCounts
 from leanrec.dataset.infer.roles import describe
 from leanrec.dataset.infer.schema import (
     infer_schema,
 )
 from leanrec.dataset.joins.reading import SideSource
+from leanrec.dataset.labelled.split import Split
 from leanrec.dataset.memory import Allowance
 from leanrec.dataset.sample import Sample, draw
 from leanrec.dataset.scan import Chunk, scan
@@ -34,7 +35,7 @@ _GONE = 0.1  # of an occurrence
 
 
 class Earlier(NamedTuple):
-    """For an update: the schema to keep, and the IDs to start from."""
+    """For an update: the schema to keep, and the IDs to start from. One rank has each of those."""
 
     schema: Schema
     vocabulary: Vocabulary
@@ -65,6 +66,12 @@ class Reading:
     """Whether buckets are of equal size, and share no vectors."""
     may_page: bool = False
     """Whether to turn paging on, if that lets more IDs be trained."""
+    sharded: bool = False
+    """Whether the ranks shard the vocabulary."""
+    keeps_split: bool = False
+    """Whether to fill in `Dataset.split`."""
+    split: Split | None = None
+    """That of a checkpoint's run on another number of ranks. It holds if the rows are the same."""
 
     @property
     def capacity(self) -> admission.Capacity:
@@ -83,6 +90,8 @@ class Settled(NamedTuple):
     weight_decimal: reading.Decimal | None
     most_valid: float
     least_count: int
+    split: Split | None = None
+    """If all this has been taken over from one."""
 
 
 class ScannedLog:
@@ -97,10 +106,26 @@ class ScannedLog:
         self.checksums: list[int] = []
         self._spill_file = SpillFile(how.allowance.buffer // 2)
         self._cost = 0
+        self._names: list[str] = []
+        self._print_sums: list[int] = []
 
     @property
     def spilled(self) -> bool:
         return self._cost > self.how.allowance.chunk
+
+    def prints(self, chunk: Chunk) -> np.ndarray:
+        """A fingerprint of each row."""
+        return copies.fingerprints(chunk, self._names)
+
+    def add_side(self, checksum: int) -> None:
+        """Note a side table, which every rank has read."""
+        self.checksums.append(checksum)
+        self._print_sums.append(checksum)
+
+    @property
+    def rows_name(self) -> str:
+        """`Split.rows`"""
+        return repr(self._print_sums)
 
     def read(self, source: Source, columns: dict[str, str | None], into: list[Chunk]) -> None:
         world = self.how.world
@@ -110,15 +135,20 @@ class ScannedLog:
         for name in labels:
             source.name(name)
         batches = source.filled_batches(list(columns), required, world.rank, world.size)
+        self._names = sorted(columns)
+        print_sum = 0
         for chunk in scan(batches, columns, self._advance, most):
             into.append(chunk)
             if self.how.checksums:
                 self.checksums.append(chunk.checksum())
+            if self.how.keeps_split:
+                print_sum += int(self.prints(chunk).sum())
             in_memory = [chunk] if self.spilled else [*self.train, *self.valid]
             self._cost += chunk.cost
             if self.spilled:
                 for part in in_memory:
                     part.spill(self._spill_file)
+        self._print_sums.append(sum(world.gather(print_sum)) % 2**64)
         if not any(world.gather(len(into))):
             raise DataError(f"There are no rows in {source.where}.")
 
@@ -152,6 +182,18 @@ class ScannedLog:
                 side.attach(chunk)
         return keys
 
+    def _taken_over(self, split: Split) -> Settled:
+        return Settled(
+            split.schema,
+            split.holdout(self.train, self.prints, self.how.world),
+            split.hashed,
+            split.mean_weight,
+            split.weight_decimal,
+            np.inf,
+            split.least_count,
+            split,
+        )
+
     def settle(self, source: Source, sides: Sequence[SideSource]) -> Settled:
         """Decide all that a sample of the rows can."""
         options = self.options
@@ -159,6 +201,8 @@ class ScannedLog:
         earlier = how.earlier
         sample = draw(self.train, self.valid, options.labels, how.allowance.chunk, how.world)
         keys = self._join(sample, sides)
+        if how.split and how.split.rows == self.rows_name:
+            return self._taken_over(how.split)
         schema = (
             earlier.schema.written_as(options)
             if earlier

@@ -16,6 +16,7 @@ from leanrec.dataset.infer.schema import (
 from leanrec.dataset.joins.reading import Joined, SideSource, open_sides
 from leanrec.dataset.labelled.encoding import encode
 from leanrec.dataset.labelled.log import Reading, ScannedLog, Settled
+from leanrec.dataset.labelled.ranks import agreed
 from leanrec.dataset.scan import separators
 from leanrec.dataset.vocab import admission, numbering
 from leanrec.errors import DataError, OptionError
@@ -88,13 +89,20 @@ def _numbering(
     """Count the IDs, and give codes to those that fit."""
     how = log.how
     capacity = min(how.world.gather(how.capacity))
-    room = _COUNTED * capacity.held
-    census = numbering.take_census(settled.schema, log.chunks(), earlier, room, how.world)
+    # What is kept of a side table is chosen by the counts of all its keys.
+    sharded = how.sharded and not joins
+    vocabs = len(settled.schema.vocabularies)
+    census = admission.Census(vocabs, _COUNTED * capacity.held, how.world, sharded)
+    numbering.take_census(settled.schema, log.chunks(), earlier, census)
     admitted = admission.admit(census, settled.least_count, how.min_count, capacity)
-    if (ids := sum(map(len, admitted))) > capacity.held:
+    ids = sum(census.shards.gather(sum(np.count_nonzero(census.owns(one)) for one in admitted)))
+    most_held = max(census.shards.gather(sum(map(len, admitted))))
+    if sharded:
+        _log.info("Of %s IDs, a rank knows at most %s.", f"{ids:,}", f"{most_held:,}")
+    if ids > capacity.held:
         _log.info("Training %s IDs, with the table's copies in temporary files.", f"{ids:,}")
         updated = max(how.allowance.paged_ids(how.width, tables=2), capacity.held)
-        if how.checksums and ids > updated:
+        if how.checksums and most_held > updated:
             _log.warning("An update keeps %s of them, unless it has more --memory.", f"{updated:,}")
         paging.turn_on()
         paging.release()
@@ -139,9 +147,7 @@ def read_dataset(
     log = ScannedLog(options, how, advance)
     for side in sides:
         own = _scanned(side.source, side.names, options, kept)
-        log.checksums.append(
-            side.read(own | {name: columns[name] for name in own.keys() & columns})
-        )
+        log.add_side(side.read(own | {name: columns[name] for name in own.keys() & columns}))
     log.read(source, columns, log.train)
     if options.valid is not None:
         hints = [*(name for name in columns if name != label), label]
@@ -157,5 +163,6 @@ def read_dataset(
     dataset = encode(log, settled, numbers)
     for vocab, (keys, counts) in enumerate(earlier):
         np.add.at(dataset.vocabulary.counts, numbers.codes(vocab, keys), counts)
+    dataset = agreed(dataset, numbers)
     pa.default_memory_pool().release_unused()
     return replace(dataset, schema=kept or dataset.schema, joins=joins)

@@ -13,7 +13,6 @@ from leanrec.dataset.scan import Chunk
 from leanrec.dataset.vocab.admission import Census
 from leanrec.dataset.vocab.counts import Counts
 from leanrec.dataset.vocab.vocabulary import RARE, Vocabulary
-from leanrec.distributed.group import ProcessGroup
 from leanrec.features.cells import in_column
 from leanrec.features.examples import Examples, Ragged
 from leanrec.features.fields import combined_keys
@@ -74,24 +73,22 @@ def take_census(
     schema: Schema,
     chunks: Iterable[tuple[Chunk, np.ndarray]],
     known: Iterable[tuple[np.ndarray, np.ndarray]],
-    room: int,
-    world: ProcessGroup,
-) -> Census:
-    """How often each vocabulary's keys occur, with about `room` of them in memory.
+    census: Census,
+) -> None:
+    """Add to the census how often each vocabulary's keys occur.
 
     Each chunk comes with a mask of its training rows. `known` are keys and counts to start from.
     """
-    census = Census(len(schema.vocabularies), room, world)
+    room = census.room
     for vocab, (keys, earlier) in enumerate(known):
         for first in range(0, len(keys), room):
             own = slice(first, first + room)
-            census.counts[vocab].add(keys[own], earlier[own] / world.size)
+            census.counts[vocab].add(keys[own], earlier[own])
             census.make_room()
     for chunk, training in chunks:
         count = partial(_count, schema, chunk, np.flatnonzero(~training), census.counts)
         in_parallel(count, range(len(census.counts)))
         census.make_room()
-    return census
 
 
 def _picked(
@@ -123,6 +120,10 @@ class Numbering:
     def codes(self, vocab: int, keys: np.ndarray) -> np.ndarray:
         """The int32 codes of one vocabulary's keys."""
         return self._index.find_in(vocab, keys).astype(np.int32)
+
+    def codes_of(self, other: Vocabulary) -> np.ndarray:
+        """The int32 code that each of another vocabulary's codes has here."""
+        return other.rows(self._index).astype(np.int32)
 
     def examples(
         self, chunk: Chunk, train: np.ndarray, valid: np.ndarray, counts: np.ndarray

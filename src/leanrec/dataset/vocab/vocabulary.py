@@ -64,6 +64,11 @@ class Vocabulary:
         hashed = [self.hashed[vocab] for vocab in vocabs]
         return Vocabulary(np.concatenate(keys), np.concatenate(counts), starts, hashed)
 
+    def where(self, mask: np.ndarray) -> "Vocabulary":
+        """The same with only the codes in the mask."""
+        starts = np.cumsum([0, *map(np.count_nonzero, self.split(mask))])
+        return Vocabulary(self.keys[mask], self.counts[mask], starts, self.hashed)
+
     def index(self, admitted: np.ndarray, fingerprints: bool) -> KeyIndex:
         """An index with a row for each code in the mask `admitted`."""
         paging.release()

@@ -16,7 +16,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from leanrec.host import paging
-from leanrec.nn import allocation, paged_allocation
+from leanrec.nn import allocation, paged_allocation, sharded_allocation
 from leanrec.nn.allocation import Share
 from leanrec.nn.basis import SharedVectors
 from leanrec.nn.curvature import measure
@@ -127,8 +127,11 @@ def packed_within(
         index, _, groups = _indexed(tables, shares)
         return section.size(size_template(index, groups))
 
-    share = paged_allocation.share if paging.is_on() else allocation.share
-    shares = allocation.allocate(tables, size, budget, tolerance, share)
+    if isinstance(tables[0], sharded_allocation.ShardedTable):
+        shares = sharded_allocation.allocate(tables, size, budget, tolerance)
+    else:
+        share = paged_allocation.share if paging.is_on() else allocation.share
+        shares = allocation.allocate(tables, size, budget, tolerance, share)
     return arrange(tables, shares) if shares else None
 
 
@@ -137,7 +140,7 @@ def _indexed(
 ) -> tuple[KeyIndex, list[np.ndarray], list[Group]]:
     """The index of the kept keys, their order in each group, and groups with only tiers in it."""
     pairs = zip(tables, shares, strict=True)
-    keys = np.concatenate([np.append(0, table.keys[share.kept[1:] - 1]) for table, share in pairs])
+    keys = np.concatenate([np.append(0, share.keys(table)) for table, share in pairs])
     starts = np.cumsum([0, *(len(share.kept) for share in shares)])
     paging.release()
     index, sources = KeyIndex.remap(keys, starts, True, [table.lossy for table in tables])

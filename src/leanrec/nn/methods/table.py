@@ -60,6 +60,9 @@ class Table(Method):
     def sizes(self, site: Site) -> tuple[int, int, int]:
         return 0, site.ids, site.ids
 
+    def claim(self, site: Site, size: int) -> int:
+        return super().claim(site.whole(size), size)
+
     def create(self, site: Site, size: int) -> Embedder:
         index = site.index(size)
         return Embedder(

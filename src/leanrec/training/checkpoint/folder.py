@@ -3,13 +3,15 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from filelock import FileLock, Timeout
 
+from leanrec.dataset.labelled.split import Split
+from leanrec.dataset.vocab import sharding
 from leanrec.dataset.vocab.vocabulary import Vocabulary
 from leanrec.distributed.group import ProcessGroup
 from leanrec.errors import ModelFileError, OptionError
@@ -21,6 +23,7 @@ from leanrec.options import TrainOptions
 from leanrec.stores import Location, StorePath
 from leanrec.training.checkpoint.events import EventWarmStart
 from leanrec.training.checkpoint.priors import prior_from, prior_state
+from leanrec.training.checkpoint.splits import split_from, split_state
 from leanrec.training.checkpoint.stages import (
     StageCache,
     State,
@@ -33,6 +36,8 @@ from leanrec.training.warm_start import Prior
 
 VERSION = 2
 _RUN = "run.npz"
+_SPLIT = "split.npz"
+_LARGE = ("keys", "counts", "table/vectors", "table/evidence", "table/keys", "model")
 _LOCK = ".leanrec-lock"
 _FADE = 0.7  # of old counts and curvature, over a horizon, because the world drifts
 
@@ -66,6 +71,18 @@ class WarmStart:
     def fade(self, rows: int) -> float:
         """What is left of old counts and curvature after this many new rows, however they come."""
         return _FADE ** min(rows / self.horizon, 1)
+
+    def collected(self, world: ProcessGroup) -> "WarmStart":
+        """From each rank's shard to the whole, on rank 0."""
+        vocabulary = sharding.collected(self.vocabulary, world)
+        return replace(self, vocabulary=vocabulary, prior=self.prior.collected(world))
+
+    def dealt(self, world: ProcessGroup, sharded: bool) -> "WarmStart":
+        """From the whole, on rank 0, to what this rank needs. No two ranks have the same counts."""
+        if not sharded:
+            return replace(self, prior=world.broadcast(self.prior))
+        vocabulary = sharding.dealt(self.vocabulary, world)
+        return replace(self, vocabulary=vocabulary, prior=self.prior.dealt(world))
 
     def state(self) -> State:
         """These names are stored, so they stay as they are whatever the code calls things."""
@@ -117,9 +134,9 @@ class Checkpoint:
         self._name = folder
         self._folder = folder if world.rank == 0 else None
         self._seen = self._stamp()
-        self._state: State = world.broadcast(
-            (self._folder and read_state(self._folder / _RUN)) or {}
-        )
+        state = (self._folder and read_state(self._folder / _RUN)) or {}
+        small = world.broadcast({n: one[:0] if n in _LARGE else one for n, one in state.items()})
+        self._state: State = small if world.rank else state
         self._notes: dict[str, Any] = self._state.get("notes", {})
         if self._notes.get("version", VERSION) > VERSION:
             raise ModelFileError(
@@ -172,6 +189,17 @@ class Checkpoint:
         if self._folder and not self._state:
             self._write({"notes": self._notes | {"version": VERSION}})
 
+    def split(self) -> Split | None:
+        """That of the last run that began, if it had another number of ranks."""
+        state = self._folder and read_state(self._folder / _SPLIT)
+        differs = state and state["notes"]["ranks"] != self._world.size
+        return self._world.broadcast(split_from(state) if state and differs else None)
+
+    def keep(self, split: Split | None) -> None:
+        """Store the split of the run that begins."""
+        if self._folder and split:
+            write_state(self._folder / _SPLIT, split_state(split))
+
     def stage_cache(self, data: str) -> StageCache:
         """For training on the rows that `data` names, from where the checkpoint stands."""
         return StageCache(self._folder, f"{self._notes.get('data')} {data}")
@@ -180,18 +208,19 @@ class Checkpoint:
         """The model and its options, if a run on these rows has finished."""
         if "model" not in self._state or self._notes["data"] != data:
             return None
-        model = self._state["model"].data
+        model = self._world.broadcast(self._state["model"]).data
         return paging.joined_data([model]), TrainOptions.parse(**self._notes["chosen"])
 
     def warm_start(self) -> WarmStart | EventWarmStart:
-        """Raises OptionError if there is nothing to update."""
+        """Raises OptionError if there is nothing to update. Only rank 0's `WarmStart` has rows."""
         if "events" in self._notes:
             with ExitStack() as stack:
                 arrays: Mapping[str, Any] = {}
                 if self._folder:
                     arrays = stack.enter_context(stored_arrays(self._folder / _RUN))
                 return EventWarmStart.from_state(
-                    self._state, lambda name: self._world.broadcast(arrays.get(name, np.empty(0)))
+                    self._world.broadcast(self._state),
+                    lambda name: self._world.broadcast(arrays.get(name, np.empty(0))),
                 )
         if "lesson" not in self._notes:
             why = "its run has not finished. Run the same `leanrec train` again"
@@ -218,7 +247,8 @@ class Checkpoint:
         state["notes"] |= {"version": VERSION, "given": self._notes["given"], "data": data}
         state["notes"] |= {"chosen": settings(options)}
         self._write(state | {"model": np.frombuffer(model, np.uint8)})
-        for pattern in (f"stage-{'[0-9a-f]' * 20}.npz", ".stage-*.npz.*.tmp", f".{_RUN}.*.tmp"):
+        others = (f".{name}.*.tmp" for name in (_RUN, _SPLIT))
+        for pattern in (f"stage-{'[0-9a-f]' * 20}.npz", ".stage-*.npz.*.tmp", *others):
             for path in self._folder.glob(pattern):
                 path.unlink()
 

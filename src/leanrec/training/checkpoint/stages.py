@@ -119,6 +119,10 @@ class StageCache:
         return self._folder / f"stage-{digest[:20]}.npz"
 
     @property
+    def keeps(self) -> bool:
+        return self._folder is not None
+
+    @property
     def due(self) -> bool:
         """Whether it is time to save an unfinished stage."""
         return time.monotonic() >= self._next
@@ -129,9 +133,9 @@ class StageCache:
             self.spared += state["notes"].get("seconds", 0)
         return state
 
-    def save(self, key: str, state: State) -> None:
+    def save(self, key: str, state: State, start: float) -> None:
+        """`start` is the `time.monotonic` at which the state began to be put together."""
         if self._folder:
-            start = time.monotonic()
             write_state(self._path(key), state)
             if self._next < math.inf:
                 self._next = start + max((time.monotonic() - start) / _SAVING_SHARE, _LEAST_SECONDS)

@@ -2,12 +2,10 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Self
 
 import numpy as np
 import torch
 
-from leanrec.backbones import Network
 from leanrec.backbones.fields import arrange
 from leanrec.features.examples import Batch, Layout
 from leanrec.kernels.compiler.workspace import Workspace
@@ -17,7 +15,7 @@ from leanrec.kernels.ids.distinct import distinct_arrays
 from leanrec.kernels.train.basis import Basis
 from leanrec.kernels.train.grads import GradParts, matrix_grads
 from leanrec.kernels.train.table import Lookup, Table, TableRead, read_table, update_table
-from leanrec.nn import Embedder, Rows
+from leanrec.nn import Rows
 from leanrec.nn.layer import FusedLookup
 from leanrec.ops.tensors import array
 from leanrec.training.optimiser import RowAdagrad
@@ -46,15 +44,6 @@ class FusedTableStep:
         changes = fused_lookup.log_gains, fused_lookup.mask, fused_lookup.s
         self._as_stored = not anchor and all(change is None for change in changes)
 
-    @classmethod
-    def of(cls, network: Network, tables: Mapping[Rows, RowAdagrad]) -> Self | None:
-        """For a network on the CPU that can take this path."""
-        embedder = network.embedder
-        if not isinstance(embedder, Embedder) or network.keyed:
-            return None
-        fused_lookup = embedder.layer.fused_lookup()
-        return cls(network.layout, fused_lookup, tables) if fused_lookup else None
-
     def _plan(self, rows: np.ndarray, starts: np.ndarray, count: int) -> TableRead:
         """The look-up of `rows`, into a matrix of `count` rows."""
         workspace = self._workspace
@@ -78,23 +67,39 @@ class FusedTableStep:
         how = Lookup(self._old, self._scale, offset, shrink_grads, self._mask, gains, basis)
         return TableRead(table, s, how, rows, starts)
 
-    def read(self, batch: Batch, dim: int, pairwise: bool) -> Summary:
-        """`ops.sums.summarise` of the batch's vectors."""
-        workspace = self._workspace
+    def _arranged(self, batch: Batch) -> tuple[np.ndarray, ...]:
+        """The distinct IDs, where each vocabulary's start, and the rest of the `FieldRows`."""
         bounds = batch.starts[self._layout.first_fields]
-        rows, own, inverse = distinct_arrays(batch.ids, bounds, workspace)
+        ids, own, inverse = distinct_arrays(batch.ids, bounds, self._workspace)
         index, vocabs, starts, lists = arrange(self._layout, batch, own, torch.from_numpy(inverse))
         self._lists = [(items.numpy(), ends.numpy()) for items, ends in lists.values()]
-        self._read = self._plan(rows, own, starts[-1])
+        return ids, own, index.numpy(), vocabs, starts
+
+    def _matrix(self) -> np.ndarray:
+        """Where the planned look-up is to leave its vectors."""
         weights = self._read.table.weights
-        matrix = weights if self._as_stored else workspace("matrix", weights.shape)
-        fields = self._fields = FieldRows(matrix, index.numpy(), vocabs, starts)
-        sums, terms = sum_buffers(workspace, len(starts) - 1, batch.size, dim if pairwise else 0)
-        if lists:
+        return weights if self._as_stored else self._workspace("matrix", weights.shape)
+
+    def _sum_buffers(self, size: int, dim: int) -> tuple[np.ndarray, np.ndarray]:
+        return sum_buffers(self._workspace, len(self._fields.starts) - 1, size, dim)
+
+    def _add_up(self, dim: int, sums: np.ndarray, terms: np.ndarray) -> None:
+        """Pool the lists of a matrix that has been read, and then add it up."""
+        matrix = self._fields.matrix
+        means = self._means(matrix, terms.shape[-1]) if self._lists else ()
+        for items, own in zip(self._lists, means, strict=True):
+            pool_into(matrix, *items, _EVEN, own)
+        add_up(self._fields, dim, sums, terms)
+
+    def read(self, batch: Batch, dim: int, pairwise: bool) -> Summary:
+        """`ops.sums.summarise` of the batch's vectors."""
+        rows, own, index, vocabs, starts = self._arranged(batch)
+        self._read = self._plan(rows, own, starts[-1])
+        fields = self._fields = FieldRows(self._matrix(), index, vocabs, starts)
+        sums, terms = self._sum_buffers(batch.size, dim if pairwise else 0)
+        if self._lists:
             read_table(self._read, fields, dim, sums[:0], terms[:0])
-            for items, means in zip(self._lists, self._means(matrix, batch.size), strict=True):
-                pool_into(matrix, *items, _EVEN, means)
-            add_up(fields, dim, sums, terms)
+            self._add_up(dim, sums, terms)
         else:
             read_table(self._read, fields, dim, sums, terms)
         return Summary(fields, sums[0], terms[0])
@@ -103,11 +108,10 @@ class FusedTableStep:
         """`[lists, size, width]`: the end of the matrix, or of its gradient."""
         return matrix[len(matrix) - len(self._lists) * size :].reshape(len(self._lists), size, -1)
 
-    def _item_grads(self, grad_parts: GradParts) -> np.ndarray:
-        matrix_grad = self._workspace("matrix_grad", self._fields.matrix.shape)
-        matrix_grads(self._fields, grad_parts, self._layout.vocabularies, matrix_grad)
-        means_grad = self._means(matrix_grad, len(grad_parts.grads))
-        shape = len(matrix_grad) - len(means_grad) * len(grad_parts.grads), matrix_grad.shape[1]
+    def _item_grads(self, matrix_grad: np.ndarray, size: int) -> np.ndarray:
+        """What the lists' means, at the end of the matrix, pass on to their items."""
+        means_grad = self._means(matrix_grad, size)
+        shape = len(matrix_grad) - len(means_grad) * size, matrix_grad.shape[1]
         parts = self._workspace("items", (len(means_grad), *shape))
         for own, grads, part in zip(self._lists, means_grad, parts, strict=True):
             pool_grads(*own, _EVEN, grads, part)
@@ -115,12 +119,25 @@ class FusedTableStep:
 
     def write(self, grad_parts: GradParts) -> None:
         """Step the table, and leave the gains with their gradient."""
-        items_grad = self._item_grads(grad_parts) if self._lists else _NONE
+        items_grad = _NONE
+        if self._lists:
+            matrix_grad = self._workspace("matrix_grad", self._fields.matrix.shape)
+            matrix_grads(self._fields, grad_parts, self._layout.vocabularies, matrix_grad)
+            items_grad = self._item_grads(matrix_grad, len(grad_parts.grads))
+        self._update(self._fields, grad_parts, items_grad)
+
+    def _sum_over_ranks(self, *grads: np.ndarray) -> None:
+        """One process has the whole gradients of the weights that rows share."""
+
+    def _update(self, fields: FieldRows, grad_parts: GradParts, other_grads: np.ndarray) -> None:
+        """Step the rows by their gradient as `fields`, and any `other_grads` that they have."""
         rate = self._table.tick()
         s_rate = self._s.tick() if self._s else 0.0
         gains_grad = np.empty_like(self._read.how.gains)
-        update_table(self._read, self._fields, grad_parts, items_grad, rate, s_rate, gains_grad)
+        basis = self._read.how.basis
+        update_table(self._read, fields, grad_parts, other_grads, rate, s_rate, gains_grad)
+        self._sum_over_ranks(gains_grad, basis.grads)
         if self._shared:
-            self._shared.step_all(self._read.how.basis.vectors, self._read.how.basis.grads)
+            self._shared.step_all(basis.vectors, basis.grads)
         if self._fused_lookup.log_gains is not None:
             self._fused_lookup.log_gains.grad = torch.from_numpy(gains_grad)

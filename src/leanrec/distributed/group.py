@@ -35,6 +35,14 @@ class ProcessGroup:
         torch.distributed.all_gather_object(values, value)
         return values
 
+    def share(self, count: int) -> tuple[int, int]:
+        """Where this rank's part of so many items starts and stops."""
+        return count * self.rank // self.size, count * (self.rank + 1) // self.size
+
+    def joined(self, parts: list[np.ndarray]) -> np.ndarray:
+        """Every rank's `parts`, end to end."""
+        return np.concatenate([part for own in self.gather(parts) for part in own])
+
     def broadcast(self, value: T) -> T:
         """Rank 0's `value`."""
         if self.size == 1:

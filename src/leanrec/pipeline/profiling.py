@@ -1,6 +1,7 @@
 """Measuring what a new model's file is to remember of its training rows."""
 
 import logging
+from typing import Any
 
 import numpy as np
 
@@ -78,19 +79,12 @@ def _warn_of_leaks(dataset: Dataset, variances: np.ndarray, raw: np.ndarray) -> 
             )
 
 
-def profile_of(engine: FileEngine, dataset: Dataset, raw: np.ndarray | None) -> Profile:
-    """Given the validation rows' `raw` outputs, it also names any column that looks like a leak."""
-    profile = dataset.world.broadcast(
-        None if dataset.world.rank else _profile(engine, dataset, raw)
-    )
-    assert profile
-    return profile
-
-
-def _profile(engine: FileEngine, dataset: Dataset, raw: np.ndarray | None) -> Profile:
+def _frequencies(
+    engine: FileEngine, dataset: Dataset, rows: Examples
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The profile's salts, shares and pruned shares."""
     schema = dataset.schema
     fields = len(schema.fields)
-    rows = _sample(dataset.train.load(0), _COUNTED_IDS // fields)
     counted = [_counted(dataset, rows, field) for field in range(fields)]
     pruned = np.zeros(fields)
     for at, (field, (keys, counts)) in enumerate(zip(schema.fields, counted, strict=True)):
@@ -103,17 +97,27 @@ def _profile(engine: FileEngine, dataset: Dataset, raw: np.ndarray | None) -> Pr
         keys, counts = counted[schema.field_of(column.name) + (column.role == "time")]
         salts.append(drift.best_salt(column, keys, counts))
         shares.append(drift.binned(column, keys, counts, salts[-1]) / max(counts.sum(), 1))
+    return np.array(salts), np.array(shares), pruned
 
-    del counted
-    paging.release()
+
+def profile_of(engine: FileEngine, dataset: Dataset, raw: np.ndarray | None) -> Profile:
+    """Given the validation rows' `raw` outputs, it also names any column that looks like a leak."""
+    world = dataset.world
     explainer = Explainer(engine)
-    cost = explainer.ids_per_row * max(dataset.objective.outputs // 8, 1)
-    explained = _sample(rows, int(np.clip(_EXPLAINED_IDS // cost, *_EXPLAINED_ROWS)))
-    parts = explainer.uncentred(explained.translate(dataset.vocabulary.keys)).parts
+    found: Any = None
+    if world.rank == 0:
+        rows = _sample(dataset.train.load(0), _COUNTED_IDS // len(dataset.schema.fields))
+        cost = explainer.ids_per_row * max(dataset.objective.outputs // 8, 1)
+        explained = _sample(rows, int(np.clip(_EXPLAINED_IDS // cost, *_EXPLAINED_ROWS)))
+        found = _frequencies(engine, dataset, rows), explained.translate(dataset.vocabulary.keys)
+    frequencies, explained = world.broadcast(found)
+    paging.release()
+    own = explained.slice(*world.share(len(explained)))
+    parts = world.joined([explainer.uncentred(own).parts] if len(own) else [])
     centres = parts.mean(0)
     firsts = dataset.objective.links["first"]
     sizes = np.add.reduceat(np.abs(parts - centres).mean(0), firsts, 1)
     importance = (sizes / np.maximum(sizes.sum(0), 1e-30)).mean(1)
     if raw is not None:
         _warn_of_leaks(dataset, np.add.reduceat(parts.var(0), firsts, 1).T, raw)
-    return Profile(importance, centres, np.array(salts), np.array(shares), pruned)
+    return Profile(importance, centres, *frequencies)

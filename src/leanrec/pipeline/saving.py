@@ -60,10 +60,11 @@ def _float32_bytes(dataset: Dataset, recipe: Recipe) -> int:
     return serialize.fixed_bytes(dataset, recipe, 32) + table
 
 
-def _scored(valid: Examples, ids: np.ndarray, raw: Callable[[Examples], np.ndarray]) -> np.ndarray:
+def _scored(dataset: Dataset, ids: np.ndarray, raw: Callable[[Examples], np.ndarray]) -> np.ndarray:
     """The raw outputs of the validation rows, with `ids` in place of their codes."""
+    valid = dataset.valid.slice(*dataset.world.share(len(dataset.valid)))
     parts = (valid.slice(at, at + _SCORED_ROWS) for at in range(0, len(valid), _SCORED_ROWS))
-    return np.concatenate([raw(part.translate(ids)) for part in parts])
+    return dataset.world.joined([raw(part.translate(ids)) for part in parts])
 
 
 def _quality(raw: np.ndarray, dataset: Dataset, options: TrainOptions) -> dict[str, float]:
@@ -89,7 +90,7 @@ def save(fit: Fit, found: Plan, options: TrainOptions, before: Saved | None = No
     valid = dataset.valid
     objective = dataset.objective
     paging.release()
-    raw = _scored(valid, network.ids_of(dataset.vocabulary), network.raw)
+    raw = _scored(dataset, network.ids_of(dataset.vocabulary), network.raw)
     known_scale = before.scale if before else None
     scale, shift = objective.calibrate(valid.labels, raw, valid.weights, known_scale)
     network.head.rescale(scale, shift + math.log(options.negative_rate))
@@ -104,7 +105,7 @@ def save(fit: Fit, found: Plan, options: TrainOptions, before: Saved | None = No
     if before:
         quality = before.quality
     else:
-        measured = _scored(valid, dataset.vocabulary.keys, engine.raw_of_keys)
+        measured = _scored(dataset, dataset.vocabulary.keys, engine.raw_of_keys)
         measured -= math.log(options.negative_rate)
         quality = _quality(measured, dataset, options)
     paging.release()

@@ -93,15 +93,10 @@ class Loader:
 
     def valid_raw(self, network: Network) -> np.ndarray:
         """The raw outputs of the validation rows, of which each rank scores a part."""
-        world = self.world
-        rows = len(self.valid)
         training = network.training
-        part = self.valid.slice(
-            rows * world.rank // world.size, rows * (world.rank + 1) // world.size
-        )
-        raw = network.eval().raw(part)
+        raw = network.eval().raw(self.valid.slice(*self.world.share(len(self.valid))))
         network.train(training)
-        return np.concatenate(world.gather(raw))
+        return self.world.joined([raw])
 
     def validate(self, network: Network) -> float:
         """The loss that the model will have once it is calibrated."""

@@ -147,8 +147,13 @@ class Loop:
         with progress(self._stage.name, round(total * size) if known else None) as advance:
             advance(round(self.done * size))
             self._pause(self)
-            for batch in self._loader.batches(self._recipe.batch_size, total, self.done):
-                self.trainer.step(batch, lr_scale(self.done))
+            trainer = self.trainer
+            batches = self._loader.batches(self._recipe.batch_size, total, self.done)
+            while (batch := trainer.coming or next(batches, None)) is not None:
+                # A pause seeds the noise of the batches after it, so none is drawn across one.
+                is_early = trainer.looks_ahead and (self.done + 1) % _PAUSES
+                trainer.coming = next(batches, None) if is_early else None
+                trainer.step(batch, lr_scale(self.done))
                 self.done += 1
                 advance(round(size))
                 yield self.done

@@ -12,6 +12,7 @@ from leanrec.distributed.group import SINGLE, ProcessGroup
 from leanrec.distributed.sharding import ShardIndex
 from leanrec.features.examples import Batch
 from leanrec.kernels.compiler.workspace import Workspace
+from leanrec.kernels.forward.sums import Summary
 from leanrec.nn import Embedder, Layer, Rows
 from leanrec.objectives import Objective
 from leanrec.ops import hardware
@@ -75,6 +76,8 @@ class Trainer:
         self._objective = objective
         self._device = network.device
         self._world = world
+        self.coming: Batch | None = None
+        """The batch after that of the next `step`. It is given on all the ranks or on none."""
         self._steps = 0
         self._sent = 0
         self._exchange = Exchange(world) if world.size > 1 else None
@@ -112,6 +115,11 @@ class Trainer:
             if self._head_step:
                 self._table_step = _fused_table_step(network, by_table, world)
 
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether a step gains from knowing the batch that is `coming`."""
+        return isinstance(self._table_step, ShardedTableStep)
+
     def step(self, batch: Batch | SequenceBatch, lr_scale: float) -> None:
         """One step at `lr_scale` times the learning rates. Labels may be predictions."""
         sent = self._world.sent
@@ -119,12 +127,10 @@ class Trainer:
             table.lr_scale = lr_scale
         if self._head_step and self._table_step and isinstance(batch, Batch):
             summary = self._table_step.read(batch, self._network.dim, self._head_step.pairwise)
-            grad_parts = self._head_step.step(summary, batch)
-            # The head's gradients travel while the table's are found, sent and applied.
-            wait = self._exchange.start(self._weights) if self._exchange else None
-            self._table_step.write(grad_parts)
-            if wait:
-                wait()
+            if isinstance(self._table_step, ShardedTableStep):
+                self._step_shard(self._head_step, self._table_step, summary, batch)
+            else:
+                self._table_step.write(self._head_step.step(summary, batch))
         else:
             # Inside the host's own autocast, a cache of cast weights would outlive the step.
             with torch.autocast(self._device.type, torch.bfloat16, self._bfloat16, False):
@@ -135,6 +141,17 @@ class Trainer:
             group.step(lr_scale)
         self._steps += 1
         self._sent += self._world.sent - sent
+
+    def _step_shard(
+        self, head: FusedHeadStep, table: ShardedTableStep, summary: Summary, batch: Batch
+    ) -> None:
+        """The next batch's IDs travel while the head works, and its gradients while the table does."""
+        assert self._exchange
+        with table.asking_ahead(self.coming):
+            grad_parts = head.step(summary, batch)
+        wait = self._exchange.start(self._weights)
+        table.write(grad_parts)
+        wait()
 
     def _forward(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
         """The last value that autograd knows, and its gradient. The loss itself is never needed."""

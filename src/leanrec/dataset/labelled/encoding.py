@@ -73,7 +73,8 @@ def _split(
         settled.weight_decimal,
         settled.least_count,
         settled.rule.rule if settled.rule else "",
-        *(np.concatenate(world.gather(np.concatenate(prints))) for prints in (held, scored)),
+        world.joined(held),
+        world.joined(scored),
     )
 
 
@@ -138,7 +139,7 @@ def encode(log: ScannedLog, settled: Settled, numbers: numbering.Numbering) -> D
     check_varied(objective, extremes, f"{weighted}training", mend)
     counted = valid.labels if valid.weights is None else valid.labels[valid.weights > 0]
     mend = "Give more rows, or other rows as --valid."
-    check_varied(objective, np.concatenate(world.gather(counted)), f"{weighted}validation", mend)
+    check_varied(objective, world.joined([counted]), f"{weighted}validation", mend)
     shard_count = max(len(log.train), 1)
     empty = replace(no_rows, groups=None)
     held_out = None

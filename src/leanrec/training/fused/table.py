@@ -67,13 +67,16 @@ class FusedTableStep:
         how = Lookup(self._old, self._scale, offset, shrink_grads, self._mask, gains, basis)
         return TableRead(table, s, how, rows, starts)
 
-    def _arranged(self, batch: Batch) -> tuple[np.ndarray, ...]:
-        """The distinct IDs, where each vocabulary's start, and the rest of the `FieldRows`."""
-        bounds = batch.starts[self._layout.first_fields]
-        ids, own, inverse = distinct_arrays(batch.ids, bounds, self._workspace)
+    def _distinct(self, batch: Batch, workspace: Workspace) -> tuple[np.ndarray, ...]:
+        return distinct_arrays(batch.ids, batch.starts[self._layout.first_fields], workspace)
+
+    def _arranged(
+        self, batch: Batch, own: np.ndarray, inverse: np.ndarray
+    ) -> tuple[np.ndarray, ...]:
+        """The `FieldRows` but for their matrix, from what `_distinct` gives beside the IDs."""
         index, vocabs, starts, lists = arrange(self._layout, batch, own, torch.from_numpy(inverse))
         self._lists = [(items.numpy(), ends.numpy()) for items, ends in lists.values()]
-        return ids, own, index.numpy(), vocabs, starts
+        return index.numpy(), vocabs, starts
 
     def _matrix(self) -> np.ndarray:
         """Where the planned look-up is to leave its vectors."""
@@ -93,7 +96,8 @@ class FusedTableStep:
 
     def read(self, batch: Batch, dim: int, pairwise: bool) -> Summary:
         """`ops.sums.summarise` of the batch's vectors."""
-        rows, own, index, vocabs, starts = self._arranged(batch)
+        rows, own, inverse = self._distinct(batch, self._workspace)
+        index, vocabs, starts = self._arranged(batch, own, inverse)
         self._read = self._plan(rows, own, starts[-1])
         fields = self._fields = FieldRows(self._matrix(), index, vocabs, starts)
         sums, terms = self._sum_buffers(batch.size, dim if pairwise else 0)

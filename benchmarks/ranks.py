@@ -1,11 +1,13 @@
 """Two ranks under torchrun beside one process, with one thread each, on generated logs.
 
-    python benchmarks/ranks.py FOLDER [speed] [memory] [table] [auto] [--namespaces]
+    python benchmarks/ranks.py FOLDER [speed] [memory] [capacity] [table] [auto] [--namespaces]
 
 The logs are written to FOLDER, unless they are there already. With --namespaces, which needs root
 and iproute2, the ranks are also timed as two nodes in network namespaces that a veth pair joins.
 """
 
+import ctypes
+import mmap
 import re
 import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -20,21 +22,23 @@ from command import LEANREC, Targets, auc, run, table
 from leanrec.dataset.synthetic import click_log
 
 TORCHRUN = LEANREC.with_name("torchrun")
+TWO_RANKS = [TORCHRUN, "--nproc-per-node=2", "--master-addr=127.0.0.1"]
 SPACES = ("leanrec0", "leanrec1")
 CLICKS = {"train/0": 750_000, "train/1": 750_000, "valid": 50_000, "test": 200_000}
 TIMED = "--label click --model deepfm --dim 16 --hidden 400,400,400 --l2 4e-5 --epochs 1"
 WEIGHED = "--label label --model fm --l2 2e-5 --epochs 1 --memory 12GB"
-NARROW, WIDE = 16, 80
-ID_FILES = 2
-BUDGETS = {"table": [], "auto": ["--budget=20MB"]}
+CRAMPED = "--label label --model fm --dim 16 --l2 2e-5 --epochs 1 --memory 2GB"
+NARROW, WIDE = 16, 48
+BUDGETS = {"table": [], "auto": ["--budget=5MB"]}
 
 
-def write(folder):
+def write(folder, many_ids):
     (folder / "train").mkdir(parents=True, exist_ok=True)
     for seed, (name, rows) in enumerate(CLICKS.items()):
         if not (path := folder / f"{name}.parquet").exists():
             pq.write_table(pa.Table.from_batches(part for part, _ in click_log(rows, seed)), path)
-    ids_memory.write(folder / "ids", ID_FILES)
+    ids_memory.write(folder / "ids", files=1)
+    ids_memory.write(folder / "many-ids", files=10 * many_ids)
 
 
 def alone(line):
@@ -43,7 +47,7 @@ def alone(line):
 
 def two_ranks(line):
     """Its peak is that of the rank with the higher one."""
-    return run(TORCHRUN, "--nproc-per-node=2", "--master-addr=127.0.0.1", "-m", "leanrec", *line)
+    return run(*TWO_RANKS, "-m", "leanrec", *line)
 
 
 def across_namespaces(line):
@@ -104,34 +108,69 @@ def speed(folder, embeddings, targets):
             )
 
 
+def probed():
+    """The command, which says how much memory is resident once it has trained and validated."""
+    from leanrec.__main__ import run as run_command
+    from leanrec.training.average import Average
+
+    def keep(average, keep=Average.keep):
+        keep(average)
+        ctypes.CDLL(None).malloc_trim(0)
+        pages = int(Path("/proc/self/statm").read_text().split()[1])
+        print(f"Resident: {pages * mmap.PAGESIZE}", file=sys.stderr)
+        Average.keep = keep
+
+    Average.keep = keep
+    run_command()
+
+
 def memory(folder, embeddings, targets):
-    """The table's memory is what the command's peak gains as its rows grow wider."""
+    """The table's memory is what a process's resident memory gains as the rows grow wider."""
     for embedding in embeddings:
         line = command(folder / "ids", WEIGHED, embedding, folder / "model")
-        peaks = [
-            [start([*line, f"--dim={dim}"]).peak_bytes / 1e6 for dim in (NARROW, WIDE)]
-            for start in (alone, two_ranks)
-        ]
-        whole, own = (wide - narrow for narrow, wide in peaks)
-        cells = (f"{narrow:,.0f}, {wide:,.0f}" for narrow, wide in peaks)
-        yield f"`{embedding}`", *cells, *targets.at_most(own / whole, 0.6, ".0%")
+        gains = []
+        peaks = []
+        for start in ([sys.executable], TWO_RANKS):
+            runs = [run(*start, __file__, *line, f"--dim={dim}") for dim in (NARROW, WIDE)]
+            narrow, wide = (max(map(int, re.findall(r"Resident: (\d+)", r.err))) for r in runs)
+            gains.append((wide - narrow) / 1e6)
+            peaks.append(f"{runs[1].peak_bytes / 1e6:,.0f}")
+        share = targets.at_most(gains[1] / gains[0], 0.6, ".0%")
+        yield f"`{embedding}`", *(f"{gain:.0f}" for gain in gains), *share, *peaks
+
+
+def capacity(folder, targets):
+    """More IDs than one process admits. No two files have a rare one in common."""
+    line = command(folder / "many-ids", CRAMPED, "auto", folder / "model")
+    together = two_ranks(line)
+    found = re.search(r"Of ([\d,]+) IDs, a rank knows at most ([\d,]+)", together.err)
+    peak = targets.at_most(together.peak_bytes / 1e9, 2 * ids_memory.MARGIN)
+    yield *found.groups(), *peak, f"{together.cpu_seconds / 2:.0f}"
 
 
 def main(folder, *words):
+    parts = [name for name in ("speed", "memory", "capacity") if name in words]
+    parts = parts or ["speed", "memory", "capacity"]
     with ProcessPoolExecutor(1) as writer:  # a child's peak starts from its parent's
-        writer.submit(write, folder).result()
+        writer.submit(write, folder, "capacity" in parts).result()
     targets = Targets()
     embeddings = [name for name in BUDGETS if name in words] or list(BUDGETS)
-    if "speed" in words or "memory" not in words:
+    if "speed" in parts:
         headings = ["", "", "Test AUC", "At least", "Seconds", "Speed-up", "At least"]
         headings.append("From each rank, a step")
         table("The whole command", headings, speed(folder, embeddings, targets))
-    if "memory" in words or "speed" not in words:
-        headings = ["", "One process", "A rank", "A rank's share of the gain", "At most"]
-        title = f"Peak MB of the whole command, at {NARROW} and at {WIDE} dimensions"
+    if "memory" in parts:
+        headings = ["", "One process", "A rank", "Share", "At most", "Peak of one", "Of a rank"]
+        title = f"MB for {WIDE - NARROW} more dimensions in training, and the whole command's peak"
         table(title, headings, memory(folder, embeddings, targets))
+    if "capacity" in parts:
+        headings = ["IDs", "Known to a rank", "Peak GB", "At most", "CPU seconds a rank"]
+        table("Two ranks of `--memory 2GB`", headings, capacity(folder, targets))
     targets.exit()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), *sys.argv[2:])
+    if sys.argv[1] == "train":
+        probed()
+    else:
+        main(Path(sys.argv[1]), *sys.argv[2:])

@@ -7,6 +7,8 @@ Run it once at each release that changes what is stored. The rows are generated.
 
 import json
 import shutil
+import subprocess
+import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -74,13 +76,21 @@ def save_checkpoints(folder):
     leanrec.train(log, "label", **options, checkpoint=folder / "finished")
     for name in ("dhe", "hash", "counters"):
         leanrec.train(log, "label", **labelled_models()[name], checkpoint=folder / f"of-{name}")
+    save_stopped(folder, "stopped")
+    launch = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
+    subprocess.run([*launch, "--nproc-per-node=2", __file__, folder], check=True)
+
+
+def save_stopped(folder, name, **more):
+    log = pq.read_table(folder / "rows.parquet")
+    options = json.loads((folder / "options.json").read_text()) | more
     steps = iter([Trainer.step] * STOP + [mock.Mock(side_effect=KeyboardInterrupt)])
     with (
         mock.patch.object(Trainer, "step", lambda *given: next(steps)(*given)),
         mock.patch.object(StageCache, "due", True),
         suppress(KeyboardInterrupt),
     ):
-        leanrec.train(log, "label", **options, checkpoint=folder / "stopped")
+        leanrec.train(log, "label", **options, checkpoint=folder / name)
 
 
 def save_recommenders(folder):
@@ -105,7 +115,9 @@ def save_compressed(folder):
     np.save(folder / "compressed.npy", net(torch.arange(300)).detach().numpy())
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and sys.argv[1:]:  # one of the ranks that `save_checkpoints` starts
+    save_stopped(Path(sys.argv[1]), "stopped-on-two", distributed=True)
+elif __name__ == "__main__":
     with tempfile.TemporaryDirectory() as made:
         for save in (save_labelled, save_checkpoints, save_recommenders, save_compressed):
             save(Path(made))

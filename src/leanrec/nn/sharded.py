@@ -10,6 +10,7 @@ from leanrec.dataset.vocab.vocabulary import Vocabulary
 from leanrec.distributed.group import SINGLE, ProcessGroup
 from leanrec.distributed.placement import Placement
 from leanrec.distributed.sharding import ShardIndex
+from leanrec.host import paging
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.method import Site
 from leanrec.nn.methods.table import TableEmbedding
@@ -55,9 +56,13 @@ class ShardSite(Site):
 
 
 def gathered(embedder: Embedder, site: Site) -> Embedder:
-    """A plain table's embedder, whole on every rank, as one process would have it."""
+    """A plain table's embedder, whole on every rank, as one process would have it.
+
+    That turns paging on, so that the whole and its file's copies need not fit in a rank's memory.
+    """
     if not (world := embedder.world):
         return embedder
+    paging.turn_on()
     placement = Placement.of_shards(world, embedder.index.starts)
     keys = placement.collect(site.keys_by_row(embedder.index), everywhere=True)
     lossy = [site.budgeted and hashed for hashed in site.dictionary.hashed]

@@ -32,7 +32,7 @@ def _rank(work, rank, size, folder):
 def on_ranks(tmp_path_factory):
     """Calls `work(world)` on forked ranks that Gloo joins, and gives their results.
 
-    Forks keep this process's imports, kernels and patches. If a rank fails, it raises ChildProcessError.
+    Forks keep this process's imports, kernels and patches. A failure raises ChildProcessError.
     """
     if sys.platform != "linux":
         pytest.skip("it forks")
@@ -49,7 +49,8 @@ def on_ranks(tmp_path_factory):
             rank.join(5)
             rank.kill()
         if codes := [rank.exitcode for rank in ranks if rank.exitcode != 0]:
-            raise ChildProcessError(codes, *(path.read_text() for path in folder.glob("error-*")))
+            errors = "".join(path.read_text() for path in folder.glob("error-*"))
+            raise ChildProcessError(f"Exit codes {codes}\n{errors}")
         return [pickle.loads((folder / str(rank)).read_bytes()) for rank in range(size)]
 
     return run

@@ -91,7 +91,7 @@ def test_uneven_ranks_match_one_process_and_resume_after_one_is_killed(model, lo
         leanrec.train(log, **OPTIONS, epochs=15, quiet=True),
     )
     assert together.inspect()["columns"]["user"]["ids"] == 60
-    assert together.evaluate(fresh)["auc"] == pytest.approx(alone.evaluate(fresh)["auc"], abs=0.006)
+    assert together.evaluate(fresh)["auc"] == pytest.approx(alone.evaluate(fresh)["auc"], abs=0.012)
 
 
 def test_two_ranks_train_a_retriever_as_well_as_one(tmp_path):

@@ -12,7 +12,10 @@ import torch
 
 from leanrec.distributed.group import ProcessGroup
 from leanrec.distributed.route import Route, owners_of
+from leanrec.errors import OptionError
 from leanrec.storage.keyindex import KeyIndex
+
+_MOST_IDS = 2**31 - 1
 
 
 class ShardIndex(KeyIndex):
@@ -26,6 +29,8 @@ class ShardIndex(KeyIndex):
     def of(cls, keys: list[np.ndarray], world: ProcessGroup) -> Self:
         """From each vocabulary's keys that this rank owns."""
         index = cls.build(keys, [False] * len(keys))
+        if max(world.gather(index.rows)) * world.size > _MOST_IDS:
+            raise OptionError(f"A table holds at most {_MOST_IDS:,} IDs. Raise --min-count.")
         index.world = world
         index.unseen = world.broadcast(index.starts[:-1]) * world.size
         return index

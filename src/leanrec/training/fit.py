@@ -18,7 +18,7 @@ from leanrec.nn.sharded import gathered
 from leanrec.nn.side import Side
 from leanrec.training.ablation import ablations
 from leanrec.training.checkpoint.keys import stage_key
-from leanrec.training.checkpoint.shards import KeyedRows
+from leanrec.training.checkpoint.shards import TABLE, KeyedRows
 from leanrec.training.hooks import FitHooks
 from leanrec.training.loader import Loader
 from leanrec.training.recipe import Recipe
@@ -120,15 +120,20 @@ class Fit(StagedFit):
         return f"ranks {ranks} {key}" if dataset.split and ranks > 1 and not shared else key
 
     def _agree(self, first: bool) -> None:
-        if first or not self.dataset.sharded:  # shards are rounded to one table on every rank
+        if not self.dataset.sharded:
             super()._agree(first)
+        elif first:  # later, the shards have been rounded to one table on every rank
+            own = self.network.state_dict()
+            if self._parts[0].embedder.world:
+                del own[TABLE]
+            self.network.load_state_dict(self._world.broadcast(own), strict=False)
 
     def _begin(self) -> None:
         _, site, embedder = self._parts[0]
         if self.run.earlier:
             linear = self.recipe.width > self.recipe.dim
             self.run.earlier.anchor(embedder, site, self._penalty, linear, self.run.pull)
-        if self.dataset.sharded or self.dataset.split:
+        if self.dataset.split:
             self._rows = KeyedRows(embedder, site)
 
     def _task(self, first: bool) -> tuple[Loader, Recipe]:

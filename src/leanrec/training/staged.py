@@ -102,7 +102,7 @@ class StagedFit:
         self._stage = 0
         self._fitted = False
         self._rows: KeyedRows | None = None
-        """Those of the present stage's table, if it is sharded or may be when it is resumed."""
+        """Those of the present stage's table, if a checkpoint is to hold them by their keys."""
 
     def _hooks(self) -> Any:
         """The `TrainerHooks` that its methods get."""
@@ -118,10 +118,7 @@ class StagedFit:
 
     def _agree(self, first: bool) -> None:
         """Give every rank the weights of rank 0, as a graph of items comes from one's histories."""
-        own = self.network.state_dict()
-        if self._rows and self._rows.shards.size > 1:
-            del own[TABLE]
-        self.network.load_state_dict(self._world.broadcast(own), strict=False)
+        self.network.load_state_dict(self._world.broadcast(self.network.state_dict()))
 
     def _task(self, first: bool) -> tuple[Task, Recipe]:
         """What the stage trains on, and at which rates. `first` marks the first whole fit."""
@@ -205,6 +202,8 @@ class StagedFit:
         lacks_length = stage.kind in _WHOLE_FITS and "loss" in notes and "epochs" not in notes
         is_of_use = notes and not lacks_length and notes.get("gave_up_at", math.inf) >= bar
         state = self._own_part(stored) if is_of_use else None
+        if is_of_use and not state:
+            _log.info("The checkpoint's table has other IDs than fit now, so it is trained anew.")
         self._replaying = state is not None
         return state
 

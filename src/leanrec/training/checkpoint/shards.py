@@ -5,7 +5,6 @@ The file has each row's key, so any number of ranks can deal the rows again.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 
@@ -34,22 +33,19 @@ class KeyedRows:
         self._index = embedder.index
         self._site = site
         self._has_fingerprints = site.budgeted and isinstance(embedder.layer, TableEmbedding)
-        """Whether its index has, in one process."""
-
-    @cached_property
-    def whole_shape(self) -> tuple[int, int]:
+        """Whether the index of the whole table has."""
         vocabs = len(self._index.starts) - 1
-        return vocabs + sum(self.shards.gather(self._index.rows - vocabs)), self._site.width
+        self.whole_shape = vocabs + sum(self.shards.gather(self._index.rows - vocabs)), site.width
+        self._keys = paging.stored(self._keys_by_row())  # before the table takes the memory
 
-    @cached_property
-    def _keys(self) -> np.ndarray:
-        if not self._has_fingerprints:
-            return paging.stored(self._site.keys_by_row(self._index))
+    def _keys_by_row(self) -> np.ndarray:
+        if self.shards.size > 1 or not self._has_fingerprints:
+            return self._site.keys_by_row(self._index)
         vocabulary = self._site.dictionary
         order = vocabulary.ranking[::-1]  # a key with no row may match a more frequent one's
         keys = np.zeros(self._index.rows, np.int64)
         keys[vocabulary.rows(self._index)[order]] = vocabulary.keys[order]
-        return paging.stored(keys)
+        return keys
 
     def collected(self, state: State, by_row: Sequence[str]) -> State:
         """The state to store, for rank 0. The arrays `by_row` have an entry for each row."""
@@ -69,8 +65,8 @@ class KeyedRows:
             return stored
         lossy = [self._has_fingerprints and hashed for hashed in self._site.dictionary.hashed]
         _, sources = KeyIndex.remap(own[_KEYS], own[_STARTS], True, lossy)
-        shapes = {"network": (rows, width), "average": (rows, width), "trainer": (rows, 2)}
-        shapes["evidence"] = (rows,)  # type: ignore[assignment]
+        table = rows, width
+        shapes = {"network": table, "average": table, "trainer": (rows, 2), "evidence": (rows,)}
         by_row = [n for n, one in stored.items() if np.shape(one) == shapes.get(n.split("/")[0])]
         notes = stored["notes"] | {"by_row": by_row}
         return stored | own | {_KEYS: own[_KEYS][sources], "notes": notes}

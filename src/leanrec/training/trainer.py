@@ -145,7 +145,7 @@ class Trainer:
     def _step_shard(
         self, head: FusedHeadStep, table: ShardedTableStep, summary: Summary, batch: Batch
     ) -> None:
-        """The next IDs travel while the head works, and the head's gradients while the table does."""
+        """The next IDs travel during the head's step, and its gradients during the table's."""
         assert self._exchange
         with table.asking_ahead(self.coming):
             grad_parts = head.step(summary, batch)

@@ -54,14 +54,17 @@ class Saved:
 
 def _float32_bytes(dataset: Dataset, recipe: Recipe) -> int:
     """The file of the same network with a plain table."""
-    site = Site(dataset.vocabulary, recipe.width, recipe.min_count, None)
-    return serialize.fixed_bytes(dataset, recipe, 32) + Table().claim(site, site.ids)
+    site = Site(dataset.owned, recipe.width, recipe.min_count, None)
+    table = Table().claim(site, site.ids)
+    table = sum(dataset.world.gather(table)) if dataset.sharded else table
+    return serialize.fixed_bytes(dataset, recipe, 32) + table
 
 
-def _scored(valid: Examples, ids: np.ndarray, raw: Callable[[Examples], np.ndarray]) -> np.ndarray:
+def _scored(dataset: Dataset, ids: np.ndarray, raw: Callable[[Examples], np.ndarray]) -> np.ndarray:
     """The raw outputs of the validation rows, with `ids` in place of their codes."""
+    valid = dataset.valid.slice(*dataset.world.share(len(dataset.valid)))
     parts = (valid.slice(at, at + _SCORED_ROWS) for at in range(0, len(valid), _SCORED_ROWS))
-    return np.concatenate([raw(part.translate(ids)) for part in parts])
+    return dataset.world.joined([raw(part.translate(ids)) for part in parts])
 
 
 def _quality(raw: np.ndarray, dataset: Dataset, options: TrainOptions) -> dict[str, float]:
@@ -87,7 +90,7 @@ def save(fit: Fit, found: Plan, options: TrainOptions, before: Saved | None = No
     valid = dataset.valid
     objective = dataset.objective
     paging.release()
-    raw = _scored(valid, network.ids_of(dataset.vocabulary), network.raw)
+    raw = _scored(dataset, network.ids_of(dataset.vocabulary), network.raw)
     known_scale = before.scale if before else None
     scale, shift = objective.calibrate(valid.labels, raw, valid.weights, known_scale)
     network.head.rescale(scale, shift + math.log(options.negative_rate))
@@ -102,7 +105,7 @@ def save(fit: Fit, found: Plan, options: TrainOptions, before: Saved | None = No
     if before:
         quality = before.quality
     else:
-        measured = _scored(valid, dataset.vocabulary.keys, engine.raw_of_keys)
+        measured = _scored(dataset, dataset.vocabulary.keys, engine.raw_of_keys)
         measured -= math.log(options.negative_rate)
         quality = _quality(measured, dataset, options)
     paging.release()
@@ -124,7 +127,7 @@ def save(fit: Fit, found: Plan, options: TrainOptions, before: Saved | None = No
 def resumes(dataset: Dataset, options: TrainOptions) -> bool:
     """Whether held-out rows are learned as an update is. That has two tables in memory."""
     most = Allowance.of(options.memory).paged_ids((options.dim or USUAL_DIM) + 1, tables=2)
-    has_room = not paging.is_on() or len(dataset.vocabulary.keys) <= most
+    has_room = not paging.is_on() or dataset.most_codes <= most
     return dataset.held_out is not None and dataset.rows >= LONG_LOG and has_room
 
 

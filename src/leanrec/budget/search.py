@@ -258,7 +258,18 @@ class Search:
         if not (is_hasty or best.plan.recipe.hidden):
             return best
         factor = 1 / _RATE_STEP if is_hasty else _RATE_STEP
-        return self._better(best, lr=short((best.options.lr or 0) * factor))
+        rate = best.options.lr or 0
+        found = self._better(best, lr=short(rate * factor))
+        if found is best and is_hasty and self._is_tiny and best.plan.recipe.hidden:
+            return self._better(best, lr=short(rate / factor))  # its noise may be what regularises
+        return found
+
+    def _without_pairs(self, best: Trial) -> Trial:
+        """On few rows, DeepFM's pairwise sum can add more noise than its tower lacks."""
+        may_change = self._given.model == "auto" and best.options.model == "deepfm"
+        if not (may_change and self._is_tiny and self._is_cheap):
+            return best
+        return self._better(best, model="wide-deep")
 
     def _loosen(self, best: Trial, first_l2: float) -> Trial:
         """Vectors grow only if their gradient outweighs the penalty, so a search may see nothing.
@@ -301,7 +312,7 @@ class Search:
             return best
         if best.plan.recipe.dim:
             best = self._reshape(best)
-        return self._lengthen(self._change_rate(best))
+        return self._lengthen(self._change_rate(self._without_pairs(best)))
 
     def finalists(self) -> list[Trial]:
         """The best trial of each backbone that came near the best, the fastest last."""

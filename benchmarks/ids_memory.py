@@ -31,6 +31,7 @@ RUNS = {
     "table": f"--embedding table {ONE_FIT}",
     "table-budget": f"--embedding table --budget 200MB {ONE_FIT}",
     "auto": "--budget 20MB",
+    "one-fit": f"--budget 200MB {ONE_FIT}",
     "checkpoint": f"--budget 200MB {ONE_FIT} --checkpoint",
 }
 

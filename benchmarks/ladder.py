@@ -12,7 +12,8 @@ from pathlib import Path
 
 import numpy as np
 from command import Targets, leanrec, table
-from leanrec.report.charts import charts
+
+from leanrec.pages.comparison import charts
 
 BUDGETS = "8KB,16KB,32KB,64KB,128KB,256KB,512KB,1MB"
 METHODS = "table,pep,magnitude,dhe,local,hash,bloom,hashemb,hybrid,qr,darts,pq,robe,tt"

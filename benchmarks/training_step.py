@@ -33,7 +33,7 @@ from leanrec.training.staged import Run
 from leanrec.training.trainer import Trainer
 
 CPU = torch.device("cpu")
-TARGETS = {"FM": 8, "DeepFM 256-128": 2, "DeepFM 400-400-400": 1.3}
+TARGETS = {"FM": 10, "DeepFM 256-128": 2.31, "DeepFM 400-400-400": 1.76}
 STEPS = {"FM": 1000, "DeepFM 256-128": 500, "DeepFM 400-400-400": 400}
 
 

@@ -24,8 +24,9 @@ from leanrec.dataset.synthetic import click_log
 TORCHRUN = LEANREC.with_name("torchrun")
 TWO_RANKS = [TORCHRUN, "--nproc-per-node=2", "--master-addr=127.0.0.1"]
 SPACES = ("leanrec0", "leanrec1")
-CLICKS = {"train/0": 750_000, "train/1": 750_000, "valid": 50_000, "test": 200_000}
-TIMED = "--label click --model deepfm --dim 16 --hidden 400,400,400 --l2 1e-5 --epochs 1"
+CLICKS = {"train/0": 1_250_000, "train/1": 1_250_000, "valid": 50_000, "test": 200_000}
+TIMED = "--label click --model deepfm --dim 16 --hidden 400,400,400 --l2 4e-5 --epochs 1"
+TIMED += " --lr 0.001"  # at the default rate, one epoch's AUC depends mostly on the seed
 WEIGHED = "--label label --model fm --l2 2e-5 --epochs 1 --memory 12GB"
 CRAMPED = "--label label --model fm --dim 16 --l2 2e-5 --epochs 1 --memory 2GB"
 NARROW, WIDE = 16, 48

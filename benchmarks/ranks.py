@@ -8,8 +8,10 @@ and iproute2, the ranks are also timed as two nodes in network namespaces that a
 
 import ctypes
 import mmap
+import os
 import re
 import sys
+import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -110,18 +112,18 @@ def speed(folder, embeddings, targets):
 
 
 def probed():
-    """The command, which says how much memory is resident once it has trained and validated."""
+    """The command, up to its first fit's validation. It then says how much memory is resident."""
     from leanrec.__main__ import run as run_command
     from leanrec.training.average import Average
 
-    def keep(average, keep=Average.keep):
-        keep(average)
+    def report(_):
         ctypes.CDLL(None).malloc_trim(0)
         pages = int(Path("/proc/self/statm").read_text().split()[1])
         print(f"Resident: {pages * mmap.PAGESIZE}", file=sys.stderr)
-        Average.keep = keep
+        time.sleep(2)  # for the other rank's last exchange
+        os._exit(0)
 
-    Average.keep = keep
+    Average.keep = report
     run_command()
 
 
@@ -130,14 +132,12 @@ def memory(folder, embeddings, targets):
     for embedding in embeddings:
         line = command(folder / "ids", WEIGHED, embedding, folder / "model")
         gains = []
-        peaks = []
         for start in ([sys.executable], TWO_RANKS):
             runs = [run(*start, __file__, *line, f"--dim={dim}") for dim in (NARROW, WIDE)]
             narrow, wide = (max(map(int, re.findall(r"Resident: (\d+)", r.err))) for r in runs)
             gains.append((wide - narrow) / 1e6)
-            peaks.append(f"{runs[1].peak_bytes / 1e6:,.0f}")
         share = targets.at_most(gains[1] / gains[0], 0.6, ".0%")
-        yield f"`{embedding}`", *(f"{gain:.0f}" for gain in gains), *share, *peaks
+        yield f"`{embedding}`", *(f"{gain:.0f}" for gain in gains), *share
 
 
 def capacity(folder, targets):
@@ -161,8 +161,8 @@ def main(folder, *words):
         headings.append("From each rank, a step")
         table("The whole command", headings, speed(folder, embeddings, targets))
     if "memory" in parts:
-        headings = ["", "One process", "A rank", "Share", "At most", "Peak of one", "Of a rank"]
-        title = f"MB for {WIDE - NARROW} more dimensions in training, and the whole command's peak"
+        headings = ["", "One process", "A rank", "Share", "At most"]
+        title = f"MB for {WIDE - NARROW} more dimensions in training"
         table(title, headings, memory(folder, embeddings, targets))
     if "capacity" in parts:
         headings = ["IDs", "Known to a rank", "Peak GB", "At most", "CPU seconds a rank"]

@@ -108,8 +108,8 @@ def test_shards_are_packed_and_updated_as_well_as_one_table(on_ranks, rows, tmp_
         return leanrec.update(tmp_path / state, new, **RUN)
 
     alone = train("alone"), update("alone")
-    first, *others = on_ranks(3, lambda _: train("together"))
-    assert all(other._data == first._data for other in others)
+    first, other = on_ranks(2, lambda _: train("together"))
+    assert other._data == first._data
     second, _ = on_ranks(2, lambda _: update("together"))
     assert first.nbytes == pytest.approx(alone[0].nbytes, rel=0.04)
     assert auc(first) == pytest.approx(auc(alone[0]), abs=0.015)

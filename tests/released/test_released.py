@@ -19,12 +19,12 @@ def unpacked(release, folder):
     return folder
 
 
-@pytest.fixture(params=["0.2.0", "0.2.2"])
+@pytest.fixture(params=["0.2.0", "0.2.2", "0.3.0"])
 def saved(request, tmp_path):
     return unpacked(request.param, tmp_path)
 
 
-@pytest.fixture(params=["0.2.2"])
+@pytest.fixture(params=["0.2.2", "0.3.0"])
 def everything(request, tmp_path):
     """An archive that also holds recommenders, an export and a compressed network."""
     return unpacked(request.param, tmp_path)
@@ -74,7 +74,7 @@ def test_its_other_kinds_of_checkpoint_learn_from_new_rows(everything, name):
 
 def test_its_models_need_pytorch_no_more_than_new_ones(everything):
     models = {path.stem: leanrec.load(path).inspect() for path in everything.glob("*.model")}
-    assert {found["format_version"] for found in models.values()} == {1}
+    assert {found["format_version"] for found in models.values()} in ({1}, {2})
     by_kernels = {name for name, found in models.items() if found["engine"] == "kernel"}
     assert by_kernels >= {"adaptive", "pep", "magnitude", "local", "backbone-pnn", "counters"}
 

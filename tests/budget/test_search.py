@@ -66,6 +66,26 @@ def test_a_training_row_is_counted_as_a_new_one_would_be():
     assert np.all((found == wanted) | (found == 0)) and np.mean(found[wanted >= 6] > 0) > 0.95
 
 
+def test_a_counter_short_of_room_keeps_its_keys_and_shows_training_its_false_matches():
+    options = TrainOptions(label="label", counter="user:item", valid=habits(4000, 2))
+    base = read(habits(9000, 1), options)
+    roomy = variant(base, options, counts(base, options))
+    tight = variant(base, options.model_copy(update={"budget": 2800}), counts(base, options))
+    assert len(tight.counters.encoded) < 0.65 * 2800
+    positives = [np.count_nonzero(one.counters.levels >= 6) for one in (roomy, tight)]
+    assert positives[1] > 0.8 * positives[0] > 0.6 * 2800 / 2.75
+
+    def false_matches(examples_of):
+        truly, found = (
+            one.vocabulary.keys[examples_of(one).singles[:, -1]] for one in (roomy, tight)
+        )
+        return np.mean(found[truly < 6] >= 6)
+
+    in_training = false_matches(lambda dataset: dataset.train.load(0))
+    assert in_training == pytest.approx(false_matches(lambda dataset: dataset.valid), rel=0.6)
+    assert 0 < in_training < 2**-6
+
+
 def test_a_column_that_another_gives_is_proposed_and_can_be_dropped(quick):
     rows = habits(6000, 1)
     dataset = read(rows, TrainOptions(label="label"))

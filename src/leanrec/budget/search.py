@@ -212,8 +212,8 @@ class Search:
         if given.counter is None and (counters := self._proposals.counters(self.raws[best.number])):
             _log.info("Trying counters of %s.", ", ".join(map(":".join, counters)))
             best = self._better(best, counter=counters)
-            if given.budget and best.options.counter and len(counters) > 1:
-                best = self._better(best, cheaper=True, counter=counters[:1])
+            if given.budget and len(counters) > 1:  # one whole counter may beat parts of several
+                best = self._better(best, bool(best.options.counter), counter=counters[:1])
         return best
 
     def _without(self, best: Trial, names: tuple[str, ...], flattery: float = 0) -> Trial:
@@ -332,6 +332,7 @@ class Search:
                 trial = self.trial(options.model_copy(update=features), bar)
                 if (trial.cost if options.metric == "gauc" else trial.unpacked) < bar:
                     found.append(self._tune(trial))
+                del trial
         if len(found) > 1 and found[0].cost > found[-1].cost * (1 - _NEAR):
             found[0] = self._loosen(found[0], first_l2)
         for at in sorted(range(len(found)), key=lambda at: found[at].cost):

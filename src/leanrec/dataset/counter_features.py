@@ -13,10 +13,14 @@ from leanrec.dataset.vocab.vocabulary import RARE, Vocabulary
 from leanrec.features.counters import LEVELS, Counters, levels
 from leanrec.features.examples import Examples
 from leanrec.features.fields import combined_keys
+from leanrec.kernels.ids.hashing import mixed
 from leanrec.objectives import Binary
 from leanrec.objectives.groups import smoothed_shares
 
-_KEY_BYTES = 2.75  # a fingerprint and a level
+_KEY_BYTES = 2.75  # a whole fingerprint and a level
+_BESIDE_PRINT = 4.5  # bits: a key's place among the others, and its level
+_LOOSE_BITS = (6, 10)  # the range of a fingerprint's false-match bits, when room is short
+_LEAST_WORTH = 0.05  # of a counter's gain, for keys that would fill all the room
 _LEAST_GAIN = 0.001  # nats of training loss, for a combination to be worth storing
 
 
@@ -63,15 +67,33 @@ def _gains(rows: np.ndarray, sums: np.ndarray) -> np.ndarray:
     return rows * (objective.loss(labels, raw[:1]) - objective.loss(labels, raw)) - 1
 
 
-def _worth_storing(gains: np.ndarray, stored: np.ndarray, capacity: float) -> np.ndarray:
-    """A mask of the `[counter, level]`s that save most for each key, within `capacity` bytes."""
-    worth = gains / np.maximum(stored, 1)
+def _most_telling(
+    gains: np.ndarray, sizes: np.ndarray, wanted: np.ndarray, room: float
+) -> np.ndarray:
+    """A mask of the `wanted` levels that save most for their `sizes`, within `room` bits."""
+    worth = gains / np.maximum(sizes, 1)
+    wanted = wanted & (worth * room > _LEAST_WORTH * gains.clip(0).sum(1, keepdims=True))
     kept = np.zeros(worth.shape, bool)
     for at in np.argsort(-worth, None, kind="stable"):
-        if worth.flat[at] > _LEAST_GAIN and stored.flat[at] * _KEY_BYTES <= capacity:
+        if wanted.flat[at] and sizes.flat[at] <= room:
             kept.flat[at] = True
-            capacity -= stored.flat[at] * _KEY_BYTES
+            room -= sizes.flat[at]
     return kept
+
+
+def _worth_storing(
+    gains: np.ndarray, stored: np.ndarray, capacity: float
+) -> tuple[np.ndarray, int | None]:
+    """A mask of the `[counter, level]`s to keep within `capacity` bytes, and any `loose_bits`.
+
+    A false match costs less than a key that is left out, so fingerprints are shortened first.
+    """
+    wanted = gains > _LEAST_GAIN * np.maximum(stored, 1)
+    if stored[wanted].sum() * _KEY_BYTES <= capacity:
+        return wanted, None
+    kept = _most_telling(gains, stored * (_LOOSE_BITS[0] + _BESIDE_PRINT), wanted, 8 * capacity)
+    spare = 8 * capacity / max(stored[kept].sum(), 1) - _BESIDE_PRINT
+    return kept, int(np.clip(spare, *_LOOSE_BITS))
 
 
 def with_counters(
@@ -90,11 +112,12 @@ def with_counters(
     whole = [levels(*counts.sums) for counts in counted.values()]
     gains = np.array([_gains(rows, sums) for rows, sums in seen])
     stored = np.array([np.bincount(level, None, LEVELS) for level in whole])
-    kept = _worth_storing(gains, stored, capacity)
+    kept, loose_bits = _worth_storing(gains, stored, capacity)
     masks = [own[level] for own, level in zip(kept, whole, strict=True)]
     counters = Counters.build(
         [counts.keys[mask] for counts, mask in zip(counted.values(), masks, strict=True)],
         [level[mask] for level, mask in zip(whole, masks, strict=True)],
+        loose_bits,
     )
     schema = dataset.schema.changed(counters=tuple(counted))
     old = dataset.vocabulary
@@ -102,13 +125,19 @@ def with_counters(
     merged = np.where(kept, np.arange(LEVELS), 0)
     rows = [np.bincount(into, own, LEVELS) for into, own in zip(merged, seen[:, 0], strict=True)]
 
+    def level_of(
+        examples: Examples, training: bool, at: int, columns: tuple[str, ...]
+    ) -> np.ndarray:
+        if not training:
+            return counters.of(at, combined(dataset, examples, columns))
+        found = merged[at][_others(dataset, examples, columns, counted[columns])]
+        if loose_bits:  # the network must learn how often a match is false
+            strangers = counters.of(at, mixed(combined(dataset, examples, columns)).view(np.int64))
+            return np.where(found > 0, found, strangers)
+        return found
+
     def widened(examples: Examples, training: bool) -> Examples:
-        found = [
-            merged[at][_others(dataset, examples, columns, counts)]
-            if training
-            else counters.of(at, combined(dataset, examples, columns))
-            for at, (columns, counts) in enumerate(counted.items())
-        ]
+        found = [level_of(examples, training, *counter) for counter in enumerate(counted)]
         singles = np.hstack([examples.singles, np.int32(np.transpose(found) + starts[:-1])])
         return replace(examples, layout=schema.layout, singles=singles)
 

@@ -32,8 +32,11 @@ class Counters:
     levels: np.ndarray
 
     @classmethod
-    def build(cls, keys: list[np.ndarray], levels: list[np.ndarray]) -> Self:
-        index = KeyIndex.build(keys, [True] * len(keys))
+    def build(
+        cls, keys: list[np.ndarray], levels: list[np.ndarray], loose_bits: int | None = None
+    ) -> Self:
+        """`loose_bits` are as for `KeyIndex.build`."""
+        index = KeyIndex.build(keys, [True] * len(keys), loose_bits)
         by_row = np.zeros(index.rows, np.uint8)
         for counter, (own, level) in enumerate(zip(keys, levels, strict=True)):
             by_row[index.find_in(counter, own)] = level

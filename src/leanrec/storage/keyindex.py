@@ -18,6 +18,7 @@ from leanrec.storage.section import Tree, array_size, expect
 FALSE_MATCH_BITS = 16
 """An unseen ID matches a fingerprint at most once in 2^16 look-ups."""
 
+_DENSE_BITS = 2
 _BUCKET_BITS = 3  # about eight keys to a bucket
 
 
@@ -33,7 +34,7 @@ def fingerprinted(keys: np.ndarray) -> np.ndarray:
     return (keys != MISSING) & ((keys >= SMALL) | (keys <= -SMALL))
 
 
-def _sets(keys: np.ndarray, lossy: bool) -> _Sets:
+def _sets(keys: np.ndarray, lossy: bool, loose_bits: int | None) -> _Sets:
     cut = fingerprinted(keys) & lossy
     exact = np.sort(keys[~cut])
     hashes = np.sort(mixed(keys[cut]))
@@ -42,6 +43,9 @@ def _sets(keys: np.ndarray, lossy: bool) -> _Sets:
     values = np.where(exact == MISSING, 0, exact - least + 1).view(np.uint64)
     if not len(hashes):
         return _Sets(least, 0, values, hashes)
+    if loose_bits:
+        size = loose_bits + (len(hashes) - 1).bit_length()
+        return _Sets(least, size, values, np.unique(hashes >> np.uint64(64 - size)))
     closest = int((hashes[1:] ^ hashes[:-1]).min(initial=2**63))
     # Long enough for the false-match rate, and for no two kept keys to share a fingerprint.
     size = max(FALSE_MATCH_BITS + (len(hashes) - 1).bit_length(), 65 - closest.bit_length())
@@ -88,9 +92,14 @@ class KeyIndex:
         self._words = bits.as_words(lows)
 
     @classmethod
-    def build(cls, keys: Sequence[np.ndarray], lossy: Sequence[bool]) -> Self:
-        """An index of each vocabulary's distinct `keys`. `lossy` ones may use fingerprints."""
-        return cls([_sets(*vocabulary) for vocabulary in zip(keys, lossy, strict=True)])
+    def build(
+        cls, keys: Sequence[np.ndarray], lossy: Sequence[bool], loose_bits: int | None = None
+    ) -> Self:
+        """An index of each vocabulary's distinct `keys`. `lossy` ones may use fingerprints.
+
+        `loose_bits` stand in for `FALSE_MATCH_BITS`, and let two keys share a row.
+        """
+        return cls([_sets(*vocabulary, loose_bits) for vocabulary in zip(keys, lossy, strict=True)])
 
     @classmethod
     def joined(cls, indexes: Sequence["KeyIndex"]) -> Self:
@@ -154,7 +163,8 @@ class KeyIndex:
 
     @staticmethod
     def _elias_fano(sets: list[np.ndarray]) -> Tree:
-        widths = [_low_bits(values) for values in sets]
+        # A dense set's low bits say much about each other, which only its high bits' coding uses.
+        widths = [width * (width > _DENSE_BITS) for width in map(_low_bits, sets)]
         highs, lows = _halve(sets, widths)
         ones = np.cumsum(np.concatenate([np.diff(high, prepend=0) + 1 for high in highs])) - 1
         unary = np.zeros(ones.max(initial=-1) + 1, bool)

@@ -39,10 +39,10 @@ def test_the_smallest_budget_is_named_before_training_and_can_be_met(monkeypatch
 
 def test_more_bytes_buy_more_quality(quick, log, fresh):
     models = [
-        quick(log, valid=fresh, budget=size, dim=None, hidden=None) for size in (1200, 1600, 4000)
+        quick(log, valid=fresh, budget=size, dim=None, hidden=None) for size in (750, 1200, 4000)
     ]
     assert [
-        model.nbytes <= size for model, size in zip(models, (1200, 1600, 4000), strict=True)
+        model.nbytes <= size for model, size in zip(models, (750, 1200, 4000), strict=True)
     ] == [True] * 3
     aucs = [model.metrics["auc"] for model in models]
     assert aucs[0] < 0.87 < min(aucs[1:])

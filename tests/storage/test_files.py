@@ -16,7 +16,7 @@ def data(model, tmp_path):
 
 
 def test_the_file_is_safetensors_and_alone_gives_the_same_scores(model, fresh, data, tmp_path):
-    assert set(safetensors.numpy.load(data)) == {"about", "checksum", "dense", "embedding"}
+    assert set(safetensors.numpy.load(data)) == {"model"}
     assert len(data) == model.nbytes
     for copy in (leanrec.load(tmp_path / "model"), pickle.loads(pickle.dumps(model))):
         assert np.array_equal(copy.predict(fresh), model.predict(fresh))

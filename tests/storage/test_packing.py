@@ -12,7 +12,7 @@ from leanrec.storage import section
 from leanrec.storage.keyindex import KeyIndex
 from leanrec.storage.packed import UniformRows
 from leanrec.storage.sparse import SparseRows
-from leanrec.storage.tiered import Group, TieredRows, step_codes, step_sizes
+from leanrec.storage.tiered import Group, TieredRows, frame_codes, frame_of, step_codes, step_sizes
 from leanrec.storage.weights import pack_weights, weights_template
 
 KEYS = st.integers(MISSING, 2**63 - 1) | st.integers(-50, 50) | st.just(MISSING)
@@ -55,33 +55,80 @@ def test_consecutive_integer_keys_cost_almost_nothing():
     assert section.size(KeyIndex.build([np.arange(10**6, 10**6 + 50_000)], [False]).state()) < 200
 
 
+def test_loose_fingerprints_are_shorter_and_lose_no_key():
+    random = np.random.default_rng(0)
+    keys = random.integers(2**50, 2**63, 4096)
+    index = KeyIndex.from_state(reread(KeyIndex.build([keys], [True], loose_bits=6).state()))
+    assert index.find_in(0, keys).all() and 4000 < index.rows < 4096
+    strangers = index.find_in(0, random.integers(-(2**63) + 2, -(2**50), 2**16))
+    assert np.count_nonzero(strangers) == pytest.approx(2**10, rel=0.15)
+    assert section.size(index.state()) < 1.02 * 4096
+
+
+@pytest.mark.parametrize("share", [0.15, 0.3, 0.6])
+def test_dense_integer_keys_cost_little_more_than_their_entropy(share):
+    keys = np.flatnonzero(np.random.default_rng(0).random(8000) < share)
+    entropy = -1000 * (share * np.log2(share) + (1 - share) * np.log2(1 - share))
+    assert section.array_bytes(KeyIndex.build([keys], [False]).state()) < entropy + 40
+
+
 def random_group(random, rows, width, turned):
-    sizes = random.integers(0, 9, (3, width)).astype(np.uint8)
-    frame = random.normal(size=(width + 1, width)).astype(np.float16) if turned else None
-    steps = step_sizes(step_codes(random.uniform(0.02, 0.3, (3, width))))
-    coordinates = random.normal(size=(rows, width)).astype(np.float32)
-    return Group(coordinates, random.integers(3, size=rows), sizes, steps, frame)
+    """Its coordinates are within reach of its steps, and the first axis of a wide one is unused."""
+    frame = frame_of(frame_codes(random.normal(size=(width + 1, width)))) if turned else None
+    steps = step_sizes(step_codes(random.uniform(0.7, 1, (3, width))))
+    coordinates = random.uniform(-1, 1, (rows, width)).astype(np.float32)
+    sizes = random.integers(7, 9, (3, width), np.uint8)
+    if width > 1:
+        coordinates[:, 0] = steps[:, 0] = sizes[:, 0] = 0
+    tiers = random.integers(3, size=rows)
+    return Group(coordinates, tiers, sizes, steps, frame, np.ones(rows), np.ones(width))
 
 
-def nearest(group):
-    """Each coordinate's nearest level, found by trying them all."""
-    levels = 2 ** group.bits[group.tiers][..., None].astype(int)
-    grid = (np.minimum(np.arange(256), levels - 1) - (levels - 1) / 2) * group.steps[group.tiers][
-        ..., None
+@pytest.mark.parametrize("width", [1, 2, 7, 16, 17, 33, 128])
+def test_tiered_rows_decode_to_what_was_packed(width):
+    random = np.random.default_rng(width)
+    groups = [random_group(random, rows, width, rows > 20) for rows in (1, 37, 16)]
+    state = TieredRows.pack(groups).state()
+    assert len(section.encode(state)) <= section.size(TieredRows.size_template(groups))
+    wanted = [
+        one.coordinates if one.frame is None else one.frame[0] + one.coordinates @ one.frame[1:]
+        for one in groups
     ]
-    best = np.abs(grid - group.coordinates[..., None]).argmin(2)[..., None]
-    rounded = np.take_along_axis(grid, best, 2)[..., 0]
-    return rounded if group.frame is None else group.frame[0] + rounded @ group.frame[1:]
+    packed = TieredRows(**reread(state))
+    check_rows(packed, np.concatenate(wanted), 0.03 * width**0.5)
+    check_rows(packed, packed.read(np.arange(54)), 1e-4)
 
 
-def test_tiered_rows_decode_to_the_nearest_levels():
-    for width in range(1, 129):
-        random = np.random.default_rng(width)
-        groups = [random_group(random, rows, width, rows > 20) for rows in (1, 37, 16)]
-        state = TieredRows.pack(groups).state()
-        assert len(section.encode(state)) <= section.size(TieredRows.size_template(groups))
-        wanted = np.concatenate([nearest(group) for group in groups])
-        check_rows(TieredRows(**reread(state)), wanted, 5e-4)
+def coded_gaussian(sizes, weights):
+    """Each row's mean squared error, when unit Gaussians get these bits."""
+    values = np.random.default_rng(0).normal(size=(len(weights), len(sizes))).astype(np.float32)
+    steps = step_sizes(
+        step_codes(np.full((1, len(sizes)), 1.2 * (1 - 4 ** -np.mean(sizes)) ** 0.5))
+    )
+    tiers = np.zeros(len(values), int)
+    group = Group(values, tiers, np.uint8([sizes]), steps, None, weights, np.ones(len(sizes)))
+    packed = TieredRows.pack([group])
+    check_rows(packed, found := packed.read(np.arange(len(values))), 1e-5)
+    return np.square(found - values).mean(1)
+
+
+@pytest.mark.parametrize("sizes", [[1, 0], [1, 1], [2, 2], [3, 3]])
+def test_the_code_comes_within_a_decibel_of_the_rate_distortion_bound(sizes):
+    """Rounding each value alone is 1.6 to 3.8 dB from it."""
+    assert coded_gaussian(sizes, np.ones(6000)).mean() < 10**0.1 * 4 ** -np.mean(sizes)
+
+
+def test_a_heavy_row_takes_accuracy_from_its_light_neighbours():
+    errors = coded_gaussian([2, 2], np.tile([1, 1, 1, 30], 500)).reshape(-1, 4).mean(0)
+    assert errors[3] < errors[:3].min() / 5
+
+
+def test_rows_of_an_even_grid_still_read():
+    """As format version 2 has them: -1.5 to 1.5 steps of 1, and an axis without bits."""
+    state = {"groups": [[4], [1], [0]], "tiers": np.zeros(4, "u1"), "bits": np.uint8([[2, 0]])}
+    state |= {"steps": np.uint8([170]), "frames": np.empty((0, 2), "f2")}
+    packed = TieredRows(**state, codes=np.uint8([0b11100100]))
+    check_rows(packed, np.c_[np.arange(4) - 1.5, np.zeros(4)], 0)
 
 
 def check_rows(packed, wanted, error):

@@ -6,6 +6,7 @@ import pickle
 import sys
 import tempfile
 import weakref
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ import pytest
 import leanrec
 from leanrec.dataset.memory import Allowance
 from leanrec.host import paging
-from leanrec.nn import allocation, paged_allocation
+from leanrec.nn import tiers
 from leanrec.nn.methods import adaptive
 from leanrec.nn.methods.gained import GainedTable
 from leanrec.pipeline import saving
@@ -61,7 +62,6 @@ def dense_log(log):
 def test_paging_changes_no_byte_of_a_model_or_of_its_update(
     cramp, quick, dense_log, options, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(paged_allocation, "share", allocation.share)  # which takes no sample
     monkeypatch.setattr(saving, "LONG_LOG", 1000)
 
     def files(state):
@@ -133,7 +133,7 @@ def test_rounding_from_a_sample_does_as_little_damage(budget, monkeypatch):
     weights = random.pareto(1.0, 20_000).astype("f4") + 1
     values = (random.normal(size=(20_000, 8)) @ random.normal(size=(8, 8))).astype("f4")
     keys = random.integers(2**62, size=19_999)
-    table = allocation.Table(values, weights, np.eye(8, dtype="f4"), keys, True)
+    table = tiers.Table(values, weights, np.eye(8, dtype="f4"), keys, True)
 
     def damage():
         index, groups = adaptive.packed_within([table], budget, 1e-3)
@@ -144,12 +144,12 @@ def test_rounding_from_a_sample_does_as_little_damage(budget, monkeypatch):
         return weights @ np.square(rows - values).sum(1)
 
     whole = damage()
-    monkeypatch.setattr(paged_allocation, "SAMPLED_ROWS", 3000)
+    monkeypatch.setattr(tiers, "SAMPLED_ROWS", 3000)
     monkeypatch.setattr(paging, "_LEAST_BYTES", 500)
     monkeypatch.setattr(paging, "_BLOCK_BYTES", 50_000)
     with paging.scope():
         paging.turn_on()
-        table.values = paging.stored(values)
+        table = replace(table, values=paging.stored(values))
         assert damage() < 1.05 * whole
 
 

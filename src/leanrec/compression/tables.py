@@ -16,7 +16,7 @@ from leanrec.compression.stand_ins import PackedTable, StandIn, Table
 from leanrec.errors import BudgetError, ModelFileError, OptionError, choices
 from leanrec.host.torch_defaults import usual_autograd, usual_defaults
 from leanrec.host.torch_internals import tree_leaves, tree_map_only
-from leanrec.nn import Embedder, TableEmbedding, allocation, curvature
+from leanrec.nn import Embedder, TableEmbedding, allocation, curvature, tiers
 from leanrec.nn.methods import adaptive
 from leanrec.sizes import format_size, parse_size
 from leanrec.storage.keyindex import KeyIndex
@@ -159,7 +159,7 @@ class _Probe:
         self._counts[places] += 1
         self._products += wide.T @ wide
 
-    def table(self, usual: float) -> allocation.Table:
+    def table(self, usual: float) -> tiers.Table:
         """Row 0 stands for the rows that are dropped. A table that nothing read weighs `usual`."""
         values = self.values.cpu().numpy()
         squares = self._squares if self._squares.any() else self._squares + usual
@@ -228,7 +228,7 @@ def _packed(probes: list[_Probe], budget: int) -> list[bytes]:
         table.weights = table.weights * np.float32(scale)
 
     def arranged(shares: list[allocation.Share]) -> list[tuple[KeyIndex, list[Group]]]:
-        return [adaptive.arrange([one], [share]) for one, share in zip(tables, shares, strict=True)]
+        return [adaptive.arrange([share]) for share in shares]
 
     def size(parts: list[tuple[KeyIndex, list[Group]]]) -> int:
         pairs = zip(parts, probes, strict=True)

@@ -7,15 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leanrec.distributed.group import ProcessGroup
+from leanrec.distributed.group import SINGLE, ProcessGroup
 from leanrec.host import paging
 from leanrec.nn import sharded_allocation
-from leanrec.nn.allocation import Table
 from leanrec.nn.embedder import Embedder
 from leanrec.nn.method import Site, TrainerHooks
-from leanrec.nn.paged_allocation import SAMPLED_ROWS
+from leanrec.nn.tiers import SAMPLED_ROWS, Table
 
 _LEANING = 8  # occurrences' worth of trust in what a row's count suggests
+_COUNT_POWER = 0.8
+_CURVATURE_POWER = 0.4
 
 
 def table(
@@ -41,25 +42,47 @@ def table(
     return Table(values, weights.astype(np.float32), metric.astype(np.float32), keys, lossy)
 
 
-def _table_of(by_row: list[np.ndarray], products: np.ndarray, lossy: bool) -> Table:
+def _tempered(weights: np.ndarray, counts: np.ndarray, shards: ProcessGroup) -> np.ndarray:
+    """The weights closer together, with the same sum.
+
+    Few bits move a row far. A rare or a sure row then loses more than the curvature where it stood
+    says, as the curvature grows on the way to the mean.
+    """
+    seen = np.maximum(counts, 1)
+    closer = seen**_COUNT_POWER * (weights / seen) ** _CURVATURE_POWER
+    before, after = shards.all_reduce(np.array([weights.sum(dtype=np.float64), closer.sum()]))
+    return (closer * (before / after)).astype(np.float32)
+
+
+def _table_of(
+    by_row: list[np.ndarray],
+    products: np.ndarray,
+    lossy: bool,
+    tempered: bool,
+    shards: ProcessGroup = SINGLE,
+) -> Table:
     values, measured, counts, share, keys = by_row
-    return table(values, measured, counts, share, products, keys[1:], lossy)
+    found = table(values, measured, counts, share, products, keys[1:], lossy)
+    if tempered:
+        found.weights = _tempered(found.weights, counts, shards)
+    return found
 
 
 def _sharded_table(
-    by_row: list[np.ndarray], products: np.ndarray, lossy: bool, world: ProcessGroup
+    by_row: list[np.ndarray], products: np.ndarray, lossy: bool, tempered: bool, world: ProcessGroup
 ) -> Table:
     """A vocabulary is gathered if it is no larger than its sample would be."""
     if sum(world.gather(len(by_row[0]))) > SAMPLED_ROWS:
-        return sharded_allocation.of_shard(_table_of(by_row, products, lossy), world)
+        shard = _table_of(by_row, products, lossy, tempered, world)
+        return sharded_allocation.of_shard(shard, world)
     whole = [
         sharded_allocation.joined(list(one)) for one in zip(*world.gather(by_row), strict=True)
     ]
-    return sharded_allocation.of_whole(_table_of(whole, products, lossy), world)
+    return sharded_allocation.of_whole(_table_of(whole, products, lossy, tempered), world)
 
 
 def measure(
-    embedder: Embedder, site: Site, hooks: TrainerHooks
+    embedder: Embedder, site: Site, hooks: TrainerHooks, tempered: bool = False
 ) -> tuple[list[Table], Tensor | None]:
     """Each vocabulary's rows with the loss's curvature around them, and any side features by row.
 
@@ -96,7 +119,9 @@ def measure(
     products = hooks.world.all_reduce(metrics.numpy())
     table_of = partial(_sharded_table, world=shards) if shards else _table_of
     tables = [
-        table_of([one[a:b] for one in (values, measured, counts, share, keys)], product, hashed)
+        table_of(
+            [one[a:b] for one in (values, measured, counts, share, keys)], product, hashed, tempered
+        )
         for (a, b), product, hashed in zip(
             pairwise(index.starts), products, vocabulary.hashed, strict=True
         )

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from leanrec.host.torch_internals import FixedTypes
 from leanrec.kernels.forward.tables.tiers import BLOCK
 from leanrec.ops.tables.codebooks import entries_torch
+from leanrec.ops.tables.tiers import values_torch
 from leanrec.ops.tensors import array, use_kernels
 from leanrec.storage.packed import PackedRows
 from leanrec.storage.section import Tree
@@ -66,10 +67,9 @@ class Quantized(FixedTypes):
         bits = self.bits[tier]
         position = start[:, None] + bits.cumsum(1) - bits
         data = self.words.view(torch.uint8)
-        two_bytes = data[position // 8].long() + 256 * data[position // 8 + 1].long()
-        levels = 2**bits
-        codes = two_bytes // 2 ** (position % 8) % levels
-        axes = (codes - (levels - 1).float() * 0.5) * self.steps[tier]
+        spanned = sum(data[position // 8 + byte].long() * 256**byte for byte in range(4))
+        trellis = bool(self.packed.arrays["trellis"][0])
+        axes = values_torch(spanned // 2 ** (position % 8), 2**bits, trellis) * self.steps[tier]
         return self.centre[group] + (axes[:, None] @ self.basis[group]).squeeze(1)
 
 

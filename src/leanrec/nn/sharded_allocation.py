@@ -13,9 +13,10 @@ import numpy as np
 
 from leanrec.distributed.group import ProcessGroup
 from leanrec.distributed.placement import Placement
-from leanrec.nn import allocation, paged_allocation
-from leanrec.nn.allocation import Share, Table
-from leanrec.nn.paged_allocation import SAMPLED_ROWS, Placed
+from leanrec.nn import allocation
+from leanrec.nn.allocation import Share
+from leanrec.nn.tiers import SAMPLED_ROWS, Design, Table, design, sampled
+from leanrec.storage.tiered import Group
 
 _FAR_OVER = 2  # times the budget. Past that, a size is estimated and no keys are gathered.
 
@@ -41,9 +42,7 @@ def of_whole(table: Table, world: ProcessGroup) -> ShardedTable:
 
 def of_shard(shard: Table, world: ProcessGroup) -> ShardedTable:
     """For one that is too large for that."""
-    own = paged_allocation.sample(shard, SAMPLED_ROWS // world.size)
-    if own.stands_for is None:
-        own = replace(own, stands_for=np.ones(len(own.values)))
+    own = sampled(shard, SAMPLED_ROWS // world.size)
     parts = world.gather(own)
     by_row: dict[str, Any] = {
         name: joined([getattr(part, name) for part in parts])
@@ -56,9 +55,11 @@ def of_shard(shard: Table, world: ProcessGroup) -> ShardedTable:
 class _ShardedShare(Share):
     """The ranks' kept rows, one rank after another. Nothing travels until it is asked for."""
 
-    def __init__(self, own: Placed, world: ProcessGroup) -> None:
+    def __init__(self, own: Share, world: ProcessGroup) -> None:
         self._own = own
         self._world = world
+        self.table = own.table
+        self.design = own.design
         self.damage, self.bits = world.all_reduce(np.array([own.damage, own.bits])).tolist()
 
     @cached_property
@@ -70,30 +71,35 @@ class _ShardedShare(Share):
         return np.arange(self._placement.whole_starts[-1], dtype=np.int32)
 
     @cached_property
-    def group(self) -> allocation.Group:  # type: ignore[override]
-        group = self._own.group
-        return replace(group, tiers=self._placement.collect(group.tiers, everywhere=True))
+    def tiers(self) -> np.ndarray:  # type: ignore[override]
+        return self._placement.collect(self._own.tiers, everywhere=True)
 
-    def keys(self, table: Table) -> np.ndarray:
-        own = np.append(0, self._own.keys(self._own.table))
-        return self._placement.collect(own, everywhere=True)[1:]
+    def keys(self) -> np.ndarray:
+        return self._placement.collect(self._own.keys(), everywhere=True)
 
-    def coordinates(self, order: np.ndarray) -> np.ndarray:
+    def group(self, order: np.ndarray) -> Group:
         rows = np.empty_like(order)
         rows[order] = np.arange(len(order))
         placement = replace(self._placement, places=rows[self._placement.places])
-        own = self._own.coordinates(np.arange(len(self._own.kept)))
-        return placement.collect(own, everywhere=True)
+        own = self._own.group(np.arange(len(self._own.kept)))
+        coordinates = placement.collect(own.coordinates, everywhere=True)
+        weights = placement.collect(own.weights, everywhere=True)
+        return replace(self.outline(order), coordinates=coordinates, weights=weights)
 
 
-def _share(table: Table, price: float) -> Share:
+def _design(table: Table, price: float) -> Design:
     assert isinstance(table, ShardedTable)
-    world = table.world
-    choice = world.broadcast(None if world.rank else allocation.choose(table, price))
-    assert choice
-    if table.shard is None:
-        return choice.share
-    return _ShardedShare(paged_allocation.place(table.shard, choice, price), world)
+    found = table.world.broadcast(None if table.world.rank else design(table, price))
+    assert found
+    return found
+
+
+def _share(table: Table, design: Design, price: float) -> Share:
+    assert isinstance(table, ShardedTable)
+    if table.shard is not None:
+        return _ShardedShare(allocation.share(table.shard, design, price), table.world)
+    own = allocation.share(table, design, price)  # another processor may round it otherwise
+    return Share(table, design, *table.world.broadcast((own.kept, own.tiers, own.damage, own.bits)))
 
 
 def allocate(
@@ -105,4 +111,4 @@ def allocate(
         about = int(sum(one.bits for one in shares if isinstance(one, _ShardedShare)) / 8)
         return about if about > _FAR_OVER * budget else size(shares)
 
-    return allocation.allocate(tables, bounded, budget, tolerance, _share)
+    return allocation.allocate(tables, bounded, budget, tolerance, _design, _share)

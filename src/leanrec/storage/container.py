@@ -4,17 +4,18 @@ import hashlib
 import json
 import struct
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from leanrec.errors import ModelFileError
 from leanrec.host import paging
 from leanrec.host.paging import Data
+from leanrec.storage import section
 
-VERSION = 2
+VERSION = 3
 _VERSION_KEY = "leanrec_format_version"
-_CHECKSUM = "checksum"
+_TENSOR = "model"
 _CHECKSUM_BYTES = 8
 _MAX_HEADER_BYTES = 4096
 _MALFORMED = (
@@ -23,30 +24,38 @@ _MALFORMED = (
 )
 
 
-def _checksum(sections: Mapping[str, Data]) -> bytes:
+def _digest(parts: Iterable[Data]) -> bytes:
     digest = hashlib.sha256()
-    for name in sorted(sections):
-        digest.update(name.encode() + struct.pack("<Q", len(sections[name])))
-        for piece in paging.pieces(sections[name]):
+    for part in parts:
+        for piece in paging.pieces(part):
             digest.update(piece)
     return digest.digest()[:_CHECKSUM_BYTES]
+
+
+def _checksum(sections: Mapping[str, Data]) -> bytes:
+    return _digest(
+        part
+        for name, data in sorted(sections.items())
+        for part in (name.encode() + struct.pack("<Q", len(data)), data)
+    )
 
 
 def _entry(start: int, size: int) -> dict[str, Any]:
     return {"dtype": "U8", "shape": [size], "data_offsets": [start, start + size]}
 
 
-def pieces(sections: Mapping[str, Data]) -> list[Data]:
-    """The file's bytes, in pieces. The safetensors library would copy every section twice."""
-    parts = dict(sorted({**sections, _CHECKSUM: _checksum(sections)}.items()))
-    header: dict[str, object] = {"__metadata__": {_VERSION_KEY: str(VERSION)}}
-    start = 0
-    for name, data in parts.items():
-        header[name] = _entry(start, len(data))
-        start += len(data)
+def _header_for(size: int) -> bytes:
+    header = {"__metadata__": {_VERSION_KEY: str(VERSION)}, _TENSOR: _entry(0, size)}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    return [struct.pack("<Q", len(text)), text, *parts.values()]
+    return struct.pack("<Q", len(text)) + text
+
+
+def pieces(sections: Mapping[str, Data]) -> list[Data]:
+    """The file's bytes, in pieces. The safetensors library would copy every section twice."""
+    body = section.with_lengths([" ".join(sections).encode(), *sections.values()])
+    body.append(_digest(body))
+    return [_header_for(sum(map(len, body))), *body]
 
 
 def wrap(sections: Mapping[str, Data]) -> bytes:
@@ -56,8 +65,8 @@ def wrap(sections: Mapping[str, Data]) -> bytes:
 
 def overhead(names: tuple[str, ...]) -> int:
     """The most bytes that `wrap` adds to sections of these names, in a file under 1 GB."""
-    digits = 3 * 8 * (len(names) + 1)  # a length and two offsets each, of up to nine digits
-    return len(wrap(dict.fromkeys(names, b""))) + digits
+    empty = pieces(dict.fromkeys(names, b""))
+    return len(_header_for(10**9 - 1)) + sum(map(len, empty[1:]))
 
 
 def _header(data: Data) -> tuple[dict[str, Any], memoryview]:
@@ -71,19 +80,30 @@ def version_of(data: Data) -> int:
     return int(_header(data)[0]["__metadata__"][_VERSION_KEY])
 
 
-def _sections(data: Data) -> dict[str, memoryview]:
-    """Views of a file's sections. There are none unless they fill it exactly."""
+def _tensors(data: Data) -> dict[str, memoryview]:
+    """Views of a file's tensors. There are none unless they fill it exactly."""
     header, body = _header(data)
     del header["__metadata__"]
-    sections = {}
+    tensors = {}
     start = 0
     for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
         (size,) = entry["shape"]
         if entry != _entry(start, size):
             return {}
-        sections[name] = body[start : start + size]
+        tensors[name] = body[start : start + size]
         start += size
-    return sections if start == len(body) else {}
+    return tensors if start == len(body) else {}
+
+
+def _sections(tensors: dict[str, memoryview], version: int) -> dict[str, memoryview]:
+    """There are none unless the checksum matches."""
+    if version < 3:  # each section was a tensor
+        return tensors if tensors.pop("checksum") == _checksum(tensors) else {}
+    body = tensors[_TENSOR][:-_CHECKSUM_BYTES]
+    if len(tensors) > 1 or tensors[_TENSOR][-_CHECKSUM_BYTES:] != _digest([body]):
+        return {}
+    names, *sections = section.blocks_of(body)
+    return dict(zip(bytes(names).decode().split(), sections, strict=True))
 
 
 def unwrap(data: Data, name: str) -> dict[str, memoryview]:
@@ -99,10 +119,10 @@ def unwrap(data: Data, name: str) -> dict[str, memoryview]:
             f"reads up to {VERSION}. Upgrade leanrec."
         )
     try:
-        sections = _sections(data)
+        sections = _sections(_tensors(data), version)
     except _MALFORMED:
         sections = {}
-    if version < 1 or sections.pop(_CHECKSUM, None) != _checksum(sections):
+    if version < 1 or not sections:
         raise ModelFileError(f"{damaged}: its checksum does not match. Copy or train it again.")
     return sections
 

@@ -1,7 +1,7 @@
 """One section of the model file: a JSON tree whose leaves may be arrays.
 
 A section is a run of blocks, each a uint32 length and its bytes: first the deflated JSON, in which
-an array stands as `{"@": [dtype, *shape]}`, then each array in turn. An integer array is deflated
+an array stands as `{"@": [dtype, *shape]}`, then each array in turn. An integer array is shrunk
 when that makes it shorter, so an array never takes more than its raw bytes and the length. The
 length of a block that it cannot hold is all ones, and a uint64 follows with the true one.
 """
@@ -9,14 +9,14 @@ length of a block that it cannot hold is all ones, and a uint64 follows with the
 import json
 import math
 import struct
-import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from leanrec.host import paging
 from leanrec.host.paging import Data
+from leanrec.storage import entropy
 
 Tree = dict[str, Any]
 
@@ -24,25 +24,12 @@ _LENGTH = struct.Struct("<I")
 _LONG_LENGTH = struct.Struct("<IQ")
 _LONG = 2**32 - 1
 _DTYPES = ("u1", "i1", "f2", "f4", "f8")
-_RAW_DEFLATE = -15
 MAX_JSON_BYTES = 16_000_000
-
-
-def _deflate(data: Data, strategy: int) -> bytes:
-    squeezer = zlib.compressobj(9, wbits=_RAW_DEFLATE, strategy=strategy)
-    return squeezer.compress(data) + squeezer.flush()
-
-
-def _inflate(data: memoryview, most: int) -> bytes:
-    return zlib.decompressobj(_RAW_DEFLATE).decompress(data, max(most, 1))
 
 
 def _stored(values: np.ndarray) -> Data:
     raw = np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
-    if values.dtype.kind not in "ui":
-        return raw
-    deflated = _deflate(raw, zlib.Z_RLE)
-    return deflated if len(deflated) < len(raw) else raw
+    return entropy.shrink(raw) if values.dtype.kind in "ui" else raw
 
 
 def _length(size: int) -> bytes:
@@ -57,14 +44,18 @@ def _split(tree: Tree) -> tuple[bytes, list[np.ndarray]]:
         return {"@": [values.dtype.str[1:], *values.shape]}
 
     text = json.dumps(tree, default=describe, separators=(",", ":"), allow_nan=False)
-    return _deflate(text.encode(), zlib.Z_DEFAULT_STRATEGY), arrays
+    return entropy.shrink_json(text.encode()), arrays
+
+
+def with_lengths(blocks: Iterable[Data]) -> list[Data]:
+    """Each block after its length."""
+    return [piece for block in blocks for piece in (_length(len(block)), block)]
 
 
 def pieces(tree: Tree) -> list[Data]:
     """The section's bytes, in pieces that may share the arrays' memory."""
     header, arrays = _split(tree)
-    blocks = [header, *map(_stored, arrays)]
-    return [piece for block in blocks for piece in (_length(len(block)), block)]
+    return with_lengths([header, *map(_stored, arrays)])
 
 
 def encode(tree: Tree) -> bytes:
@@ -73,7 +64,7 @@ def encode(tree: Tree) -> bytes:
 
 
 class Unsettled(np.ndarray):
-    """An array whose values may yet change, so that `size` counts on no deflation."""
+    """An array whose values may yet change, so that `size` counts on no shrinking."""
 
 
 def blank(dtype: str, *shape: int) -> np.ndarray:
@@ -94,7 +85,8 @@ def size(tree: Tree) -> int:
     return _LENGTH.size + len(header) + sum(map(array_size, arrays))
 
 
-def _blocks(data: memoryview) -> Iterator[memoryview]:
+def blocks_of(data: memoryview) -> Iterator[memoryview]:
+    """The blocks that `with_lengths` was given."""
     while len(data):
         (length,) = _LENGTH.unpack_from(data)
         start = _LENGTH.size
@@ -113,7 +105,7 @@ def decode(data: memoryview) -> Tree:
 
 def decode_all(data: memoryview) -> list[Tree]:
     """The trees of several sections that stand end to end."""
-    blocks = _blocks(data)
+    blocks = blocks_of(data)
 
     def restore(node: Tree) -> Any:
         if set(node) != {"@"}:
@@ -123,7 +115,7 @@ def decode_all(data: memoryview) -> list[Tree]:
             raise ValueError("an array of an unknown kind")
         length = math.prod(shape) * np.dtype(dtype).itemsize
         block = next(blocks, memoryview(b""))
-        raw = block if len(block) == length else _inflate(block, length)
+        raw = block if len(block) == length else entropy.expand(block, length)
         source = np.frombuffer(raw, dtype).reshape(shape)
         values = paging.empty(source.shape, dtype)
         for part in paging.blocks(values, source):
@@ -132,7 +124,8 @@ def decode_all(data: memoryview) -> list[Tree]:
                 raise ValueError("a weight that is not finite")
         return values
 
-    return [json.loads(_inflate(block, MAX_JSON_BYTES), object_hook=restore) for block in blocks]
+    texts = (entropy.expand(block, MAX_JSON_BYTES) for block in blocks)
+    return [json.loads(text, object_hook=restore) for text in texts]
 
 
 def expect(values: Any, dtype: str, *shape: int) -> np.ndarray:

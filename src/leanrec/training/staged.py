@@ -16,6 +16,7 @@ from leanrec.distributed.group import ProcessGroup
 from leanrec.errors import OptionError
 from leanrec.host import paging
 from leanrec.nn import Embedder, Method, Site, Stage
+from leanrec.storage import container
 from leanrec.training.checkpoint.shards import TABLE, KeyedRows
 from leanrec.training.checkpoint.stages import StageCache, State, under, within
 from leanrec.training.loop import Loop, Task
@@ -176,6 +177,8 @@ class StagedFit:
             self._begin()
         network = self.network.to(self.run.device).train()
         key = self._key(stage)
+        if stage.kind == "finetune":  # its weights suit one way of packing rows
+            key += f" in format {container.VERSION}"
         if self._world.size > 1:
             self._agree(first)
         task, recipe = self._task(first)

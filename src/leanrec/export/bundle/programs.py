@@ -49,6 +49,7 @@ _TIERED = {  # the type and the dimensions of each array, in their order
     "steps": ("f4", 2),
     "basis": ("f4", 3),
     "centre": ("f4", 2),
+    "trellis": ("u1", 1),
 }
 
 

@@ -17,6 +17,7 @@ from leanrec.kernels.ids.find import SMALL
 from leanrec.kernels.ids.hashing import MISSING, PADDING
 from leanrec.nn.quantized import Quantized
 from leanrec.ops.tables.codes import mix_torch
+from leanrec.ops.tables.tiers import values_torch
 from leanrec.storage.coded import CodedRows
 from leanrec.storage.keyindex import KeyIndex
 from leanrec.storage.projected import ProjectedRows
@@ -58,11 +59,11 @@ def _lowest(widths: Tensor) -> Tensor:
     return pick(torch.tensor([2**power - 1 for power in range(64)] + [-1]), widths)
 
 
-def _read_byte(data: Tensor, positions: Tensor) -> Tensor:
-    """Nine or more bits from each bit position, in the low bits of an int64."""
+def _read_byte(data: Tensor, positions: Tensor, span: int = 2) -> Tensor:
+    """From each bit position to the end of `span` bytes, in the low bits of an int64."""
     byte = positions >> 3
-    pair = pick(data, byte).long() + 256 * pick(data, byte + 1).long()
-    return pair >> (positions & 7)
+    later = (256**at * pick(data, byte + at).long() for at in range(1, span))
+    return sum(later, pick(data, byte).long()) >> (positions & 7)
 
 
 def _read(data: Tensor, positions: Tensor, widths: Tensor, longest: int) -> Tensor:
@@ -188,22 +189,21 @@ class _Tiered(Constants):
         firsts = np.cumsum(lines) - lines
         # After the stored lines come the identity and a line of zeros.
         axes = np.arange(width)
-        stored = len(state["frames"])
+        stored = len(table.frames)
         basis = np.where(axes + 1 < lines[:, None], firsts[:, None] + axes + 1, stored + axes)
-        steps = np.zeros(state["bits"].shape, np.uint8)
-        steps[state["bits"] > 0] = state["steps"]
         super().__init__(
             starts=np.r_[0, rows.cumsum()],
             first_tiers=np.cumsum(kinds) - kinds,
             bits=state["bits"],
-            steps=steps,
+            steps=table.step_codes,
             step_sizes=step_sizes(np.arange(256)),
-            frames=np.r_[state["frames"], np.eye(width + 1, width, dtype=np.float16)],
+            frames=np.r_[table.frames, np.eye(width + 1, width, dtype=np.float16)],
             basis=basis.astype(np.int32),
             centres=np.where(lines > 0, firsts, stored + width),
-            codes=_padded(state["codes"]),
+            codes=table.arrays["words"].view(np.uint8),
         )
         self.tiers = Numbers(state["tiers"])
+        self._trellis = bool(table.arrays["trellis"][0])
 
     def forward(self, rows: Tensor) -> Tensor:
         groups = _groups(self.starts, self.shape[0])
@@ -215,9 +215,10 @@ class _Tiered(Constants):
         tier = pick(tiers, rows)
         group = pick(groups, rows)
         positions = pick(sizes.cumsum(0) - sizes, rows)[:, None] + pick(ends - bits, tier)
-        codes = _read_byte(self.codes, positions) & pick(masks := _lowest(bits), tier)
+        windows = _read_byte(self.codes, positions, span=4)
         steps = pick(self.step_sizes, self.steps.long())
-        axes = (codes.float() - pick(masks.float() / 2, tier)) * pick(steps, tier)
+        values = values_torch(windows, pick(_lowest(bits) + 1, tier), self._trellis)
+        axes = values * pick(steps, tier)
         bases = pick(frames, self.basis.long())
         turned = axes @ bases[0] if len(bases) == 1 else (axes[:, None] @ pick(bases, group))[:, 0]
         return pick(pick(frames, self.centres), group) + turned

@@ -46,7 +46,7 @@ def is_deep(embedding: Embedding) -> bool:
 def prepare_table(table: Table) -> None:
     """Work out where rows start, which no file stores."""
     if table.kind == TIERED:
-        _, row_tiers, offsets, groups, _, sizes, _, _, _ = table.tiered
+        _, row_tiers, offsets, groups, _, sizes = table.tiered[:6]
         tiers.block_offsets(row_tiers, groups, sizes, offsets)
     elif table.kind >= SPARSE_CODES:
         sparse.row_starts(table.mask, table.starts)

@@ -13,6 +13,7 @@ from leanrec.modelfile.encoder import Encoder, encoder_shapes
 from leanrec.nn import Embedder, allocation
 from leanrec.nn.methods.adaptive import packed_within, size_template
 from leanrec.nn.methods.table import TableEmbedding
+from leanrec.nn.tiers import Table
 from leanrec.runtime.recommending.retriever import Retriever
 from leanrec.storage import container, section
 from leanrec.storage.keyindex import KeyIndex
@@ -111,7 +112,7 @@ def encode_users(
     lossy = not dataset.schema.columns[USER].whole and math.isfinite(budget)
     # A user who is dropped gets the popular items. So all are kept, if their keys leave room.
     key_bytes = section.size(KeyIndex.build([keys], [lossy]).state())
-    table = allocation.Table(
+    table = Table(
         rows,
         np.append(weights.sum() * 1e-6, weights).astype(np.float32),
         metric.astype(np.float32),

@@ -1,14 +1,17 @@
-"""Rows whose every axis has its own bit width: looking them up, and measuring their rounding.
+"""Looking up rows whose every axis has its own bit width.
 
-A code `c` of `b` bits stands for `(c - (2^b - 1) / 2) * step`. A tier is a choice of bits and step
-for each axis, and every row belongs to one. Rows lie end to end in one stream of bits, so a look-up
-starts from the recorded offset of the row's block, and adds the sizes of the rows before it there.
+A tier is a choice of bits and scale for each axis, and every row belongs to one. Rows lie end to
+end in one stream of bits, so a look-up starts from the recorded offset of the row's block, and adds
+the sizes of the rows before it there.
+
+The stream is a trellis code. The values that a code can stand for are shifted by a hash of the bits
+before it, so a search over many codes at once comes closer than rounding each one does.
 """
 
 from typing import Any
 
 import numpy as np
-from numba import float32, int64, uint64
+from numba import float32, int64, uint32, uint64
 
 from leanrec.kernels.compiler.jit import inline, serial, share, threaded
 from leanrec.kernels.compiler.scratch import take
@@ -17,7 +20,28 @@ from leanrec.kernels.ids.bits import read
 
 BLOCK = 16
 """Rows between two recorded bit offsets."""
+MEMORY = 16
+"""How many of the bits before a code bear on its value. The stream starts with as many zeros."""
+PHASES = 2**MEMORY
+AXIS_SALT = 40_503
+MULTIPLIER = 0x9E3779B1
+BEND = 0.875
+"""How much farther apart the outer values are, as suits a Gaussian."""
 _TOGETHER = 32
+
+
+@inline
+def shift_of(before: int, axis: int) -> int:
+    """The phase of code 0, after the `MEMORY` bits `before`."""
+    salted = uint32((before ^ axis * AXIS_SALT) & (PHASES - 1))
+    return uint32(salted * uint32(MULTIPLIER)) >> uint32(MEMORY)
+
+
+@inline
+def value_of(phase: int) -> float:
+    """What a phase stands for, in units of its axis's step. Phases wrap around."""
+    even = float32(np.int32(phase & (PHASES - 1))) * float32(2 / PHASES) - float32(1)
+    return even / np.sqrt(float32(1) - float32(BEND) * even * even)
 
 
 @serial
@@ -35,7 +59,7 @@ def block_offsets(tiers: np.ndarray, groups: np.ndarray, sizes: np.ndarray, out:
 @serial
 def decode_rows(scratch: Any, table: Any, rows: np.ndarray, out: np.ndarray) -> None:
     """Fill `out` with the `rows`. `table` is a tuple of the arrays of `TieredRows`."""
-    words, tiers, offsets, groups, bits, sizes, steps, basis, centre = table
+    words, tiers, offsets, groups, bits, sizes, steps, basis, centre, trellis = table
     width = out.shape[1]
     unsigned = words.view(np.uint64)
     group = 0
@@ -65,18 +89,23 @@ def decode_rows(scratch: Any, table: Any, rows: np.ndarray, out: np.ndarray) -> 
             tier = uint64(found[at, 1])
             for axis in range(width):
                 size = bits[tier, axis] & 15  # at most 8 anyway, but `read` compiles shorter
-                code = float32(2 * int64(read(unsigned, position, size)) + 1 - (1 << size))
-                axes[at, axis] = code * float32(0.5) * steps[tier, axis]
+                window = int64(read(unsigned, position, MEMORY + size))
+                code = window >> MEMORY
+                if trellis[0]:
+                    value = value_of(shift_of(window, axis) + (code << (MEMORY - size)))
+                else:
+                    value = float32(2 * code + 1 - (1 << size)) * float32(0.5)
+                axes[at, axis] = value * steps[tier, axis]
                 position += size
         for at in range(count):
             for column in range(0, width, LANES):
                 left = width - column
                 line = found[at, 2] * width
-                value = load(centre, line + column, left)
+                row_part = load(centre, line + column, left)
                 for axis in range(width):
                     direction = load(basis, (line + axis) * width + column, left)
-                    value = multiply_add(splat(axes[at, axis]), direction, value)
-                store(out, (start + at) * width + column, left, value)
+                    row_part = multiply_add(splat(axes[at, axis]), direction, row_part)
+                store(out, (start + at) * width + column, left, row_part)
 
 
 @threaded
@@ -84,48 +113,3 @@ def decode(task: int, tasks: int, table: Any, rows: np.ndarray, out: np.ndarray)
     """`decode_rows` on all threads."""
     first, last = share(task, tasks, len(rows))
     decode_rows(None, table, rows[first:last], out[first:last])
-
-
-@inline
-def _error(value: float, half: float, step: float) -> float:
-    code = min(max(np.rint(value / step + half), float32(0)), half + half)
-    return (value - (code - half) * step) ** 2
-
-
-@serial
-def axis_errors(
-    values: np.ndarray, weights: np.ndarray, halves: np.ndarray, steps: np.ndarray
-) -> np.ndarray:
-    """Weighted squared rounding error of `values[axis]` under each of `steps[axis, choice]`.
-
-    `halves[choice]` is `(2^bits - 1) / 2`.
-    """
-    out = np.empty(steps.shape, np.float64)
-    sums = np.empty(min(len(weights), 128), np.float32)
-    for axis in range(len(values)):
-        for choice in range(len(halves)):
-            half = halves[choice]
-            step = steps[axis, choice]
-            sums[:] = 0  # side by side, so that the loop vectorises without reordering a sum
-            for start in range(0, len(weights), len(sums)):
-                line = values[axis, start:]
-                stakes = weights[start:]
-                for row in range(min(len(sums), len(stakes))):
-                    sums[row] += stakes[row] * _error(line[row], half, step)
-            out[axis, choice] = sums.sum()
-    return out
-
-
-@serial
-def row_errors(values: np.ndarray, halves: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    """`[tiers, rows]`: the squared error of each row of `values[axis, row]` in each tier."""
-    out = np.zeros((len(steps), values.shape[1]), np.float32)
-    for tier in range(len(steps)):
-        summed = out[tier]
-        for axis in range(len(values)):
-            line = values[axis]
-            half = halves[tier, axis]
-            step = steps[tier, axis]
-            for row in range(len(summed)):
-                summed[row] += _error(line[row], half, step)
-    return out

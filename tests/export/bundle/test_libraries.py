@@ -26,7 +26,7 @@ STRICT = ["-std=c11", "-O1", "-Wall", "-Wextra", "-Wpedantic", "-Werror"]
 
 
 def run(*line, **options):
-    done = subprocess.run(line, capture_output=True, encoding="utf-8", **options)
+    done = subprocess.run(line, capture_output=True, encoding="utf-8", timeout=300, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 

@@ -54,8 +54,8 @@ class Kernel:
     def callee(self) -> Any:
         """As a kernel calls it: LLVM code, which becomes part of that kernel."""
         options = _OPTIONS | self._options | numba_internals.NO_PYTHON_WRAPPER
-        if PORTABLE:  # LLVM decides what to inline, once it knows the model and the target
-            options |= numba_internals.CODE_ONLY
+        if PORTABLE:  # no pass may run, nor anything be inlined, until the target is known
+            return numba.njit(**options | numba_internals.CODE_ONLY)(self.py_func)
         compiled = numba.njit(pipeline_class=CalleeCompiler, **options)(self.py_func)
         if options.get("forceinline"):
             ignore_constants(compiled)

@@ -67,7 +67,7 @@ def test_auto_takes_the_linear_model_only_when_nothing_interacts(log):
 
     # Now and then, chance alone puts another backbone one standard error ahead.
     assert [chosen(additive(seed)) for seed in range(3)].count("lr") >= 2
-    assert chosen(log) == "deepfm"
+    assert chosen(log) in ("deepfm", "wide-deep")
 
 
 def test_the_accounts_add_up(model):

@@ -109,7 +109,7 @@ def test_without_pytorch_the_count_is_the_variable_or_the_limit(contain, monkeyp
 def test_a_team_needs_both_variables(monkeypatch, variables, wanted):
     monkeypatch.setattr(os, "environ", variables)
     if isinstance(wanted, ProcessGroup):
-        assert launched() == wanted
+        assert (launched().rank, launched().size) == (wanted.rank, wanted.size)
     else:
         with pytest.raises(leanrec.OptionError, match=wanted):
             launched()

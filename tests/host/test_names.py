@@ -68,15 +68,18 @@ def test_a_class_can_be_defined_again_but_not_by_another_module(tmp_path, monkey
 
 
 @pytest.mark.parametrize(
-    ("private", "home"),
+    ("private", "homes"),
     [
         (
             r"\btorch(\.\w+)*\._[a-zA-Z]|\._(modules|buffers|parameters|forward_)",
-            "torch_internals.py",
+            {"torch_internals.py"},
         ),
-        (r"\bnumba\.(core|np|cpython)\b|get_compile_result|\b_nrt\b", "numba_internals.py"),
+        (
+            r"\bnumba\.(core|np|cpython)\b|get_compile_result|\b_nrt\b",
+            {"numba_internals.py", "pipelines.py"},
+        ),
     ],
 )
-def test_private_calls_are_in_one_file(private, home):
+def test_private_calls_are_in_their_own_files(private, homes):
     files = Path(leanrec.__file__).parent.rglob("*.py")
-    assert [path.name for path in files if re.search(private, path.read_text("utf-8"))] == [home]
+    assert {path.name for path in files if re.search(private, path.read_text("utf-8"))} == homes

@@ -185,8 +185,8 @@ def skewed():
 
 @pytest.mark.parametrize("name", ["darts", "pq", "tt"])
 def test_a_tight_budget_goes_to_the_most_frequent_ids(quick, skewed, name):
-    model = quick(skewed, embedding=name, model="fm", hidden=None, dim=4, budget=2500, epochs=2)
-    assert 2100 < model.nbytes <= 2500
+    model = quick(skewed, embedding=name, model="fm", hidden=None, dim=4, budget=1900, epochs=2)
+    assert 1500 < model.nbytes <= 1900
     result = model.evaluate({"label": np.arange(1, 31) % 2, "id": range(1, 31)})
     assert result["auc"] > 0.95
     repeated = np.sum(np.bincount(skewed["id"]) > 1)

@@ -62,7 +62,7 @@ def test_one_teacher_serves_every_budget(log, monkeypatch):
     stages, run = [], Loop.run
     monkeypatch.setattr(Loop, "run", lambda loop: stages.append(loop._stage.kind) or run(loop))
     options = {"model": "fm", "dim": 4, "l2": 3e-4, "epochs": 2, "quiet": True}
-    result = leanrec.compare(log, "label", budgets=[1200, "3KB"], embeddings=["auto"], **options)
+    result = leanrec.compare(log, "label", budgets=[750, "3KB"], embeddings=["auto"], **options)
     assert stages == ["fit", "finetune", "finetune"] and result["measured_rows"] == 800
     assert result["models"][0]["auc"] < result["models"][1]["auc"]
 

@@ -163,7 +163,7 @@ def test_a_run_resumes_from_a_store_and_overwrites_no_other_run(s3, quick, log, 
     with monkeypatch.context() as patch:
         patch.setattr(stages.StageCache, "save", interrupt)  # no stage is run again
         assert quick(log[:1000], checkpoint=state)._data == whole._data
-    assert s3.objects() == ["state/run.npz"]
+    assert s3.objects() == ["state/run.npz", "state/split.npz"]
 
     monkeypatch.setattr(stages.StageCache, "save", lambda *_: s3.put("state/run.npz", b"other"))
     with pytest.raises(leanrec.OptionError, match="Another run has written"):

@@ -33,7 +33,6 @@ SIDE = "side"
 FEW_EPOCHS = 4
 """A fit of sets that is no longer than this owes much to its first vectors."""
 
-_FIRMNESS = 4  # how much longer those vectors then are, so that a step turns them less
 _MEASURED_EVENTS = 2_500_000
 _REMEMBERED_EPOCHS = 3  # of squared gradients, which set how far old rows move in a warm start
 _FADE = 0.8  # of those, from one warm start to the next
@@ -114,8 +113,8 @@ class RetrieverFit(StagedFit):
         elif not embedder.keyed and len(table.weight) == embedder.index.rows and self._stage == 1:
             dim = self.recipe.dim
             vectors = smoothed(partial(neighbourhoods, self.dataset), site.dictionary.counts, dim)
-            if not self.dataset.ordered and (self.recipe.epochs or math.inf) <= FEW_EPOCHS:
-                vectors *= _FIRMNESS
+            if not self.dataset.ordered:  # a step turns a longer vector less
+                vectors *= max(FEW_EPOCHS / (self.recipe.epochs or math.inf), 1)
             items = torch.from_numpy(site.keys_by_row(embedder.index)[1:])
             table.weight.mul_(0.2)
             table.weight[1:, :dim] += INITIAL_SPREAD * dim**0.5 * vectors[items]

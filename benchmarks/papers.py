@@ -111,17 +111,12 @@ def side(study):
         "prior": 4,
         "epochs": 5,
     }
-
-    def rows():
-        for embedding in ("dhe:bits=32,imitate=200,width=64", "adaptive", "hash"):
-            without, given = (
-                study.seeds("beauty-cold", **options, embedding=embedding, side=side)
-                for side in (False, True)
-            )
-            yield embedding, cell(without), cell(given), kilobytes(given)
-
-    headings = ["Embedding", "Without side features", "With them", "KB"]
-    table("AUC among items that were held out of training", headings, rows())
+    options |= {"embedding": "dhe:bits=32,imitate=200,width=64"}
+    rows = (
+        ("with" if given else "without", cell(study.seeds("beauty-cold", **options, side=given)))
+        for given in (False, True)
+    )
+    table("AUC among items that were held out of training", ["Side features", "AUC"], rows)
 
 
 def pep(study):

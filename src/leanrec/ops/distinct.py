@@ -5,7 +5,6 @@ import torch
 from torch import Tensor
 
 from leanrec.kernels.compiler.workspace import Workspace
-from leanrec.kernels.data.batches import translate
 from leanrec.kernels.ids.distinct import distinct_arrays
 from leanrec.ops.tensors import array, use_kernels
 
@@ -36,10 +35,3 @@ def distinct(ids: Tensor, bounds: np.ndarray) -> tuple[Tensor, np.ndarray, Tenso
         return distinct_torch(ids, bounds)
     values, starts, inverse = distinct_arrays(array(ids), bounds, Workspace())
     return torch.from_numpy(values), starts, torch.from_numpy(inverse)
-
-
-def compose(outer: Tensor, inner: Tensor) -> Tensor:
-    """`outer[inner]`, for two of `distinct`'s inverses."""
-    if not use_kernels(inner):
-        return outer[inner]
-    return torch.from_numpy(translate(array(outer), array(inner)))

@@ -128,14 +128,17 @@ def _files(
     source = calls.source(contents, target)
     bitcode = kernels.bitcode([contents.packed, contents.names["about"], contents.model])
     exports = re.findall(r"@(leanrec_\w+)", source)
-    too_large = []
-    for tight in (False, True):
+
+    def made(tight: bool) -> dict[str, bytes]:
         code = targets.object_code(bitcode, source, target, tight)
-        files = _texts(model, contents, texts, tight) | targets.link(code, target, exports)
-        if sum(len(files[name]) for name in files if name != targets.STATIC) <= most_bytes:
-            return files
-        too_large.append(files)
-    return too_large[0]
+        return _texts(model, contents, texts, tight) | targets.link(code, target, exports)
+
+    def fits(files: dict[str, bytes]) -> bool:
+        return sum(len(files[name]) for name in files if name != targets.STATIC) <= most_bytes
+
+    if fits(quick := made(tight=False)):
+        return quick
+    return small if fits(small := made(tight=True)) else quick
 
 
 def _check_folder(folder: Location, names: tuple[str, ...]) -> None:

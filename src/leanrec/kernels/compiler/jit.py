@@ -21,7 +21,7 @@ from leanrec.host.threads import usable_threads
 from leanrec.kernels.compiler import cache, numba_internals
 from leanrec.kernels.compiler.fork import fork, loop, pool
 from leanrec.kernels.compiler.lowering import PORTABLE
-from leanrec.kernels.compiler.pipelines import CalleeCompiler, EntryCompiler, ignore_constants
+from leanrec.kernels.compiler.pipelines import CalleeCompiler, EntryCompiler
 
 # Fused multiply-add only. Numba optimises a kernel once more on its way into the cache, so if sums
 # could be reordered, a first run would round differently from every later one.
@@ -58,7 +58,7 @@ class Kernel:
             return numba.njit(**options | numba_internals.CODE_ONLY)(self.py_func)
         compiled = numba.njit(pipeline_class=CalleeCompiler, **options)(self.py_func)
         if options.get("forceinline"):
-            ignore_constants(compiled)
+            numba_internals.ignore_constants(compiled)
         return compiled
 
     @property

@@ -74,6 +74,20 @@ def new_array(context: Any, builder: Any, kind: Any, data: Any, shape: Any, owne
     return array._getvalue()
 
 
+def ignore_constants(dispatcher: Any) -> None:
+    """Numba would compile a function again for each constant that it is given.
+
+    `dispatcher` is one function's, or the class of them all.
+    """
+    template = dispatcher.get_call_template
+
+    def plain_template(*given: Any) -> Any:
+        *owner, arguments, keywords = given
+        return template(*owner, tuple(map(numba.types.unliteral, arguments)), keywords)
+
+    dispatcher.get_call_template = plain_template
+
+
 def stop_at_llvm() -> None:
     """From now on, count no references, describe no exceptions and make no machine code."""
     callconv.CPUCallConv.set_static_user_exc = lambda *_, **__: None
@@ -83,12 +97,7 @@ def stop_at_llvm() -> None:
         setattr(library, step, lambda *_: None)
     library.get_pointer_to_function = lambda *_: 1
     codegen.JITCPUCodegen.set_env = lambda *_: None
-    # Numba would compile a function again for each constant that it is given.
-    dispatcher: Any = Dispatcher
-    template = dispatcher.get_call_template
-    dispatcher.get_call_template = lambda self, arguments, keywords: template(
-        self, tuple(map(numba.types.unliteral, arguments)), keywords
-    )
+    ignore_constants(Dispatcher)
 
 
 def llvm_of(dispatcher: Any, arguments: Any) -> tuple[Any, str]:

@@ -6,7 +6,6 @@ caller. Here a function that a kernel calls stops at LLVM code, so that is done 
 
 from typing import Any
 
-import numba
 from numba.core import codegen, compiler
 
 
@@ -56,11 +55,3 @@ class CalleeCompiler(EntryCompiler):
     """For a function that a kernel calls."""
 
     library = _CalleeLibrary
-
-
-def ignore_constants(dispatcher: Any) -> None:
-    """Numba would compile the function again for each constant that it is given."""
-    template = dispatcher.get_call_template
-    dispatcher.get_call_template = lambda arguments, keywords: template(
-        tuple(map(numba.types.unliteral, arguments)), keywords
-    )

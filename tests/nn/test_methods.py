@@ -74,7 +74,7 @@ def test_each_method_works_with_each_backbone_or_says_why_not(quick, log, fresh,
     ("options", "reason"),
     [
         ({"model": "din"}, "--history"),
-        ({"embedding": "residual"}, "--history"),
+        ({"embedding": "residual", "ignore": "user"}, "--history"),
         ({"model": "gmf"}, "4 fields"),
     ],
 )
@@ -138,3 +138,24 @@ def test_local_starts_from_the_regression_and_reads_numbers_between_buckets(
         [{"user": "u1", "item": 1, "history": [], "price": 1 + n / 1000} for n in range(5)]
     )
     assert len(set(scores)) == 5
+
+
+def test_residual_finds_its_graph_in_a_log_with_no_history(quick):
+    """Users take items of their own group, and each user and item has few rows."""
+
+    def clubs(rows, seed):
+        random = np.random.default_rng(seed)
+        user, item = random.integers(600, size=(2, rows))
+        labels = random.random(rows) < 0.5
+        return {
+            "label": labels,
+            "user": user,
+            "item": np.where(labels, user % 12, item % 12) + item // 12 * 12,
+        }
+
+    options = {"valid": clubs(2000, 2), "categorical": "user,item", "model": "fm", "hidden": None}
+    plain, related = (
+        quick(clubs(4000, 1), **options, embedding=name, epochs=None).metrics["auc"]
+        for name in ("table", "residual")
+    )
+    assert related > max(plain + 0.03, 0.8)

@@ -2,10 +2,35 @@
 
 import numpy as np
 
+from leanrec.dataset.dataset import Dataset
 from leanrec.features.examples import Ragged
 from leanrec.kernels.ids.hashing import crossed
 
 _CONTEXT = 4
+
+
+def _lists_by(owners: np.ndarray, items: np.ndarray) -> Ragged:
+    return Ragged.of(items[np.argsort(owners, kind="stable")], np.bincount(owners))
+
+
+def histories_of(dataset: Dataset) -> list[tuple[int, Ragged]]:
+    """The first shard's histories as codes, with the vocabulary that each kind is in.
+
+    A log with none implies some, in its two columns with the most IDs: a user's are the items of
+    their positive rows, and an item's are its users.
+    """
+    schema = dataset.schema
+    vocabs = schema.layout.vocabs
+    rows = dataset.train.load(0)
+    if schema.layout.histories:
+        return [(vocabs[at], Ragged(*rows.field(at))) for at, _ in schema.layout.histories]
+    fields = [schema.field_of(one.name) for one in schema.columns if one.role == "categorical"]
+    if len(fields) < 2:
+        return []
+    *_, item, user = sorted(fields, key=lambda field: dataset.vocabulary.sizes[vocabs[field]])
+    positive = dataset.objective.high(rows.labels) > 0
+    users, items = (np.asarray(rows.field(field))[positive] for field in (user, item))
+    return [(vocabs[item], _lists_by(users, items)), (vocabs[user], _lists_by(items, users))]
 
 
 def _new_events(histories: Ragged, places: np.ndarray) -> np.ndarray:

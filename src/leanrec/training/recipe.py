@@ -7,6 +7,7 @@ from leanrec.backbones import Shape
 from leanrec.backbones.backbone import backbone_named
 from leanrec.backbones.network import Head
 from leanrec.dataset.dataset import Dataset
+from leanrec.dataset.graph import histories_of
 from leanrec.features.examples import Ragged
 from leanrec.features.schema import Schema
 from leanrec.modelfile.encoder import RETRIEVER
@@ -31,7 +32,6 @@ class Recipe(StoredRecipe):
     def sites(self, dataset: Dataset, budgets: Sequence[int] | None) -> list[tuple[Method, Site]]:
         """Each method, with what it is to embed in its share of the bytes."""
         methods, choices = self.methods(dataset.schema)
-        layout = dataset.schema.layout
         vocabulary = dataset.owned
         sites = []
         has_side = dataset.catalogue is not None and dataset.catalogue.features is not None
@@ -39,9 +39,8 @@ class Recipe(StoredRecipe):
             vocabs = [vocab for vocab, choice in enumerate(choices) if choice == at]
             own = vocabulary if len(methods) == 1 else vocabulary.select(vocabs)
             histories = []
-            for field, _ in layout.histories if method.history else ():
-                if (vocab := layout.vocabs[field]) in vocabs:
-                    items, offsets = dataset.train.load(0).field(field)
+            for vocab, (items, offsets) in histories_of(dataset) if method.history else ():
+                if vocab in vocabs:
                     shift = own.starts[vocabs.index(vocab)] - vocabulary.starts[vocab]
                     histories.append(Ragged(items + shift, offsets))
             budget = None if budgets is None else budgets[at]

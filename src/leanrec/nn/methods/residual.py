@@ -146,7 +146,9 @@ class Residual(Adaptive):
     def objection(self, model: str, site: Site) -> str | None:
         if model == "lr":
             return "it relates vectors, and lr has none"
-        return None if site.histories else "its graph comes from histories: give --history"
+        if not site.histories:
+            return "its graph comes from --history, or else from the two columns with the most IDs"
+        return None
 
     def smallest(self, site: Site) -> int:
         return super().smallest(site) if site.budgeted else Table(bits=self.bits).smallest(site)

@@ -75,6 +75,7 @@ class CompareKeywords(_RunKeywords, total=False):
     lr: float | None
     l2: float | None
     dropout: float | None
+    teachers: int | None
     negative_rate: float | None
 
 

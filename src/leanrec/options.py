@@ -269,6 +269,8 @@ class TrainOptions(DataOptions):
     """The embeddings' weight decay on the mean loss, such as 1e-5."""
     dropout: float | None = Field(None, ge=0, le=0.5)
     """The share of a labelled log's cells that read their unseen row in training, such as 0.1."""
+    teachers: int | None = Field(None, ge=0, le=64)
+    """For labelled rows: how many larger models to train, whose mean prediction is then learned."""
     epochs: int | None = Field(None, ge=1)
     """Train for exactly this many epochs. Without it, stop on validation loss."""
     negative_rate: float = Field(1, gt=0, le=1)

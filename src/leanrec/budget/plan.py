@@ -7,14 +7,18 @@ import numpy as np
 
 from leanrec.backbones.backbone import backbone_named
 from leanrec.dataset.dataset import Dataset
+from leanrec.dataset.memory import Allowance
 from leanrec.errors import BudgetError, OptionError
 from leanrec.features.names import locate
 from leanrec.nn import Method, Site
 from leanrec.nn.method import parse_method
 from leanrec.options import TrainOptions
 from leanrec.storage.packed import Bits
+from leanrec.training.distilled import DistilledFit
+from leanrec.training.fit import Fit
 from leanrec.training.recipe import Recipe
 from leanrec.training.serialize import fixed_bytes
+from leanrec.training.staged import Run
 
 _PRIOR_PER_FIELD = 3  # the first L2 to try, times the training rows
 _PRIORS = (10, 80)
@@ -49,6 +53,13 @@ class Plan:
     budgets: tuple[int, ...] | None
     profiled: bool = True
     """Whether the file has room for what explanations and drift need of the training rows."""
+    teachers: tuple[Recipe, ...] = ()
+
+    def fit(self, dataset: Dataset, run: Run) -> Fit:
+        """A fit that follows the plan, and has not begun."""
+        if self.teachers:
+            return DistilledFit(dataset, self.recipe, self.budgets, run, self.teachers)
+        return Fit(dataset, self.recipe, self.budgets, run)
 
     def settle(self, options: TrainOptions) -> TrainOptions:
         """The options with the recipe's choices filled in."""
@@ -145,14 +156,32 @@ def _share(sites: list[tuple[Method, Site]], capacity: int) -> tuple[int, ...]:
     return tuple((least + max(capacity - least.sum(), 0) * ids // ids.sum()).tolist())
 
 
+def _teachers(dataset: Dataset, options: TrainOptions) -> tuple[Recipe, ...]:
+    """The options' own recipe, made as large as a search's first one if it is smaller.
+
+    Averaging the teachers does some of a strong penalty's work.
+    """
+    if not (count := options.teachers):
+        return ()
+    if (options.dim or 0) < USUAL_DIM:
+        options = options.model_copy(update={"dim": None, "hidden": None, "lr": None})
+    recipe = _recipes(dataset, options.model_copy(update={"l2": None}), options.model)[0]
+    if options.l2 is not None:
+        recipe = recipe.model_copy(update={"l2": min(options.l2, 2 * recipe.l2)})
+    if not Allowance.of(options.memory).holds(dataset.most_codes, recipe.width, tables=2):
+        raise OptionError("--teachers needs room for a second table. Give more --memory.")
+    return (recipe,) * count
+
+
 def plan(dataset: Dataset, options: TrainOptions) -> Plan:
     """The largest of the backbone's recipes that leaves the embedding most of the budget."""
+    teachers = _teachers(dataset, options)
     recipes = _recipes(dataset, options, options.model)
     budget = options.budget
     _check_fit(dataset, recipes[0])
     bits = methods(options)[0].precision(budget is not None)
     if budget is None:
-        return Plan(recipes[0], bits, None)
+        return Plan(recipes[0], bits, None, teachers=teachers)
     plans = []
     smallest = math.inf
     least, bare = (fixed_bytes(dataset, recipes[-1], bits, with_it) for with_it in (True, False))
@@ -164,7 +193,7 @@ def plan(dataset: Dataset, options: TrainOptions) -> Plan:
         budgets = _share(recipe.sites(dataset, [budget] * (len(recipe.columns) + 1)), budget - cost)
         smallest = min(smallest, cost + sum(budgets))
         if cost + sum(budgets) <= budget:
-            plans.append(Plan(recipe, bits, budgets, profiled))
+            plans.append(Plan(recipe, bits, budgets, profiled, teachers))
             suits = (method.suits(site) for method, site in recipe.sites(dataset, budgets))
             if cost - fixed[-1] <= _DENSE_SHARE * (budget - fixed[-1]) and all(suits):
                 break

@@ -1,43 +1,39 @@
 """The search behind `auto`: change one thing at a time, and keep what lowers the validation loss.
 
-A trial is judged as it will be saved, packed into the budget. Most never get that far: a fit ends
-once its learning curve shows that it cannot catch up, and is packed only if it is still ahead.
-If the first one packs at no cost, only the winner is packed after it.
+`Search` has a method for each kind of change. `finalists` gives their order.
 """
 
 import logging
 import math
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from leanrec.budget import crosses, variants
-from leanrec.budget.optimism import optimism, row_costs
-from leanrec.budget.plan import USUAL_DIM, Plan, plan, shapes, short, starters
+from leanrec.budget.optimism import optimism
+from leanrec.budget.plan import USUAL_DIM, shapes, short, starters
 from leanrec.budget.proposals import Proposals
 from leanrec.budget.screening import idle_columns, telling_columns
+from leanrec.budget.trials import TIE, TIGHT, Trial, Trials
 from leanrec.dataset.dataset import Dataset
 from leanrec.dataset.joins.keeping import to_fold
 from leanrec.dataset.memory import Allowance
 from leanrec.errors import BudgetError
 from leanrec.features.names import plain
 from leanrec.options import TrainOptions
-from leanrec.training.fit import Fit
 from leanrec.training.staged import Run
 
-_TIE = 0.0005  # of the loss
 _WITHIN_REACH = 0.03  # of the loss: what tuning another backbone may gain
-_TIGHT = 0.008  # of the loss: if packing costs more, a model with less to pack may do better
-_LOOSE = 0.001  # of the loss: if packing costs less, the budget does not bind
 _NEAR = 0.01  # of the loss: what other features, shapes and rates may gain
 _FEW_CELLS = 3_000_000  # of a log on which a few more fits cost little
 _FEW_EPOCHS = 6
 _LONGER = 3
 _LEAST_MORE_EPOCHS = 12
 _DROPOUT = 0.1
+_TEACHERS = 4
+_TAUGHT_ROWS = 1_000_000  # on more, a fit has little noise to average, and four take long
 _DROPS = 2  # rounds of dropping columns
 _L2_STEP = 3
 _RATE_STEP = 2.5
@@ -60,27 +56,6 @@ _EFFORTS = {
 }
 
 
-@dataclass
-class Trial:
-    """`options` leave nothing open, and `fit` has run as far as was worth it."""
-
-    options: TrainOptions
-    plan: Plan
-    fit: Fit
-    unpacked: float
-    number: int
-    cost: float
-    """What the search lowers: 1 less the GAUC, or the loss without what flatters it."""
-
-    @property
-    def loss(self) -> float:
-        return self.fit.loss
-
-    @property
-    def tight(self) -> bool:
-        return self.options.budget is not None and self.loss > self.unpacked * (1 + _TIGHT)
-
-
 def _named(dataset: Dataset, options: TrainOptions) -> list[str]:
     """The columns that a model must keep, as some option names them."""
     schema = dataset.schema
@@ -91,6 +66,10 @@ def _named(dataset: Dataset, options: TrainOptions) -> list[str]:
     return [name for name in schema.names if plain(name) in given]
 
 
+def _is_open_ended(options: TrainOptions) -> bool:
+    return options.model == "auto" or options.l2 is None
+
+
 class Search:
     """Trials on one dataset. What `given` fixes is never changed."""
 
@@ -99,20 +78,13 @@ class Search:
     ) -> None:
         self._dataset = dataset
         self._given = given
-        self._run = run
         self._effort = _EFFORTS[given.effort]
         is_auto = (given.embedding, given.model) == ("auto", "auto")
         self._changes_features = is_auto and not dataset.catalogue
         cells = dataset.rows * (len(dataset.schema.fields) - len(given.fold or ()))
         self._is_cheap = bool(self._effort.steps) and cells < _FEW_CELLS
         self._is_tiny = cells < _FEW_CELLS / 4 and not dataset.catalogue
-        self._may_skip_packing = may_skip_packing
-        self._packs_all = True
-        self._flattery: dict[tuple[str, ...], float] = {}
-        self.raws: list[np.ndarray] = []
-        """Each trial's raw outputs, on the validation rows."""
-        self.costs: list[np.ndarray] = []
-        """And what each of those rows adds to its cost."""
+        self.trials = Trials(dataset, run, may_skip_packing)
 
     @cached_property
     def _proposals(self) -> Proposals:
@@ -131,35 +103,6 @@ class Search:
             _log.info("Leaving out %s columns that say nothing of the label.", f"{len(names):,}")
         return names
 
-    def trial(self, options: TrainOptions, bar: float = math.inf) -> Trial:
-        """Fit the options, unless and until that shows no hope of a cost below `bar`."""
-        by_gauc = options.metric == "gauc"
-        flattery = self._flattery.get(options.drop, 0)
-        bar = math.inf if by_gauc else bar - flattery  # a learning curve says nothing of a GAUC
-        dataset = variants.variant(self._dataset, options, variants.counts(self._dataset, options))
-        found = plan(dataset, options)
-        fit = Fit(dataset, found.recipe, found.budgets, self._run)
-        fit.advance(bar)
-        unpacked = fit.loss
-        is_adaptive = found.recipe.embedding == "adaptive" and not found.recipe.columns
-        while unpacked < bar and (self._packs_all or not is_adaptive) and fit.advance():
-            pass
-        if self._may_skip_packing and not self.raws and is_adaptive:
-            self._packs_all = fit.loss > unpacked * (1 + _LOOSE)
-        self.raws.append(fit.valid_raw())
-        self.costs.append(row_costs(dataset.objective, dataset.valid, self.raws[-1]))
-        cost = float(self.costs[-1].mean()) if by_gauc else fit.loss + flattery
-        return Trial(found.settle(options), found, fit, unpacked, len(self.raws) - 1, cost)
-
-    def _better(self, best: Trial, cheaper: bool = False, **changes: Any) -> Trial:
-        """`best` with the changes if that wins, and a `cheaper` model wins a tie."""
-        bar = best.cost * (1 + _TIE if cheaper else 1 - _TIE)
-        try:
-            rival = self.trial(best.options.model_copy(update=changes), bar)
-        except BudgetError:
-            return best
-        return rival if rival.cost < bar else best
-
     def _climb(self, best: Trial, name: str, *factors: float) -> Trial:
         """Multiply an option by the first factor that helps, for as long as it helps."""
         if getattr(self._given, name) is not None:
@@ -169,7 +112,7 @@ class Search:
             for _ in range(self._effort.steps):
                 before = best.number
                 value = short(getattr(best.options, name) * factor)
-                best = self._better(best, False, **{name: value})
+                best = self.trials.better(best, False, **{name: value})
                 if best.number == before:
                     break
             if best.number != start:
@@ -186,7 +129,9 @@ class Search:
                 break
             dim, hidden = ladder[at]
             if Allowance.of(self._given.memory).holds(self._dataset.most_codes, dim + 1):
-                best = self._better(best, cheaper=step > 0, dim=dim or None, hidden=hidden or None)
+                best = self.trials.better(
+                    best, cheaper=step > 0, dim=dim or None, hidden=hidden or None
+                )
             if best.number == before:
                 break
         return best
@@ -199,9 +144,9 @@ class Search:
         before = best.number
         if self._effort.thorough:
             best = self._reshaped(best, -1, steps)
-        elif not self._packs_all and best.plan.recipe.dim < USUAL_DIM:
+        elif not self.trials.packs_all and best.plan.recipe.dim < USUAL_DIM:
             best = self._reshaped(best, -2, min(steps, 1))
-        elif not self._packs_all and self._is_cheap:
+        elif not self.trials.packs_all and self._is_cheap:
             return self._reshaped(best, 3, min(steps, 1))
         return (
             self._reshaped(best, 3, 1) if self._effort.thorough and best.number == before else best
@@ -209,11 +154,13 @@ class Search:
 
     def _add_counters(self, best: Trial) -> Trial:
         given = self._given
-        if given.counter is None and (counters := self._proposals.counters(self.raws[best.number])):
+        if given.counter is None and (
+            counters := self._proposals.counters(self.trials.raws[best.number])
+        ):
             _log.info("Trying counters of %s.", ", ".join(map(":".join, counters)))
-            best = self._better(best, counter=counters)
+            best = self.trials.better(best, counter=counters)
             if given.budget and len(counters) > 1:  # one whole counter may beat parts of several
-                best = self._better(best, bool(best.options.counter), counter=counters[:1])
+                best = self.trials.better(best, bool(best.options.counter), counter=counters[:1])
         return best
 
     def _without(self, best: Trial, names: tuple[str, ...], flattery: float = 0) -> Trial:
@@ -221,8 +168,8 @@ class Search:
             return best
         _log.info("Trying without %s.", ", ".join(names))
         dropped = best.options.drop + names
-        self._flattery[dropped] = self._flattery.get(best.options.drop, 0) + flattery
-        return self._better(best, cheaper=True, drop=dropped)
+        self.trials.flattery[dropped] = self.trials.flattery.get(best.options.drop, 0) + flattery
+        return self.trials.better(best, cheaper=True, drop=dropped)
 
     def _drop_redundant(self, best: Trial) -> Trial:
         kept = [*_named(self._dataset, best.options), *self._dataset.schema.joined]
@@ -245,7 +192,7 @@ class Search:
             return best
         if pairs := crosses.propose(best.fit, np.abs(best.fit.ablations()).sum(1)):
             _log.info("Trying crosses of %s.", ", ".join(map(":".join, pairs)))
-            best = self._better(best, crossed=pairs)
+            best = self.trials.better(best, crossed=pairs)
         return best
 
     def _change_rate(self, best: Trial) -> Trial:
@@ -259,9 +206,11 @@ class Search:
             return best
         factor = 1 / _RATE_STEP if is_hasty else _RATE_STEP
         rate = best.options.lr or 0
-        found = self._better(best, lr=short(rate * factor))
+        found = self.trials.better(best, lr=short(rate * factor))
         if found is best and is_hasty and self._is_tiny and best.plan.recipe.hidden:
-            return self._better(best, lr=short(rate / factor))  # its noise may be what regularises
+            return self.trials.better(
+                best, lr=short(rate / factor)
+            )  # its noise may be what regularises
         return found
 
     def _without_pairs(self, best: Trial) -> Trial:
@@ -269,7 +218,7 @@ class Search:
         may_change = self._given.model == "auto" and best.options.model == "deepfm"
         if not (may_change and self._is_tiny and self._is_cheap):
             return best
-        return self._better(best, model="wide-deep")
+        return self.trials.better(best, model="wide-deep")
 
     def _loosen(self, best: Trial, first_l2: float) -> Trial:
         """Vectors grow only if their gradient outweighs the penalty, so a search may see nothing.
@@ -283,7 +232,7 @@ class Search:
             or (best.options.l2 or 0) <= first_l2 / 2
         ):
             return best
-        loosened = self._better(best, l2=l2, counter=self._given.counter or ())
+        loosened = self.trials.better(best, l2=l2, counter=self._given.counter or ())
         return best if loosened is best else self._tune(loosened)
 
     def _lengthen(self, best: Trial) -> Trial:
@@ -292,10 +241,10 @@ class Search:
             return best
         epochs = math.ceil(_LONGER * max(best.fit.epochs.values(), default=1))
         if best.plan.recipe.hidden and self._is_tiny and self._given.dropout is None:
-            longer = self._better(best, epochs=epochs + _LEAST_MORE_EPOCHS, dropout=_DROPOUT)
+            longer = self.trials.better(best, epochs=epochs + _LEAST_MORE_EPOCHS, dropout=_DROPOUT)
             if longer is not best:
                 return longer
-        return self._better(best, epochs=epochs) if best.fit.was_gaining else best
+        return self.trials.better(best, epochs=epochs) if best.fit.was_gaining else best
 
     def _tune(self, best: Trial) -> Trial:
         factors = [_L2_STEP] if best.tight else [_L2_STEP, 1 / _L2_STEP]
@@ -314,11 +263,32 @@ class Search:
             best = self._reshape(best)
         return self._lengthen(self._change_rate(self._without_pairs(best)))
 
+    def distil(self, best: Trial) -> Trial:
+        """`best`, having learned from teachers. A narrower model may then do as well."""
+        if teachers := self._given.teachers:
+            best = self.trials.run(best.options.model_copy(update={"teachers": teachers}))
+        elif teachers is None and self._may_distil(best):
+            best = self.trials.better(best, teachers=_TEACHERS)
+        is_open = best.options.teachers and self._given.l2 is None and best.plan.recipe.dim
+        return self._reshaped(best, 1, self._effort.steps) if is_open and best.tight else best
+
+    def _may_distil(self, best: Trial) -> bool:
+        """Teachers have much to teach only where a linear model is far behind."""
+        dataset = self._dataset
+        linear = min(self.trials.linear_losses, default=0)
+        is_ahead = self._changes_features and best.unpacked * (1 + _WITHIN_REACH) < linear
+        is_open = self._effort.steps and self._given.l2 is None and dataset.rows < _TAUGHT_ROWS
+        width = max(best.plan.recipe.dim, USUAL_DIM) + 1
+        has_room = Allowance.of(self._given.memory).holds(dataset.most_codes, width, tables=2)
+        return bool(is_ahead and is_open and has_room)
+
     def finalists(self) -> list[Trial]:
         """The best trial of each backbone that came near the best, the fastest last."""
         given = self._given.model_copy(update={"drop": self._given.drop or self._idle})
+        if _is_open_ended(given):  # only the winner is distilled
+            given = given.model_copy(update={"teachers": None})
         options, *others = starters(variants.variant(self._dataset, given, {}), given)
-        first = self.trial(options)
+        first = self.trials.run(options)
         first_l2 = first.plan.recipe.l2
         if self._changes_features:
             first = self._drop_redundant(self._add_counters(first))
@@ -329,7 +299,7 @@ class Search:
         for options in others:
             bar = min(trial.cost for trial in found) * (1 + _WITHIN_REACH + chance)
             with suppress(BudgetError):
-                trial = self.trial(options.model_copy(update=features), bar)
+                trial = self.trials.run(options.model_copy(update=features), bar)
                 if (trial.cost if options.metric == "gauc" else trial.unpacked) < bar:
                     found.append(self._tune(trial))
                 del trial
@@ -350,7 +320,7 @@ def search(
         fold = to_fold(dataset, options.budget, _named(dataset, options))
         options = options.model_copy(update={"fold": fold})
     rows = _EFFORTS[options.effort].rows
-    open_ended = options.model == "auto" or options.l2 is None
+    open_ended = _is_open_ended(options)
     sample = dataset.sample(rows) if open_ended and dataset.rows > 2 * rows else dataset
     searching = Search(sample, options, run, may_skip_packing and sample is dataset)
     finalists = searching.finalists()
@@ -362,27 +332,30 @@ def search(
         searching = Search(dataset, options, run, may_skip_packing=False)
         finalists = []
         for one in chosen:
-            bar = min((trial.cost for trial in finalists), default=math.inf) * (1 + _TIE)
+            bar = min((trial.cost for trial in finalists), default=math.inf) * (1 + TIE)
             l2 = short((one.l2 or 0) * factor) if factor < 1 else one.l2
-            finalists.append(searching.trial(one.model_copy(update={"l2": l2}), bar))
+            finalists.append(searching.trials.run(one.model_copy(update={"l2": l2}), bar))
     leader = min(finalists, key=lambda trial: trial.cost)
-    rows_lost = searching.costs
+    rows_lost = searching.trials.costs
 
     def ties(trial: Trial) -> bool:
         """Whether the validation rows cannot tell it from the leader, by one standard error."""
         gaps = rows_lost[trial.number] - rows_lost[leader.number]
         noise = np.std(gaps) / len(gaps) ** 0.5
-        return bool(trial.cost <= leader.cost + max(noise, _TIE * leader.cost))
+        return bool(trial.cost <= leader.cost + max(noise, TIE * leader.cost))
 
     best = [trial for trial in finalists if ties(trial)][-1]
     judged = best.loss
     while best.fit.advance():
         pass
-    if may_skip_packing and options.budget and best.loss > judged * (1 + _TIGHT / 2):
+    if may_skip_packing and options.budget and best.loss > judged * (1 + TIGHT / 2):
         _log.info("The budget binds after all. Searching again, and packing each model.")
         finalists.clear()
         return search(dataset, options, run, may_skip_packing=False)
-    if len(searching.raws) > 1:
-        found = optimism(dataset.objective, dataset.valid, searching.raws, rows_lost, best.number)
+    if open_ended:
+        finalists.clear()
+        best = searching.distil(best)
+    if len(raws := searching.trials.raws) > 1:
+        found = optimism(dataset.objective, dataset.valid, raws, rows_lost, best.number)
         best.options = best.options.model_copy(update={"optimism": found})
     return best

@@ -41,7 +41,7 @@ _METAVARS = {
 _PANELS = {
     "Result": "label objective user item out budget valid join no_users repeats",
     "Model": "effort metric embedding model dim hidden batch_size min_count lr l2 epochs "
-    "dropout counter fold negatives negative_rate half_life tweedie_power",
+    "dropout teachers counter fold negatives negative_rate half_life tweedie_power",
     "Run": "checkpoint memory seed threads device quiet",
 }
 

@@ -73,9 +73,9 @@ class Allowance:
         """The same with paging. Then no rows are buffered, and only a shard is in memory."""
         return (self.table + self.buffer + self.chunk) // paged_bytes_per_id(width, tables)
 
-    def holds(self, ids: int, width: int) -> bool:
+    def holds(self, ids: int, width: int, tables: int = 1) -> bool:
         """Whether this run can train so many IDs with `width` floats each."""
-        return ids <= (self.paged_ids(width) if paging.is_on() else self.ids(width))
+        return ids <= (self.paged_ids(width, tables) if paging.is_on() else self.ids(width))
 
     @property
     def combinations(self) -> int:

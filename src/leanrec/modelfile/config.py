@@ -13,7 +13,7 @@ from leanrec.stores import Location, shown
 
 _TITLE = "# Written by leanrec. Give it to `leanrec train DATA --out MODEL` as --config.\n"
 _OF_THE_RUN = {"out", "checkpoint", "quiet", "distributed", "device", "valid", "items", "join"}
-_OF_THE_UPDATE = {*UPDATE_OPTIONS, "l2", "crossed", "drop", "fold", "optimism"}
+_OF_THE_UPDATE = {*UPDATE_OPTIONS, "l2", "crossed", "drop", "fold", "optimism", "teachers"}
 
 _log = logging.getLogger(__name__)
 

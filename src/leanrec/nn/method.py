@@ -93,6 +93,8 @@ class Stage:
     undone unless validation gains."""
     steer: Callable[[float], None] | None = None
     """Called now and then during a `search`, with the share of it that is done."""
+    least_gain: float = 0.0015
+    """The share of the loss that a `fit` must have gained of late to go on."""
     steps: int = 600
     """The most steps of a `finetune`."""
     enough: float = 0

@@ -167,8 +167,9 @@ def _warm_start(
     assert saved.prior
     dataset = saved.dataset
     schema = dataset.schema.changed(counters=())
+    of_the_search = {"crossed": (), "drop": (), "fold": None, "optimism": (0, 0), "teachers": None}
     warm_start = WarmStart(
-        options.model_copy(update={"crossed": (), "drop": (), "fold": None, "optimism": (0, 0)}),
+        options.model_copy(update=of_the_search),
         schema,
         dataset.owned.select(range(len(schema.vocabularies))),
         [own.array() for own in variants.counts(dataset, options, counts).values()],

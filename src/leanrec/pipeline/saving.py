@@ -128,7 +128,8 @@ def resumes(dataset: Dataset, options: TrainOptions) -> bool:
     """Whether held-out rows are learned as an update is. That has two tables in memory."""
     most = Allowance.of(options.memory).paged_ids((options.dim or USUAL_DIM) + 1, tables=2)
     has_room = not paging.is_on() or dataset.most_codes <= most
-    return dataset.held_out is not None and dataset.rows >= LONG_LOG and has_room
+    is_long = dataset.rows >= LONG_LOG and not options.teachers
+    return dataset.held_out is not None and is_long and has_room
 
 
 def learn_held_out(
@@ -157,4 +158,4 @@ def learn_held_out(
     run = replace(run, epochs=before.epochs)
     if before.prior and resumes(dataset, options):
         run = replace(run, earlier=before.prior, resumes=True)
-    return save(Fit(varied, found.recipe, found.budgets, run), found, options, before)
+    return save(found.fit(varied, run), found, options, before)

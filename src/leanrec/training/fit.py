@@ -152,12 +152,20 @@ class Fit(StagedFit):
         return self._loader, recipe
 
     def _end(self, first: bool, fisher: torch.Tensor) -> None:
-        method, site, embedder = self._parts[0]
+        method, _, embedder = self._parts[0]
         if isinstance(table := getattr(embedder.layer, "table", None), Anchored):
             embedder.layer.table, fisher = table.folded(fisher)
         has_table = not embedder.costly  # DHE can be told to train no table
         if self.run.keep_prior and first and method.updatable and has_table:
-            self.prior = Prior.of(self.network.head, embedder, site, fisher, self.known_rows)
+            self._keep_prior(fisher)
+
+    def _keep_prior(self, fisher: torch.Tensor) -> None:
+        _, site, embedder = self._parts[0]
+        self.prior = Prior.of(self.network.head, embedder, site, fisher, self.known_rows)
+
+    def predictions(self) -> list[np.ndarray]:
+        """`Loader.predictions`, after the last stage that was run."""
+        return self._loader.predictions(self.network.eval())
 
     def valid_raw(self) -> np.ndarray:
         """The raw outputs of the validation rows, after the last stage that was run."""

@@ -78,16 +78,7 @@ class FitHooks(StagedHooks):
 
     def use_soft_labels(self) -> None:
         loader = self._sample()
-        objective = self._dataset.objective
-        targets = []
-        for part in self.world.in_step(map(loader.to_score, loader.dataset.train)):
-            if part is None:  # other ranks may still need this one's rows
-                self._fit.network.raw(loader.valid.slice(0, 0))
-                continue
-            means = objective.means(self._fit.network.raw(part)).astype(np.float32)
-            means[np.isnan(objective.targets(part.labels))] = np.nan
-            targets.append(means)
-        self._fit.soft_labels = loader.dataset, targets
+        self._fit.soft_labels = loader.dataset, loader.predictions(self._fit.network)
 
     @property
     def measured_share(self) -> float:

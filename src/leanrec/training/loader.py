@@ -98,6 +98,19 @@ class Loader:
         network.train(training)
         return self.world.joined([raw])
 
+    def predictions(self, network: Network) -> list[np.ndarray]:
+        """The network's means for each shard of training rows. A missing label stays missing."""
+        objective = self.dataset.objective
+        found = []
+        for part in self.world.in_step(map(self.to_score, self.dataset.train)):
+            if part is None:  # other ranks may still need this one's rows
+                network.raw(self.valid.slice(0, 0))
+                continue
+            means = objective.means(network.raw(part)).astype(np.float32)
+            means[np.isnan(objective.targets(part.labels))] = np.nan
+            found.append(means)
+        return found
+
     def validate(self, network: Network) -> float:
         """The loss that the model will have once it is calibrated."""
         valid = self.valid

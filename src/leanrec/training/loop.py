@@ -23,7 +23,6 @@ from leanrec.training.trainer import Trainer
 _ROUND_ROWS = 2_000_000
 _LEAST_PATIENCE = 2  # rounds
 _MOST_PATIENCE = 5
-_LEAST_GAIN = 0.0015  # of the loss, over those rounds
 _HOPE = 8  # rounds for which a fit may go on gaining as it has of late
 _WARM_UP_STEPS = 20
 _SNAPSHOTS = 8  # per round
@@ -198,7 +197,7 @@ class Loop:
         best = min(self._losses)
         before = min(self._losses[:-patience], default=math.inf)
         self.gave_up = best - _HOPE / patience * (before - best) > self._bar
-        return self.gave_up or not best < before * (1 - _LEAST_GAIN)
+        return self.gave_up or not best < before * (1 - self._stage.least_gain)
 
     def _fit(self) -> float:
         total, per_round, between = self._schedule()

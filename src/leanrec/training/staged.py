@@ -45,6 +45,8 @@ class Run:
     """How long each whole fit is, by its stage's name, where an earlier `Fit` has settled that."""
     resumes: bool = False
     """Whether `earlier` is of this same log, and lacks only its held-out rows."""
+    lessons: dict[str, Any] = field(default_factory=dict)
+    """What the latest teachers predicted, for the next fit that has the same ones."""
 
 
 class Part(NamedTuple):
@@ -137,9 +139,12 @@ class StagedFit:
         """That of the present stage."""
         return [self.run.seed, self._stage]
 
+    def _coming_stages(self) -> Iterator[Stage]:
+        return _all_stages(self._parts, self._hooks())
+
     @cached_property
     def _stages(self) -> Iterator[Stage]:
-        return _all_stages(self._parts, self._hooks())
+        return self._coming_stages()
 
     def _reseed(self, *moment: int) -> None:
         """Randomness follows from where the fit is, so none has to be saved."""

@@ -33,6 +33,8 @@ from leanrec.kernels.ids.tally import Tally
 from leanrec.options import DataOptions
 from leanrec.storage.keyindex import KeyIndex
 
+_FOR_LABELLED_ROWS = "label objective join dropout teachers positive group history cross"
+
 _log = logging.getLogger(__name__)
 
 
@@ -96,7 +98,7 @@ class EventLog:
 
 def _names(source: Source, options: DataOptions) -> list[str | None]:
     """The user, the item, the time and the weight."""
-    for name in ("label", "objective", "join", "dropout", "positive", "group", "history", "cross"):
+    for name in _FOR_LABELLED_ROWS.split():
         if getattr(options, name, None):
             raise OptionError(f"--{name} is for labelled rows, and --user and --item for events.")
     if not (options.user and options.item):

@@ -103,8 +103,12 @@ class DeepHashEmbedding(HeadAndTail):
         self.last.bias.detach().zero_()
 
     def hidden_matrices(self) -> list[nn.Parameter]:
-        """A folded layer has none: without BatchNorm, steps of a fixed length would be too long."""
-        return [linear.get_parameter("weight") for linear in self.layers] if self.norms else []
+        """The last layer's too: under Adam it shrinks all but a few directions before they are learned.
+
+        A folded layer has none: without BatchNorm, steps of a fixed length would be too long.
+        """
+        linears = [*self.layers, self.last] if self.norms else []
+        return [linear.get_parameter("weight") for linear in linears]
 
     def encode(self, keys: Tensor) -> Tensor:
         """`[n, hashes]`: the fixed codes of `n` keys. float32, unless the layers take bfloat16."""

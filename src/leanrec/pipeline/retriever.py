@@ -28,6 +28,7 @@ from leanrec.training.warm_start import Prior
 _FURTHER = 0.35  # of the epochs that validation chose, for learning the held-out events
 _LEAST_FURTHER = 3
 _FACTORS = (0.8, 0.6, 0.4, 0.2), (1.25, 1.6)  # on the queries' length: less personal, or more
+_EVIDENCE = 1, 2  # standard errors of gain. To lean on popularity is the safer mistake.
 _CLEARLY = 1.2  # times the popular items' NDCG
 _LOSS_SCORES = 20_000_000  # of queries and items, from which the log loss is estimated
 _UPDATE_ROUNDS = 4
@@ -71,9 +72,9 @@ def _calibrated(retriever: Retriever, dataset: SequenceDataset) -> float:
 
     best = 1.0
     most = gains(best)
-    for factors in _FACTORS:
+    for factors, needed in zip(_FACTORS, _EVIDENCE, strict=True):
         for factor in factors if best == 1 else ():
-            if _standard_errors((found := gains(factor)) - most) <= 1:
+            if _standard_errors((found := gains(factor)) - most) <= needed:
                 break
             best = factor
             most = found
@@ -132,7 +133,8 @@ def _on_all_events(before: RetrieverFit, options: TrainOptions) -> tuple[Retriev
     """The fit goes on if it can. Otherwise it starts again, for as long as it took before."""
     _log.info("Now learning from the held-out events too. The validation figures are from before.")
     dataset = before.dataset.whole
-    run = replace(before.run, epochs=before.epochs, earlier=before.prior)
+    is_update = before.run.earlier is not None
+    run = replace(before.run, epochs=before.epochs, earlier=before.prior, resumes=not is_update)
     if before.prior:
         further = {
             name: max(_FURTHER * n, min(n, _LEAST_FURTHER)) for name, n in run.epochs.items()

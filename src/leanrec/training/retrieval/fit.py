@@ -35,6 +35,9 @@ FEW_EPOCHS = 4
 
 _MEASURED_EVENTS = 2_500_000
 _REMEMBERED_EPOCHS = 3  # of squared gradients, which set how far old rows move in a warm start
+_SETTLING_RATE = (
+    0.2  # of the fit's, for the held-out parts of sets: they are no newer than the rest
+)
 _FADE = 0.8  # of those, from one warm start to the next
 
 
@@ -121,7 +124,10 @@ class RetrieverFit(StagedFit):
 
     def _task(self, first: bool) -> tuple[Sampler, Recipe]:
         news = first and self.run.earlier is not None
-        return Sampler(self.dataset, self.seed, self.rounds, news), self.recipe
+        recipe = self.recipe
+        if news and self.run.resumes and not self.dataset.ordered:
+            recipe = recipe.model_copy(update={"lr": _SETTLING_RATE * recipe.lr})
+        return Sampler(self.dataset, self.seed, self.rounds, news), recipe
 
     def _end(self, first: bool, fisher: Tensor) -> None:
         method, site, embedder = self._parts[0]

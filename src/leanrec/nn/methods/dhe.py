@@ -103,7 +103,7 @@ class DeepHashEmbedding(HeadAndTail):
         self.last.bias.detach().zero_()
 
     def hidden_matrices(self) -> list[nn.Parameter]:
-        """The last layer's too: under Adam it shrinks all but a few directions before they are learned.
+        """The last layer's too: Adam shrinks all but a few of its directions, and learns those.
 
         A folded layer has none: without BatchNorm, steps of a fixed length would be too long.
         """

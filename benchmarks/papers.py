@@ -2,7 +2,7 @@
 
     python benchmarks/papers.py DATA_FOLDER RESULTS_FOLDER [STUDY ...]
 
-The studies are dhe, side, pep, darts, residual, local and compact.
+The studies are dhe, quarter, side, pep, darts, residual, local and compact.
 
 Within a comparison every method gets the same grid of L2 values, or the baseline a wider one,
 and the choice is made on
@@ -102,6 +102,27 @@ def dhe(study):
     print("\nPopularity: {auc:.4f} / {ndcg@10:.3f}".format_map(popularity(study)))
 
 
+def quarter(study):
+    """DHE's longer fits under GMF, in a quarter of the table's bytes, on one seed."""
+    ways = {
+        "The labels": (
+            "dhe:bits=32,imitate=0,width=95",
+            {"batch_size": 262_144, "epochs": 60, "lr": 0.01},
+        ),
+        "A table": ("dhe:depth=8,hashes=320,bits=32,imitate=2000,width=82", {}),
+        "A table, with 8-bit weights": ("dhe:bits=8,imitate=400,width=188", {}),
+    }
+
+    def rows():
+        for name, (embedding, more) in ways.items():
+            options = EVENTS | {"model": "gmf", "embedding": embedding, "seed": 0, "threads": 1}
+            result = study.tested("ml1m-events", 3, **options | more)
+            figures = f"{result['test']['auc']:.4f}", kilobytes([result])
+            yield name, embedding, *figures, f"{result['cpu_seconds']:.0f}"
+
+    table("GMF", ["Learned from", "Embedding", "Test AUC", "KB", "CPU seconds"], rows())
+
+
 def side(study):
     options = {
         "model": "gmf",
@@ -111,12 +132,17 @@ def side(study):
         "prior": 4,
         "epochs": 5,
     }
-    options |= {"embedding": "dhe:bits=32,imitate=200,width=64"}
-    rows = (
-        ("with" if given else "without", cell(study.seeds("beauty-cold", **options, side=given)))
-        for given in (False, True)
-    )
-    table("AUC among items that were held out of training", ["Side features", "AUC"], rows)
+
+    def rows():
+        for embedding in ("dhe:bits=32,imitate=200,width=64", "adaptive", "hash"):
+            without, given = (
+                study.seeds("beauty-cold", **options, embedding=embedding, side=side)
+                for side in (False, True)
+            )
+            yield embedding, cell(without), cell(given), kilobytes(given)
+
+    headings = ["Embedding", "Without side features", "With them", "KB"]
+    table("AUC among items that were held out of training", headings, rows())
 
 
 def pep(study):
@@ -263,7 +289,9 @@ def local(study):
     table("Test AUC", ["Data", "Model", "AUC", "First-layer weights", "KB"], rows())
 
 
-STUDIES = {study.__name__: study for study in (dhe, side, pep, darts, residual, local, compact)}
+STUDIES = {
+    study.__name__: study for study in (dhe, quarter, side, pep, darts, residual, local, compact)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -154,9 +154,8 @@ class Search:
 
     def _add_counters(self, best: Trial) -> Trial:
         given = self._given
-        if given.counter is None and (
-            counters := self._proposals.counters(self.trials.raws[best.number])
-        ):
+        raw = self.trials.raws[best.number]
+        if given.counter is None and (counters := self._proposals.counters(raw)):
             _log.info("Trying counters of %s.", ", ".join(map(":".join, counters)))
             best = self.trials.better(best, counter=counters)
             if given.budget and len(counters) > 1:  # one whole counter may beat parts of several
@@ -208,9 +207,8 @@ class Search:
         rate = best.options.lr or 0
         found = self.trials.better(best, lr=short(rate * factor))
         if found is best and is_hasty and self._is_tiny and best.plan.recipe.hidden:
-            return self.trials.better(
-                best, lr=short(rate / factor)
-            )  # its noise may be what regularises
+            # Its noise may be what regularises.
+            return self.trials.better(best, lr=short(rate / factor))
         return found
 
     def _without_pairs(self, best: Trial) -> Trial:

@@ -95,10 +95,12 @@ class DistilledFit(Fit):
 
     def _lesson(self) -> _Lesson:
         lessons = self.run.lessons
-        key = repr((self._teachers, self.dataset.schema, self.dataset.rows))
+        dataset = self.dataset
+        counter_bytes = len(dataset.counters.encoded) if dataset.counters else None
+        key = repr((self._teachers, dataset.schema, dataset.rows, counter_bytes))
         if key not in lessons:
             lessons.clear()
-            lessons[key] = _taught(self.dataset, self._teachers, self.run)
+            lessons[key] = _taught(dataset, self._teachers, self.run)
         return lessons[key]
 
     def _key(self, stage: Stage) -> str:

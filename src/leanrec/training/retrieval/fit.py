@@ -125,7 +125,8 @@ class RetrieverFit(StagedFit):
     def _task(self, first: bool) -> tuple[Sampler, Recipe]:
         news = first and self.run.earlier is not None
         recipe = self.recipe
-        if news and self.run.resumes and not self.dataset.ordered:
+        has_converged = self.run.resumes and recipe.epochs is None
+        if news and has_converged and not self.dataset.ordered:
             recipe = recipe.model_copy(update={"lr": _SETTLING_RATE * recipe.lr})
         return Sampler(self.dataset, self.seed, self.rounds, news), recipe
 

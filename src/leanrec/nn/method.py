@@ -93,14 +93,14 @@ class Stage:
     undone unless validation gains."""
     steer: Callable[[float], None] | None = None
     """Called now and then during a `search`, with the share of it that is done."""
-    least_gain: float = 0.0015
-    """The share of the loss that a `fit` must have gained of late to go on."""
     steps: int = 600
     """The most steps of a `finetune`."""
     enough: float = 0
     """The validation loss below which there is no need for a `finetune`."""
     notes: dict[str, float] = field(default_factory=dict)
     """What `steer` remembers between calls. A checkpoint keeps it."""
+    least_gain: float = 0.0015
+    """The share of the loss that a `fit` must have gained of late to go on."""
 
 
 class TrainerHooks(Protocol):

@@ -35,9 +35,7 @@ FEW_EPOCHS = 4
 
 _MEASURED_EVENTS = 2_500_000
 _REMEMBERED_EPOCHS = 3  # of squared gradients, which set how far old rows move in a warm start
-_SETTLING_RATE = (
-    0.2  # of the fit's, for the held-out parts of sets: they are no newer than the rest
-)
+_SETTLING_RATE = 0.2  # of the fit's, for sets' held-out parts, which are no newer than the rest
 _FADE = 0.8  # of those, from one warm start to the next
 
 
